@@ -1,0 +1,42 @@
+"""The backends, and the choice among them."""
+
+import functools
+import importlib
+import os
+
+import torch
+
+from moefuse.backends.interface import Backend, Bank, Layout, Packed
+from moefuse.spec import check_choice
+
+__all__ = ["Backend", "Bank", "Layout", "Packed", "named", "select"]
+
+# Each name's module, which is imported on first use, and the devices that it serves.
+_BACKENDS = {
+    "reference": ("reference", ("cpu", "cuda")),
+    "portable": ("cpu", ("cpu",)),
+    "avx2": ("cpu", ("cpu",)),
+    "avx512-vnni": ("cpu", ("cpu",)),
+    "triton": ("gpu", ("cuda",)),
+    "triton-interpreter": ("gpu", ("cpu",)),
+}
+_DEFAULT_MODULES = {"cpu": "cpu", "cuda": "gpu"}
+
+
+@functools.cache
+def named(name: str) -> Backend:
+    """Raises ValueError if this machine cannot run that backend."""
+    return importlib.import_module(f"{__name__}.{_BACKENDS[name][0]}").create(name)
+
+
+@functools.cache
+def select(device: torch.device) -> Backend:
+    """The backend that MOEFUSE_BACKEND names, if it serves this device; otherwise the fastest."""
+    if device.type not in _DEFAULT_MODULES:
+        raise ValueError(f"moefuse runs on 'cpu' and 'cuda' devices, not on '{device}'")
+    if forced := os.environ.get("MOEFUSE_BACKEND"):
+        check_choice("MOEFUSE_BACKEND", forced, tuple(_BACKENDS))
+        if device.type in _BACKENDS[forced][1]:
+            return named(forced)
+    module = importlib.import_module(f"{__name__}.{_DEFAULT_MODULES[device.type]}")
+    return named(module.fastest(device))

@@ -1,0 +1,91 @@
+"""What every backend takes and gives. Arguments reach a backend validated and contiguous."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from moefuse.formats import Format, Weight
+from moefuse.spec import Activation, Routing
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Everything but the bytes of one expert's packed weight. Sizes leave out any padding."""
+
+    backend: str
+    format: Format
+    parts: int  # 2 where gate and up are packed together, else 1
+    rows: int  # of each part
+    columns: int
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A stack of matrices as its backend laid them out. A dense Linear is a stack of one."""
+
+    layout: Layout
+    data: Tensor  # uint8 [E, bytes]: an expert's codes, scales and zeros are one row
+    bias: Tensor | None = None  # [E, parts, rows], float32 for experts; [rows] for a Linear
+    int8_activations: bool = False  # only with integer weights, on a backend that offers it
+
+
+@dataclass(frozen=True, eq=False)
+class Bank:
+    """Experts of one shape, whose matrices share a format for each projection."""
+
+    gate_up: Packed
+    down: Packed
+    activation: Activation
+
+
+class Backend(ABC):
+    """One way to run the operations. Shapes use T tokens, H hidden, E experts, K chosen."""
+
+    name: str  # its spelling in MOEFUSE_BACKEND
+    description: str  # for people
+    offers_int8_activations = False
+
+    @abstractmethod
+    def pack(self, weight: Weight, layout: Layout) -> Tensor:
+        """Lay a [E, parts, rows, columns] weight out as uint8 [E, bytes], losing nothing."""
+
+    @abstractmethod
+    def unpack(self, data: Tensor, layout: Layout) -> Weight:
+        """Undo `pack`."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Weights (float32) and ids (int32), each [T, K], best first. `bias` is float32 [E]."""
+
+    @abstractmethod
+    def experts(
+        self,
+        x: Tensor,
+        bank: Bank,
+        weights: Tensor,
+        ids: Tensor,
+        expert_map: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """Write each token's weighted sum of its experts to `out`, which is shaped like `x`.
+
+        `weights` has any float type; `ids` and `expert_map` are int32 or int64 and hold any value.
+        """
+
+    def moe(
+        self,
+        x: Tensor,
+        bank: Bank,
+        logits: Tensor,
+        routing: Routing,
+        bias: Tensor | None,
+        expert_map: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """`route`, then `experts`. A backend overrides this where joining them saves time."""
+        self.experts(x, bank, *self.route(logits, routing, bias), expert_map, out)
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
+        """Write `x @ weight.T + bias` to `out`, [T, rows] in the type of `x`."""

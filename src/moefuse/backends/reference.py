@@ -1,0 +1,125 @@
+"""Plain PyTorch in float32: the definition of correct. Slow, and only ever used when forced."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from moefuse import formats
+from moefuse.backends.interface import Backend, Bank, Layout, Packed
+from moefuse.formats import Weight
+from moefuse.spec import Activation, Routing, drops_groups
+
+
+def activate(activation: Activation, gate: Tensor, up: Tensor | None) -> Tensor:
+    """Without `up`, the expert has one projection, which takes the place of `gate`."""
+    if activation.limit is not None:
+        gate = gate.clamp(max=activation.limit)
+        up = None if up is None else up.clamp(-activation.limit, activation.limit)
+    if activation.kind == "relu2":
+        gate = gate.relu().square()
+    elif activation.kind in ("gelu", "gelu_tanh"):
+        gate = functional.gelu(gate, approximate="none" if activation.kind == "gelu" else "tanh")
+    else:
+        gate = gate * torch.sigmoid(activation.alpha * gate)
+    if up is None:
+        return gate
+    return gate * (up + 1 if activation.kind == "gpt_oss" else up)
+
+
+def _best_first(values: Tensor) -> Tensor:
+    return values.sort(dim=-1, descending=True, stable=True).indices
+
+
+def _without_nan(values: Tensor) -> Tensor:
+    return values.masked_fill(values.isnan(), -math.inf)
+
+
+def _in_dropped_group(ranking: Tensor, routing: Routing) -> Tensor:
+    grouped = ranking.unflatten(-1, (routing.groups, -1))
+    strength = grouped.topk(2 if routing.group_score == "top2_sum" else 1).values.sum(-1)
+    dropped = _best_first(_without_nan(strength)).argsort(-1) >= (routing.top_groups or 0)
+    return dropped[..., None].expand_as(grouped).flatten(-2)
+
+
+class Reference(Backend):
+    name = "reference"
+    description = "PyTorch reference"
+
+    def pack(self, weight: Weight, layout: Layout) -> Tensor:
+        parts = (
+            [weight] if isinstance(weight, Tensor) else [weight.codes, weight.scales, weight.zeros]
+        )
+        present = [part.contiguous() for part in parts if part is not None]
+        return torch.cat([part.flatten(1).view(torch.uint8) for part in present], 1)
+
+    def unpack(self, data: Tensor, layout: Layout) -> Weight:
+        def take(start: int, dtype: torch.dtype, width: int) -> Tensor:
+            size = layout.parts * layout.rows * width * dtype.itemsize
+            flat = data[:, start : start + size].flatten().clone()
+            return flat.view(dtype).view(len(data), layout.parts, layout.rows, width)
+
+        format = layout.format
+        if format.scale_type is None:
+            return take(0, getattr(torch, format.element), layout.columns)
+        groups = -(-layout.columns // (format.group_size or layout.columns))
+        codes = take(0, torch.uint8, layout.columns)
+        scales = take(codes[0].nbytes, getattr(torch, format.scale_type), groups)
+        zeros_start = codes[0].nbytes + scales[0].nbytes
+        zeros = take(zeros_start, torch.uint8, groups) if format.has_zeros else None
+        return formats.assemble(format, codes, scales, zeros)
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        logits = logits.float()
+        scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+        if bias is not None:
+            ranking = _without_nan(scores + bias)
+        else:  # logits rank as their scores do, and never saturate into a tie
+            ranking = _without_nan(scores if drops_groups(routing) else logits)
+        order = _best_first(ranking)
+        if drops_groups(routing):
+            dropped = _in_dropped_group(ranking, routing).gather(1, order)
+            order = order.gather(1, _best_first(~dropped))
+        ids = order[:, : routing.top_k]
+        weights = scores.gather(1, ids)
+        if routing.renormalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return weights * routing.routed_scale, ids.int().contiguous()
+
+    def experts(
+        self,
+        x: Tensor,
+        bank: Bank,
+        weights: Tensor,
+        ids: Tensor,
+        expert_map: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        if expert_map is not None:
+            mapped = (ids >= 0) & (ids < len(expert_map))
+            ids = torch.where(mapped, expert_map[ids.clamp(0, len(expert_map) - 1)], -1)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in ids.unique().tolist():
+            if 0 <= expert < len(bank.down.data):
+                tokens, choices = (ids == expert).nonzero(as_tuple=True)
+                first, *up = self._product(x[tokens], bank.gate_up, expert)
+                hidden = activate(bank.activation, first, up[0] if up else None)
+                (y,) = self._product(hidden, bank.down, expert)
+                total.index_add_(0, tokens, y * weights[tokens, choices, None].float())
+        out.copy_(total)
+
+    def linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
+        out.copy_(self._product(x, weight, 0)[0])
+
+    def _product(self, x: Tensor, weight: Packed, expert: int) -> Tensor:
+        """[parts, T, rows]"""
+        layout = weight.layout
+        y = x.float() @ formats.dequantize(self.unpack(weight.data[expert, None], layout))[0].mT
+        if weight.bias is None:
+            return y
+        return y + weight.bias.view(-1, layout.parts, 1, layout.rows)[expert]
+
+
+def create(name: str) -> Backend:
+    return Reference()

@@ -1,0 +1,128 @@
+"""Packing weights for the backend of their device, and the module that keeps them safe."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from moefuse import backends, formats
+from moefuse.backends import Layout, Packed
+from moefuse.formats import Weight
+from moefuse.spec import check_choice
+
+# Few enough that the temporaries of one step stay small beside a layer, and in the CPU's cache.
+_VALUES_PER_STEP = 1 << 22
+
+
+def expert_runs(experts: int, values_per_expert: int, start: int = 0) -> Iterator[slice]:
+    step = max(1, _VALUES_PER_STEP // values_per_expert)
+    return (slice(first, min(first + step, experts)) for first in range(start, experts, step))
+
+
+def check_activation_dtype(activation_dtype: str | None, device: torch.device) -> None:
+    check_choice("activation_dtype", activation_dtype, (None, "int8", "float"))
+    backend = backends.select(device)
+    if activation_dtype == "int8" and not backend.offers_int8_activations:
+        raise ValueError(
+            f"activation_dtype='int8' is not offered on {device} by the {backend.name} backend; "
+            "use 'float' or leave it out"
+        )
+
+
+class Packer:
+    """Packs a stack of matrices a few experts at a time, straight into its final buffer."""
+
+    def __init__(self, experts: int, device: torch.device, activation_dtype: str | None) -> None:
+        check_activation_dtype(activation_dtype, device)
+        self._experts, self._device = experts, device
+        self._backend = backends.select(device)
+        self._wants_int8 = self._backend.offers_int8_activations and activation_dtype != "float"
+        self._packed: Packed | None = None
+
+    def add(self, run: slice, weight: Weight) -> None:
+        """`weight` is [experts in the run, parts, rows, columns], on any device."""
+        format = formats.format_of(weight)
+        layout = Layout(self._backend.name, format, *formats.shape_of(weight)[1:])
+        if self._packed is not None and layout != self._packed.layout:
+            first = self._packed.layout
+            raise ValueError(
+                f"mixing experts of {first.format} [{first.rows}, {first.columns}] and "
+                f"{format} [{layout.rows}, {layout.columns}] is not supported yet"
+            )
+        on_device = formats.map_tensors(weight, lambda tensor: tensor.detach().to(self._device))
+        data = self._backend.pack(on_device, layout)
+        if self._packed is None:
+            # Not an inference tensor, which could not enter a traced or differentiated call.
+            with torch.inference_mode(False):
+                whole = torch.empty(
+                    self._experts, data.shape[1], dtype=torch.uint8, device=self._device
+                )
+            self._packed = Packed(layout, whole, None, self._wants_int8 and format.is_integer)
+        self._packed.data[run] = data
+
+    def finish(self, bias: Tensor | None = None) -> Packed:
+        assert self._packed is not None
+        return dataclasses.replace(self._packed, bias=bias)
+
+
+def unpack(packed: Packed, run: slice = slice(None)) -> Weight:
+    return backends.named(packed.layout.backend).unpack(packed.data[run], packed.layout)
+
+
+def move(packed: Packed, device: torch.device, activation_dtype: str | None) -> Packed:
+    """The same weights on another device, repacked if that has another backend."""
+    layout, experts = packed.layout, len(packed.data)
+    bias = None if packed.bias is None else packed.bias.to(device)
+    if backends.select(device).name == layout.backend:
+        return dataclasses.replace(packed, data=packed.data.to(device), bias=bias)
+    packer = Packer(experts, device, activation_dtype)
+    for run in expert_runs(experts, layout.parts * layout.rows * layout.columns):
+        packer.add(run, unpack(packed, run))
+    return packer.finish(bias)
+
+
+def as_bits(values: Tensor | None) -> Tensor | None:
+    """float32 kept in an integer buffer, where `.to(bfloat16)` cannot round it."""
+    return None if values is None else values.view(torch.int32)
+
+
+def from_bits(bits: Tensor | None) -> Tensor | None:
+    return None if bits is None else bits.view(torch.float32)
+
+
+class PackedModule(nn.Module):
+    """A module whose buffers follow it between devices, but are never cast and never saved."""
+
+    def _device(self) -> torch.device:
+        raise NotImplementedError
+
+    def _move(self, device: torch.device) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `.to`, `.cuda` and `.half` all arrive as a function of a tensor; a probe shows its aim.
+        here = self._device()
+        target = fn(torch.empty(0, dtype=torch.uint8, device=here)).device
+        if target != here:
+            self._move(target)
+        buffers, self._buffers = self._buffers, {}
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._buffers = buffers
+
+    def _refuse_saving(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise RuntimeError(
+            f"moefuse.{type(self).__name__} cannot be saved, pickled or loaded from a state dict: "
+            "its packed layout is private. Keep the checkpoint or the tensors that it came from"
+        )
+
+    __getstate__ = _save_to_state_dict = _load_from_state_dict = _refuse_saving
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(super().__getstate__(), memo))
+        return twin

@@ -1,0 +1,228 @@
+"""The products with packed weights: a whole MoE layer, its experts alone, and a dense Linear."""
+
+import dataclasses
+import functools
+import json
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from moefuse import backends
+from moefuse.backends import Bank, Layout, Packed
+from moefuse.formats import Format
+from moefuse.ops.checks import FLOATS, INDICES, check_tensor, needs_dispatcher
+from moefuse.ops.routing import ROUTING_SCHEMA, check_routing, routing_fields, routing_from
+from moefuse.spec import Activation, Routing
+
+_GPU_FLOATS = (torch.bfloat16, torch.float16)
+
+
+class Operand(Protocol):
+    """A module's weights in two forms: for a backend, and flattened for a registered operation."""
+
+    def _packed(self) -> Any: ...
+
+    def _flattened(self) -> tuple[list[Tensor | None], str]:
+        """Each matrix's data and bias, and what `describe` says of the rest."""
+
+
+def describe(*matrices: Packed, activation: Activation | None = None) -> str:
+    """Everything but the tensors, as the one constant that a traced graph has to keep."""
+    described = [[dataclasses.asdict(each.layout), each.int8_activations] for each in matrices]
+    return json.dumps([described, activation and dataclasses.asdict(activation)])
+
+
+@functools.cache
+def _parse(description: str) -> tuple[list[tuple[Layout, bool]], Activation]:
+    described, activation = json.loads(description)
+    matrices = [
+        (Layout(**layout | {"format": Format(**layout["format"])}), int8_activations)
+        for layout, int8_activations in described
+    ]
+    return matrices, Activation(**activation or {})
+
+
+def _matrices(tensors: list[Any], description: str) -> list[Packed]:
+    return [
+        Packed(layout, data, bias, int8_activations)
+        for (layout, int8_activations), data, bias in zip(
+            _parse(description)[0], tensors[::2], tensors[1::2], strict=True
+        )
+    ]
+
+
+def _bank(tensors: list[Any], description: str) -> Bank:
+    gate_up, down = _matrices(tensors, description)
+    return Bank(gate_up, down, _parse(description)[1])
+
+
+def _check_input(x: Tensor, weight: Packed) -> None:
+    device = weight.data.device
+    check_tensor("x", x, ("T", weight.layout.columns), FLOATS, device)
+    if x.dtype not in _GPU_FLOATS and x.is_cuda:
+        raise TypeError(f"on a GPU, x must be bfloat16 or float16, not {x.dtype}")
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def run_experts(
+    x: Tensor,
+    operand: Operand,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    bank = operand._packed()
+    _check_input(x, bank.gate_up)
+    device = x.device
+    check_tensor("ids", ids, (x.shape[0], "K"), INDICES, device)
+    check_tensor("weights", weights, ids.shape, FLOATS, device)
+    if ids.shape[1] == 0:
+        raise ValueError("ids must name at least one expert for each token; use -1 for none")
+    if expert_map is not None:
+        check_tensor("expert_map", expert_map, ("E",), INDICES, device)
+        if expert_map.shape[0] == 0:
+            raise ValueError("expert_map must have one entry for each routed expert, but is empty")
+    if out is not None:
+        check_tensor("out", out, x.shape, (x.dtype,), device)
+    if needs_dispatcher(x, weights, out):
+        y = torch.ops.moefuse.experts(x, weights, ids, expert_map, *operand._flattened())
+    else:
+        in_place = out is not None and out.is_contiguous() and not _share_memory(out, x)
+        y = _experts(x, bank, weights, ids, expert_map, out if in_place else None)
+    return y if out is None or out is y else out.copy_(y)
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
+def _experts(
+    x: Tensor,
+    bank: Bank,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    out: Tensor | None = None,
+) -> Tensor:
+    out = x.new_empty(x.shape) if out is None else out
+    if x.shape[0]:
+        choices = weights.contiguous(), ids.contiguous()
+        backend = backends.named(bank.down.layout.backend)
+        backend.experts(x.contiguous(), bank, *choices, _contiguous(expert_map), out)
+    return out
+
+
+def run_moe(
+    x: Tensor,
+    operand: Operand,
+    logits: Tensor,
+    routing: Routing,
+    bias: Tensor | None,
+    expert_map: Tensor | None,
+) -> Tensor:
+    """`bias` and `expert_map` belong to the layer, which has checked them and made them dense."""
+    bank = operand._packed()
+    _check_input(x, bank.gate_up)
+    routed = (bank.down.data if expert_map is None else expert_map).shape[0]
+    check_tensor("router_logits", logits, (x.shape[0], routed), FLOATS, x.device)
+    check_routing(routing, routed)
+    for owned in (bias, expert_map):
+        if owned is not None and owned.device != x.device:
+            raise ValueError("the layer and its experts are on different devices; move the layer")
+    if needs_dispatcher(x, logits):
+        return torch.ops.moefuse.moe(
+            x, logits, bias, expert_map, *operand._flattened(), *routing_fields(routing)
+        )
+    return _moe(x, bank, logits, routing, bias, expert_map)
+
+
+def _moe(
+    x: Tensor,
+    bank: Bank,
+    logits: Tensor,
+    routing: Routing,
+    bias: Tensor | None,
+    expert_map: Tensor | None,
+) -> Tensor:
+    out = x.new_empty(x.shape)
+    if x.shape[0]:
+        backend = backends.named(bank.down.layout.backend)
+        backend.moe(x.contiguous(), bank, logits.contiguous(), routing, bias, expert_map, out)
+    return out
+
+
+def run_linear(x: Tensor, operand: Operand) -> Tensor:
+    weight = operand._packed()
+    _check_input(x, weight)
+    if weight.bias is not None:
+        check_tensor("bias", weight.bias, (weight.layout.rows,), FLOATS, x.device)
+    if needs_dispatcher(x, weight.bias):
+        return torch.ops.moefuse.linear(x, *operand._flattened())
+    return _linear(x, weight)
+
+
+def _linear(x: Tensor, weight: Packed) -> Tensor:
+    out = x.new_empty((x.shape[0], weight.layout.rows))
+    if x.shape[0]:
+        backends.named(weight.layout.backend).linear(x.contiguous(), weight, out)
+    return out
+
+
+def _register(name: str, arguments: str) -> Any:
+    return torch.library.custom_op(
+        f"moefuse::{name}", mutates_args=(), schema=f"(Tensor x, {arguments}) -> Tensor"
+    )
+
+
+_WEIGHTS_SCHEMA = "Tensor?[] tensors, str description"
+
+
+@_register("experts", f"Tensor weights, Tensor ids, Tensor? expert_map, {_WEIGHTS_SCHEMA}")
+def _experts_operation(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    tensors: list[Tensor | None],
+    description: str,
+) -> Tensor:
+    return _experts(x, _bank(tensors, description), weights, ids, expert_map)
+
+
+@_register(
+    "moe", f"Tensor logits, Tensor? bias, Tensor? expert_map, {_WEIGHTS_SCHEMA}, {ROUTING_SCHEMA}"
+)
+def _moe_operation(
+    x: Tensor,
+    logits: Tensor,
+    bias: Tensor | None,
+    expert_map: Tensor | None,
+    tensors: list[Tensor | None],
+    description: str,
+    *fields: Any,
+) -> Tensor:
+    return _moe(x, _bank(tensors, description), logits, routing_from(fields), bias, expert_map)
+
+
+@_register("linear", _WEIGHTS_SCHEMA)
+def _linear_operation(x: Tensor, tensors: list[Tensor | None], description: str) -> Tensor:
+    return _linear(x, *_matrices(tensors, description))
+
+
+@_experts_operation.register_fake
+def _shaped_like_input(x: Tensor, *arguments: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+_moe_operation.register_fake(_shaped_like_input)
+
+
+@_linear_operation.register_fake
+def _one_column_per_row(x: Tensor, tensors: list[Tensor | None], description: str) -> Tensor:
+    layout, _ = _parse(description)[0][0]
+    return x.new_empty((x.shape[0], layout.rows))

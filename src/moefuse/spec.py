@@ -1,0 +1,93 @@
+"""What a layer computes, as plain values: its routing rule and its activation."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+MAX_EXPERTS = 1024
+# The native kernels number these choices by their positions.
+SCORINGS = ("softmax", "sigmoid")
+GROUP_SCORES = ("max", "top2_sum")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "gpt_oss")
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def _check_count(name: str, value: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+
+
+def _check_finite(name: str, value: float) -> None:
+    if not isinstance(value, (int, float)) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, not {value}")
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's router logits become its experts and their weights.
+
+    Score the logits; add the selection bias; keep the `top_groups` best of `groups` equal runs of
+    experts; take the `top_k` best; gather their unbiased scores; renormalize; scale.
+    """
+
+    top_k: int
+    _: KW_ONLY
+    scoring: str = "softmax"
+    renormalize: bool = True
+    groups: int = 1
+    top_groups: int | None = None
+    group_score: str | None = None
+    routed_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_count("top_k", self.top_k)
+        _check_count("groups", self.groups)
+        _check_finite("routed_scale", self.routed_scale)
+        check_choice("scoring", self.scoring, SCORINGS)
+        if not isinstance(self.renormalize, bool):
+            raise TypeError(f"renormalize must be a bool, not {type(self.renormalize).__name__}")
+        if self.groups > 1 and (self.top_groups is None or self.group_score is None):
+            raise ValueError(
+                f"groups={self.groups} needs top_groups and group_score ('max' or 'top2_sum') too"
+            )
+        if self.group_score is not None:
+            check_choice("group_score", self.group_score, GROUP_SCORES)
+        if self.top_groups is not None:
+            _check_count("top_groups", self.top_groups)
+            if self.top_groups > self.groups:
+                raise ValueError(f"top_groups={self.top_groups} is more than groups={self.groups}")
+
+
+def drops_groups(routing: Routing) -> bool:
+    """Whether the groups matter at all: keeping every one is the same as having none."""
+    return routing.top_groups is not None and routing.top_groups < routing.groups
+
+
+@dataclass(frozen=True)
+class Activation:
+    """What joins an expert's two products: `kind(gate) * up`, or `kind(up)` without a gate.
+
+    `limit` first clamps gate from above and up from both sides. "silu" is
+    `gate * sigmoid(alpha * gate)`; "gpt_oss" is the same, times `up + 1` in place of `up`.
+    """
+
+    kind: str = "silu"
+    limit: float | None = None
+    alpha: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_choice("activation", self.kind, ACTIVATIONS)
+        _check_finite("alpha", self.alpha)
+        if self.alpha != 1 and self.kind not in ("silu", "gpt_oss"):
+            raise ValueError(f"alpha applies to 'silu' and 'gpt_oss', not to {self.kind!r}")
+        if self.limit is not None:
+            _check_finite("limit", self.limit)
+            if self.limit <= 0:
+                raise ValueError(f"limit must be positive or None, not {self.limit}")

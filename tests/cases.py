@@ -1,0 +1,155 @@
+"""Random layers, and their answers in float64 by arithmetic that shares no code with moefuse."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+import moefuse
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A weight format: an integer element with its groups, or a float type alone."""
+
+    element: str
+    group_size: int | None = None
+    zeros: bool = False
+    scale_type: torch.dtype = torch.float16
+
+    def __str__(self):
+        if not self.element.startswith("int"):
+            return self.element
+        scales = str(self.scale_type).removeprefix("torch.")
+        return (
+            f"{self.element}-{self.group_size or 'row'}-{'zeros' if self.zeros else 'sym'}-{scales}"
+        )
+
+
+INT4 = Kind("int4", 128, zeros=True, scale_type=torch.bfloat16)
+INTEGER_KINDS = [
+    INT4,
+    Kind("int4", 128),
+    Kind("int4", 64, zeros=True),
+    Kind("int4", 32, zeros=True, scale_type=torch.float32),
+    Kind("int4", 32, scale_type=torch.bfloat16),
+    Kind("int4", 256, zeros=True),
+    Kind("int4", None, zeros=True),
+    Kind("int8", 128, scale_type=torch.bfloat16),
+    Kind("int8", 32, zeros=True),
+    Kind("int8", None, scale_type=torch.float32),
+]
+KINDS = [*INTEGER_KINDS, Kind("bfloat16"), Kind("float16")]
+
+
+def random_weight(kind, shape, device):
+    """A weight for moefuse, and its exact values. A product with it keeps the input's size."""
+    *leading, columns = shape
+    if not kind.element.startswith("int"):
+        weight = (torch.randn(shape, device=device) / columns**0.5).to(getattr(torch, kind.element))
+        return weight, weight.double()
+    levels = 16 if kind.element == "int4" else 256
+    group_of_column = torch.arange(columns, device=device) // (kind.group_size or columns)
+    groups = (*leading, math.ceil(columns / (kind.group_size or columns)))
+    codes = torch.randint(levels, shape, device=device, dtype=torch.uint8)
+    zeros = torch.randint(levels, groups, device=device, dtype=torch.uint8) if kind.zeros else None
+    signs = torch.randint(2, groups, device=device) * 2 - 1  # auto-round writes negative scales
+    scales = signs * (torch.rand(groups, device=device) + 0.5) / (0.4 * levels * columns**0.5)
+    scales = scales.to(kind.scale_type)
+    centred = codes.double() - (zeros.double()[..., group_of_column] if kind.zeros else levels / 2)
+    weight = moefuse.QuantizedWeight(
+        codes, scales, element=kind.element, group_size=kind.group_size, zeros=zeros
+    )
+    return weight, centred * scales.double()[..., group_of_column]
+
+
+def activate(activation, gate, up):
+    limit = math.inf if activation.limit is None else activation.limit
+    gate = gate.clamp(max=limit)
+    cubic = math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)
+    gate = {
+        "silu": gate / (1 + torch.exp(-activation.alpha * gate)),
+        "gpt_oss": gate / (1 + torch.exp(-activation.alpha * gate)),
+        "gelu": gate * (1 + torch.erf(gate / math.sqrt(2))) / 2,
+        "gelu_tanh": gate * (1 + torch.tanh(cubic)) / 2,
+        "relu2": gate.clamp(min=0) ** 2,
+    }[activation.kind]
+    return gate if up is None else gate * (up.clamp(-limit, limit) + (activation.kind == "gpt_oss"))
+
+
+class Layer:
+    """Packed experts beside their exact values. `sizes` is (experts, hidden, width)."""
+
+    def __init__(self, kind, sizes, device, *, gated=True, biased=False, down_kind=None, **options):
+        self.count, self.hidden, width = sizes
+        self.device = device
+        self.activation = options.get("activation", moefuse.Activation())
+        first, second = (self.count, width, self.hidden), (self.count, self.hidden, width)
+        gate, self.gate = random_weight(kind, first, device) if gated else (None, None)
+        up, self.up = random_weight(kind, first, device)
+        down, self.down = random_weight(down_kind or kind, second, device)
+        shapes = {"gate_bias": first[:2], "up_bias": first[:2], "down_bias": second[:2]}
+        self.biases = {
+            name: torch.randn(shape, device=device)
+            for name, shape in shapes.items()
+            if biased and (gated or name != "gate_bias")
+        }
+        dense = isinstance(up, torch.Tensor)
+        build = moefuse.Experts.from_dense if dense else moefuse.Experts.from_quantized
+        self.experts = build(gate, up, down, **self.biases, **options)
+
+    def inputs(self, tokens, top_k, dtype):
+        x = torch.randn(tokens, self.hidden, device=self.device).to(dtype)
+        weights = torch.rand(tokens, top_k, device=self.device) + 0.1
+        ids = torch.rand(tokens, self.count, device=self.device).argsort()[:, :top_k]
+        return x, weights, ids.int()
+
+    def expected(self, x, weights, ids):
+        def project(name, expert, rows):
+            y = rows @ getattr(self, name)[expert].T
+            return y + self.biases[f"{name}_bias"][expert] if self.biases else y
+
+        x, total = x.double(), torch.zeros_like(x, dtype=torch.float64)
+        for expert in range(self.count):
+            share = torch.where(ids == expert, weights.double(), 0).sum(1)
+            used = (ids == expert).any(1)
+            up = project("up", expert, x[used])
+            pair = (up, None) if self.gate is None else (project("gate", expert, x[used]), up)
+            y = project("down", expert, activate(self.activation, *pair))
+            total[used] += share[used, None] * y
+        return total
+
+
+def expected_route(logits, routing, bias=None):
+    """Weights and ids, one token at a time in plain Python."""
+    all_weights, all_ids = [], []
+    for row in logits.double().cpu():
+        scores = row.softmax(0) if routing.scoring == "softmax" else row.sigmoid()
+        ranking = (scores if bias is None else scores + bias.double().cpu()).tolist()
+        size = len(ranking) // routing.groups
+        counted = 2 if routing.group_score == "top2_sum" else 1
+        strengths = [
+            sum(sorted(ranking[group * size : (group + 1) * size])[-counted:])
+            for group in range(routing.groups)
+        ]
+        kept = sorted(range(routing.groups), key=lambda group: -strengths[group])
+        kept = set(kept[: routing.top_groups])
+        offered = [expert for expert in range(len(ranking)) if expert // size in kept]
+        ids = sorted(offered, key=lambda expert: -ranking[expert])[: routing.top_k]
+        weights = scores[ids] / (scores[ids].sum() if routing.renormalize else 1)
+        all_weights.append(weights * routing.routed_scale)
+        all_ids.append(ids)
+    return torch.stack(all_weights).to(logits.device), torch.tensor(all_ids, device=logits.device)
+
+
+def worst_row_error(actual, expected):
+    """The largest relative error of any token, so that one bad row cannot hide in an average."""
+    distance = (actual.double() - expected).norm(dim=-1)
+    return (distance / expected.norm(dim=-1).clamp(min=1e-30)).nan_to_num(math.inf).max().item()
+
+
+def tolerance(dtype, *, int8_activations=False):
+    """Rounding to bfloat16 costs about 2e-3 and to int8 about 6e-3, a few times over in a layer."""
+    if int8_activations:
+        return 3e-2
+    return 1e-5 if dtype == torch.float32 else 1e-2

@@ -1,0 +1,70 @@
+"""Fixtures that run a test once on each backend that this machine has."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+
+from moefuse import backends
+from moefuse.dependencies import DependencyError
+
+CPU_BACKENDS = ["portable", "avx2", "avx512-vnni"]
+GPU_BACKENDS = ["triton"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The backend under test, its device, and the widest activations that it takes."""
+
+    name: str
+    device: str
+    dtype: torch.dtype
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    backends.select.cache_clear()
+
+
+@pytest.fixture
+def force_backend(monkeypatch):
+    def force(name):
+        try:
+            backends.named(name)
+        except (ValueError, DependencyError) as reason:
+            pytest.skip(str(reason))
+        monkeypatch.setenv("MOEFUSE_BACKEND", name)
+        backends.select.cache_clear()
+        if name in GPU_BACKENDS:
+            return Target(name, "cuda", torch.bfloat16)
+        return Target(name, "cpu", torch.float16 if name == "triton-interpreter" else torch.float32)
+
+    return force
+
+
+_ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in GPU_BACKENDS]
+
+
+@pytest.fixture(params=["reference", *CPU_BACKENDS, "triton-interpreter", *_ON_GPU])
+def target(request, force_backend):
+    return force_backend(request.param)
+
+
+@pytest.fixture(params=CPU_BACKENDS)
+def cpu_target(request, force_backend):
+    return force_backend(request.param)
+
+
+@pytest.fixture(params=_ON_GPU)
+def gpu_target(request, force_backend):
+    return force_backend(request.param)
