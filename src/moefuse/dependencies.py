@@ -3,8 +3,7 @@
 import functools
 import importlib.metadata
 import importlib.util
-
-from packaging.version import Version
+import re
 
 OLDEST_VERSIONS = {
     "torch": "2.11",
@@ -41,5 +40,9 @@ def _problem(package: str, oldest: str) -> str | None:
         installed = importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None  # shipped under another name, as torch's nightly builds ship Triton
-    too_old = Version(installed).release < Version(oldest).release
-    return f"{installed} is installed" if too_old else None
+    return f"{installed} is installed" if _release(installed) < _release(oldest) else None
+
+
+def _release(version: str) -> list[int]:
+    """Major and minor, read by hand: this module has to work when nothing else is installed."""
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
