@@ -1,0 +1,112 @@
+"""Makes a model's large modules from a checkpoint's weights, one at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moefuse import formats, layers
+from moefuse.checkpoints import CheckpointError, Weights
+from moefuse.engines.modules import NarrowEmbedding
+from moefuse.engines.options import Options
+from moefuse.formats import Scheme, Weight
+from moefuse.layers.packing import expert_runs
+from moefuse.spec import Activation
+
+_FEED_FORWARD_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2"}
+
+
+class Builder:
+    """Each method takes a name and the stock module of that name, on the meta device."""
+
+    def __init__(self, weights: Weights, options: Options, dtype: torch.dtype) -> None:
+        self._weights, self._options, self._dtype = weights, options, dtype
+        self._device = options.device
+
+    def experts(self, name: str, stock: Any, activation: Activation) -> layers.Experts:
+        count, hidden, width = stock.down_proj.shape
+        read_stored = self._weights.experts(name, count, (width, hidden), self._device)
+        scheme = self._options.recipe.feed_forward
+
+        def read(run: slice) -> tuple[Weight, Weight, Weight]:
+            gate, up, down = (self._prepare(name, weight, scheme) for weight in read_stored(run))
+            return gate, up, down
+
+        activation_dtype = self._options.activation_dtype
+        return layers.pack_experts(
+            read, count, self._device, activation, activation_dtype=activation_dtype
+        )
+
+    def linear(self, name: str, stock: Any) -> nn.Module:
+        recipe = self._options.recipe
+        in_feed_forward = _FEED_FORWARD_NAMES.intersection(name.split("."))
+        scheme = recipe.feed_forward if in_feed_forward else recipe.attention
+        return self._linear(name, stock, self._matrix(name, stock), scheme)
+
+    def head(self, name: str, stock: Any, tied_table: Tensor | None) -> nn.Module:
+        weight = self._matrix(name, stock) if tied_table is None else tied_table
+        return self._linear(name, stock, weight, self._options.recipe.head)
+
+    def gate(self, name: str, stock: Any) -> nn.Module:
+        """A linear layer too small to pack, and too decisive to quantize."""
+        weight = formats.dequantize(self._matrix(name, stock)).to(self._dtype)
+        return _plain_linear(weight, self._bias(name, stock))
+
+    def embedding(self, name: str, stock: Any) -> nn.Embedding:
+        table = self._weights.tensor(f"{name}.weight", stock.weight.shape)
+        table = self._cast(table.to(self._device))
+        if table.dtype != self._dtype:
+            return NarrowEmbedding(table, stock.padding_idx, self._dtype)
+        return nn.Embedding.from_pretrained(table, padding_idx=stock.padding_idx)
+
+    def _matrix(self, name: str, stock: nn.Linear) -> Weight:
+        return self._weights.matrix(name, (stock.out_features, stock.in_features), self._device)
+
+    def _bias(self, name: str, stock: nn.Linear) -> Tensor | None:
+        if stock.bias is None:
+            return None
+        return self._weights.tensor(f"{name}.bias", stock.bias.shape).to(self._device, self._dtype)
+
+    def _linear(self, name: str, stock: Any, weight: Weight, scheme: Scheme | None) -> nn.Module:
+        weight, bias = self._prepare(name, weight, scheme), self._bias(name, stock)
+        if isinstance(weight, Tensor) and self._device.type == "cuda":
+            return _plain_linear(weight, bias)  # already as small as it gets, and cuBLAS's job
+        return layers.pack_linear(weight, bias, self._device, self._options.activation_dtype)
+
+    def _prepare(self, name: str, weight: Weight, scheme: Scheme | None) -> Weight:
+        if not isinstance(weight, Tensor):
+            return weight
+        if scheme is None:
+            return self._cast(weight)
+        try:
+            return _quantize_in_runs(weight, scheme)
+        except ValueError as error:
+            raise CheckpointError(f"{name}: {error}") from None
+
+    def _cast(self, weight: Tensor) -> Tensor:
+        """Widening would double the memory and add nothing."""
+        return weight if self._dtype == torch.float32 else weight.to(self._dtype)
+
+
+def _plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    # A tied table stays the very same parameter, so that moving the model does not part them.
+    linear.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias)
+    return linear
+
+
+def _quantize_in_runs(weight: Tensor, scheme: Scheme) -> Weight:
+    """Quantizing works on a float32 copy, which for a whole head would be the peak of the load."""
+    runs = expert_runs(len(weight), weight[0].numel())
+    pieces = [formats.quantize(weight[run], scheme) for run in runs]
+    if len(pieces) == 1:
+        return pieces[0]
+    zeros = [piece.zeros for piece in pieces if piece.zeros is not None]
+    return formats.assemble(
+        formats.format_of(pieces[0]),
+        torch.cat([piece.codes for piece in pieces]),
+        torch.cat([piece.scales for piece in pieces]),
+        torch.cat(zeros) if zeros else None,
+    )

@@ -1,0 +1,65 @@
+"""A checkpoint's JSON files as transformers' objects, and the weightless model they describe."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig
+from transformers import __version__ as transformers_version
+
+from moefuse.checkpoints import Checkpoint, CheckpointError
+from moefuse.checkpoints.errors import one_line
+
+# Through these a config could pick code to run, or another quantizer.
+_WITHHELD_KEYS = (
+    "auto_map",
+    "attn_implementation",
+    "experts_implementation",
+    "fusion_config",
+    "quantization_config",
+    "compression_config",
+)
+
+
+def model_config(checkpoint: Checkpoint) -> Any:
+    model_type = checkpoint.config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        raise CheckpointError(
+            f"config.json has the model_type {model_type!r}, which transformers "
+            f"{transformers_version} does not know, and moefuse never runs a checkpoint's own code"
+        )
+    try:
+        return CONFIG_MAPPING[model_type].from_dict(_screened(checkpoint.config))
+    except Exception as error:  # each model validates in its own way
+        raise CheckpointError(f"config.json is not valid: {one_line(error)}") from error
+
+
+def _screened(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _screened(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if key not in _WITHHELD_KEYS and not key.startswith("_")
+    }
+
+
+def generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
+    fields = checkpoint.generation_config()
+    try:
+        return None if fields is None else GenerationConfig.from_dict(fields)
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"generation_config.json is not valid: {one_line(error)}") from error
+
+
+def skeleton(config: Any) -> Any:
+    """The stock model on the meta device: every name and shape, and no memory."""
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), trust_remote_code=False, experts_implementation="eager"
+            )
+    except Exception as error:
+        problem = str(error).partition("\n")[0]  # the rest lists every known model
+        raise CheckpointError(
+            f"config.json does not describe a causal language model of the type "
+            f"{config.model_type!r}: {problem}"
+        ) from error

@@ -1,0 +1,135 @@
+"""The MoE model families, one row each."""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from moefuse.checkpoints import CheckpointError
+from moefuse.spec import Activation, Routing
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    """How to read a family's config, and what its MoE block calls its children."""
+
+    routing: Callable[[Any], Routing]
+    router: str = "gate"
+    float32_logits: bool = False
+    selection_bias: str | None = None  # on the router
+    shared_experts: str | None = None
+    shared_gate: str | None = None
+    # Keys of the original configs that transformers does not read, with the values it assumes.
+    assumes: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
+
+
+def _softmax(config: Any) -> Routing:
+    return Routing(config.num_experts_per_tok)
+
+
+def _qwen(config: Any) -> Routing:
+    return Routing(config.num_experts_per_tok, renormalize=bool(config.norm_topk_prob))
+
+
+def _deepseek_v2(config: Any) -> Routing:
+    if config.norm_topk_prob:
+        warnings.warn(
+            "config.json sets norm_topk_prob, which transformers ignores for deepseek_v2; "
+            "moefuse does the same, and does not renormalize",
+            stacklevel=2,
+        )
+    grouped = config.topk_method == "group_limited_greedy"
+    return Routing(
+        config.num_experts_per_tok,
+        renormalize=False,
+        groups=config.n_group if grouped else 1,
+        top_groups=config.topk_group if grouped else None,
+        group_score="max",
+        routed_scale=config.routed_scaling_factor,
+    )
+
+
+def _deepseek_v3(config: Any) -> Routing:
+    return Routing(
+        config.num_experts_per_tok,
+        scoring="sigmoid",
+        renormalize=bool(config.norm_topk_prob),
+        groups=config.n_group,
+        top_groups=config.topk_group,
+        group_score="top2_sum",
+        routed_scale=config.routed_scaling_factor,
+    )
+
+
+FAMILIES = {
+    "mixtral": Family(_softmax),
+    "granitemoe": Family(_softmax, router="router"),
+    "qwen2_moe": Family(_qwen, shared_experts="shared_expert", shared_gate="shared_expert_gate"),
+    "qwen3_moe": Family(_qwen),
+    "deepseek_v2": Family(
+        _deepseek_v2,
+        float32_logits=True,
+        shared_experts="shared_experts",
+        assumes={
+            "scoring_func": ("softmax",),
+            "topk_method": ("greedy", "group_limited_greedy"),
+            "moe_layer_freq": (1,),
+        },
+    ),
+    "deepseek_v3": Family(
+        _deepseek_v3,
+        float32_logits=True,
+        selection_bias="e_score_correction_bias",
+        shared_experts="shared_experts",
+        assumes={
+            "scoring_func": ("sigmoid",),
+            "topk_method": ("noaux_tc",),
+            "moe_layer_freq": (1,),
+        },
+    ),
+}
+
+
+def find_family(model: Any) -> Family | None:
+    """None for a dense model."""
+    config = model.config
+    family = FAMILIES.get(config.model_type)
+    if family is None:
+        if any(map(_is_sparse, model.modules())):
+            raise CheckpointError(
+                f"the MoE family {config.model_type!r} is not supported yet; "
+                f"these are: {', '.join(FAMILIES)}"
+            )
+        return None
+    for key, known in family.assumes.items():
+        if getattr(config, key, known[0]) not in known:
+            raise CheckpointError(
+                f"config.json sets {key} to {getattr(config, key)!r}, but {config.model_type} "
+                f"is supported only with {' or '.join(map(repr, known))}"
+            )
+    return family
+
+
+def _is_sparse(module: nn.Module) -> bool:
+    return re.search("Expert|Moe|MoE|Router", type(module).__name__) is not None
+
+
+def activation_of(config: Any) -> Activation:
+    if config.hidden_act not in _ACTIVATIONS:
+        raise CheckpointError(
+            f"config.json sets hidden_act to {config.hidden_act!r}, but experts are supported only "
+            f"with {', '.join(_ACTIVATIONS)}"
+        )
+    return Activation(_ACTIVATIONS[config.hidden_act])

@@ -1,0 +1,99 @@
+"""Every private name of transformers that moefuse depends on, and the quantizer that uses them.
+
+`from_pretrained` builds the model and loads its small tensors. The quantizer only takes the large
+modules out beforehand, so that they are never allocated; the loader puts packed ones in after.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils import logging
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+QUANT_METHOD = "moefuse"
+
+
+def is_experts(module: nn.Module) -> bool:
+    return hasattr(module, "is_concatenated")
+
+
+def large_modules(model: Any) -> dict[str, nn.Module]:
+    """The modules whose weights moefuse reads itself. A subclass may compute something else."""
+    embedding = model.get_input_embeddings()
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if is_experts(module)
+        or type(module) is nn.Linear
+        or (type(module) is nn.Embedding and module is embedding)
+    }
+
+
+@register_quantization_config(QUANT_METHOD)
+class _Config(QuantizationConfigMixin):
+    def __init__(self, source: dict[str, Any] | None = None, **other_fields: Any) -> None:
+        self.quant_method = QUANT_METHOD  # type: ignore[assignment]
+        self.source = source
+
+
+@register_quantizer(QUANT_METHOD)
+class _Quantizer(HfQuantizer):
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> Any:
+        for name in large_modules(model):
+            model.set_submodule(name, nn.Identity())
+        return model
+
+    def is_serializable(self, *arguments: Any, **options: Any) -> bool:
+        return False
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def renamer(model: nn.Module) -> Callable[[str], str]:
+    """From a tensor's name on disk to its name in the model."""
+    mapping = get_model_conversion_mapping(model)  # type: ignore[arg-type]
+    rules = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
+
+    def rename(name: str) -> str:
+        for rule in rules:
+            name = rule.rename_source_key(name)[0]
+        return name
+
+    return rename
+
+
+def ignored_patterns(model: Any) -> list[str]:
+    """Tensors that old checkpoints hold and that the model computes for itself or never uses."""
+    return [r"rotary_emb\.inv_freq$", *(model._keys_to_ignore_on_load_unexpected or ())]
+
+
+def stock_choices(router: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """A router's weights and ids. Releases differ on whether the ids come first or last."""
+    first, weights, last = router(x)
+    return weights, last if first.is_floating_point() else first
+
+
+def stock_activation(experts: Any, gate_up: Tensor) -> Tensor:
+    return experts._apply_gate(gate_up)
+
+
+@contextlib.contextmanager
+def without_progress_bar() -> Iterator[None]:
+    previous = logging.set_tqdm_hook(
+        lambda create, arguments, options: create(*arguments, **options | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)

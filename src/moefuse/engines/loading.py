@@ -1,0 +1,192 @@
+"""From a checkpoint to a transformers model with packed weights."""
+
+import os
+import warnings
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from moefuse import backends, layers
+from moefuse.checkpoints import Checkpoint, CheckpointError, Weights
+from moefuse.engines import configs, internals
+from moefuse.engines.blocks import Blocks
+from moefuse.engines.builder import Builder
+from moefuse.engines.families import find_family
+from moefuse.engines.options import Options
+
+
+def load(
+    folder_or_hub_id: str | os.PathLike[str],
+    *,
+    device: str | int | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    quantize: str | None = None,
+    activation_dtype: str | None = None,
+    revision: str | None = None,
+    attn_implementation: str | None = None,
+    tensor_parallel_size: int = 1,
+    expert_parallel: bool = False,
+) -> PreTrainedModel:
+    """A transformers causal language model whose experts and linear layers stay packed.
+
+    `device` defaults to the GPU if there is one. `dtype`, the type of the values between layers,
+    defaults to float32 on a CPU and to the checkpoint's 16-bit type on a GPU. `quantize` ("int4",
+    "int8", or a scheme such as "int4-g128") quantizes an unquantized checkpoint as it loads.
+    `activation_dtype` is "int8" (the default on a CPU, for integer weights) or "float".
+    """
+    if tensor_parallel_size != 1 or expert_parallel:
+        raise ValueError(
+            "tensor_parallel_size and expert_parallel are not supported yet; "
+            "leave them out to run on one device"
+        )
+    options = Options(
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        activation_dtype=activation_dtype,
+        attn_implementation=attn_implementation,
+    )
+    return load_checkpoint(Checkpoint(folder_or_hub_id, revision), options)
+
+
+# Tensors made in inference mode could not enter a later call outside it.
+@torch.inference_mode(False)
+@torch.no_grad()
+def load_checkpoint(checkpoint: Checkpoint, options: Options) -> PreTrainedModel:
+    _check_quantization(checkpoint, options)
+    config = configs.model_config(checkpoint)
+    dtype = options.dtype_for(config.dtype)
+    skeleton = configs.skeleton(config)
+    family = find_family(skeleton)
+    blocks = None if family is None else Blocks(skeleton, family)
+
+    weights = checkpoint.open_weights(internals.renamer(skeleton))
+    small = _read_small_tensors(skeleton, weights, blocks)
+    model = _model_without_large_modules(skeleton, checkpoint, small, dtype, options)
+    builder = Builder(weights, options, dtype)
+    _add_embedding_and_head(model, skeleton, weights, builder)
+    _add_inner_modules(model, skeleton, blocks, builder)
+    weights.check_all_read([*internals.ignored_patterns(skeleton), *_prediction_layers(config)])
+    if blocks is not None:
+        blocks.fuse(model, small)
+    return model.to(options.device).eval().requires_grad_(False)
+
+
+def describe_kernels(model: PreTrainedModel) -> str:
+    """The backend, and the type of the activations that it multiplies."""
+    packed = [each._packed() for each in model.modules() if isinstance(each, layers.Linear)]
+    packed += [each._packed().down for each in model.modules() if isinstance(each, layers.Experts)]
+    int8 = any(each.int8_activations for each in packed)
+    activations = "int8" if int8 else str(model.dtype).removeprefix("torch.")
+    backend = backends.select(model.device).description if packed else "PyTorch (nothing is packed)"
+    return f"{backend}, {activations} activations"
+
+
+def _check_quantization(checkpoint: Checkpoint, options: Options) -> None:
+    if checkpoint.quantization is None:
+        return
+    if options.quantize is not None:
+        raise ValueError(
+            f"{checkpoint.name} is already quantized ({checkpoint.quantization.layout}); "
+            "leave quantize out"
+        )
+    if checkpoint.quantization.quantizes_activations:
+        warnings.warn(
+            "the checkpoint has its own scheme for quantizing activations or the key-value cache, "
+            "which moefuse does not apply",
+            stacklevel=2,
+        )
+
+
+def _read_small_tensors(
+    skeleton: Any, weights: Weights, blocks: Blocks | None
+) -> dict[str, Tensor]:
+    large = internals.large_modules(skeleton)
+    tensors = {} if blocks is None else blocks.read_routers(weights)
+    for name, stock in skeleton.state_dict().items():
+        if name not in tensors and name.rpartition(".")[0] not in large:
+            tensors[name] = weights.tensor(name, stock.shape)
+    return tensors
+
+
+def _model_without_large_modules(
+    skeleton: Any,
+    checkpoint: Checkpoint,
+    small: dict[str, Tensor],
+    dtype: torch.dtype,
+    options: Options,
+) -> Any:
+    config = configs.model_config(checkpoint).get_text_config()
+    config.tie_word_embeddings = False  # a packed head has no `weight` for transformers to tie
+    config.quantization_config = {
+        "quant_method": internals.QUANT_METHOD,
+        "source": checkpoint.quantization_fields,
+    }
+    with internals.without_progress_bar():
+        model, report = type(skeleton).from_pretrained(
+            None,
+            config=config,
+            state_dict=dict(small),
+            dtype=dtype,
+            generation_config=configs.generation_config(checkpoint),
+            attn_implementation=options.attn_implementation,
+            experts_implementation="eager",  # or `generate` would try to switch it on a GPU
+            use_kernels=False,
+            output_loading_info=True,
+        )
+    if misplaced := [*report["missing_keys"], *report["unexpected_keys"]]:
+        raise CheckpointError(f"transformers could not load {min(misplaced)} into the model")
+    model.name_or_path = model.config.name_or_path = checkpoint.name
+    return model
+
+
+def _outer_names(skeleton: Any) -> tuple[str, str]:
+    names = {module: name for name, module in skeleton.named_modules()}
+    return names[skeleton.get_input_embeddings()], names[skeleton.get_output_embeddings()]
+
+
+def _add_embedding_and_head(model: Any, skeleton: Any, weights: Weights, builder: Builder) -> None:
+    embedding, head = _outer_names(skeleton)
+    tied = getattr(skeleton.config, "tie_word_embeddings", False)
+    if embedding in internals.large_modules(skeleton):
+        saved_as_head = tied and weights.has_matrix(head) and not weights.has_matrix(embedding)
+        source = head if saved_as_head else embedding
+        model.set_submodule(embedding, builder.embedding(source, skeleton.get_input_embeddings()))
+    table = model.get_submodule(embedding).weight if tied and not weights.has_matrix(head) else None
+    model.set_submodule(head, builder.head(head, skeleton.get_output_embeddings(), table))
+
+
+def _add_inner_modules(model: Any, skeleton: Any, blocks: Blocks | None, builder: Builder) -> None:
+    outer = _outer_names(skeleton)
+    sizes = {
+        name: sum(map(torch.numel, stock.parameters()))
+        for name, stock in internals.large_modules(skeleton).items()
+        if name not in outer
+    }
+    with _progress_bar() as progress:
+        task = progress.add_task("Loading weights", total=sum(sizes.values()))
+        for name, size in sizes.items():
+            stock = skeleton.get_submodule(name)
+            if blocks is not None and internals.is_experts(stock):
+                model.set_submodule(name, builder.experts(name, stock, blocks.activation))
+            elif blocks is not None and name in blocks.gates:
+                model.set_submodule(name, builder.gate(name, stock))
+            else:
+                model.set_submodule(name, builder.linear(name, stock))
+            progress.advance(task, size)
+
+
+def _prediction_layers(config: Any) -> list[str]:
+    """DeepSeek-V3 numbers its layers for speculative decoding after the real ones."""
+    extra = getattr(config, "num_nextn_predict_layers", None) or 0
+    return [rf"^model\.layers\.{config.num_hidden_layers + layer}\." for layer in range(extra)]
+
+
+def _progress_bar() -> Progress:
+    console = Console(stderr=True)
+    watched = console.is_terminal or console.is_jupyter
+    return Progress(console=console, transient=True, redirect_stdout=False, disable=not watched)

@@ -1,0 +1,69 @@
+"""The modules that take the place of stock ones in a transformers model."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from moefuse.layers import FusedMoE
+
+
+class MoEBlock(nn.Module):
+    """A stock MoE block's router and shared experts, around a `FusedMoE`."""
+
+    def __init__(
+        self,
+        router: nn.Module,
+        experts: FusedMoE,
+        shared_experts: nn.Module | None,
+        shared_gate: nn.Module | None,
+    ) -> None:
+        super().__init__()
+        self.router, self.experts = router, experts
+        self.shared_experts, self.shared_gate = shared_experts, shared_gate
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        x = hidden_states.flatten(0, -2)
+        y = self.experts(x, self.router(x))
+        if self.shared_experts is not None:
+            shared = self.shared_experts(x)
+            if self.shared_gate is not None:
+                shared = shared * self.shared_gate(x).sigmoid()
+            y = y + shared
+        return y.view(hidden_states.shape)
+
+
+class _LogitsOnly(nn.Module):
+    weight: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        return functional.linear(x if x.dtype == weight.dtype else x.to(weight.dtype), weight)
+
+
+@functools.cache
+def _logits_only_class(stock: type) -> type:
+    return type(stock.__name__, (_LogitsOnly, stock), {})
+
+
+def stop_at_logits(router: nn.Module) -> None:
+    """Leave the choice to `FusedMoE`. `output_router_logits` finds a router by its stock class."""
+    stock: type = type(router)
+    router.__class__ = _logits_only_class(stock)
+
+
+class NarrowEmbedding(nn.Embedding):
+    """Keeps a 16-bit table in a float32 model, and widens only the rows that it looks up."""
+
+    _output_like: Tensor
+
+    def __init__(self, table: Tensor, padding_idx: int | None, dtype: torch.dtype) -> None:
+        super().__init__(table.shape[0], table.shape[1], padding_idx, device="meta")
+        # As the first parameter, the table would decide what transformers calls the model's dtype.
+        del self.weight
+        self.register_buffer("weight", table)
+        self.register_buffer("_output_like", table.new_empty(0, dtype=dtype), persistent=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return super().forward(ids).to(self._output_like.dtype)
