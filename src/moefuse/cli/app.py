@@ -1,0 +1,17 @@
+"""The table of commands."""
+
+import typer
+
+from moefuse.cli.generate import generate
+
+_app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+_app.command()(generate)
+
+
+@_app.callback()
+def _describe() -> None:
+    """Run quantized Mixture-of-Experts language models on a CPU or an NVIDIA GPU."""
+
+
+def run(arguments: list[str]) -> None:
+    _app(arguments, prog_name="moefuse")
