@@ -1,0 +1,99 @@
+"""What the GPU backends share: the layout, and cutting a long batch into chunks."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from moefuse.backends.gpu import layout as gpu_layout
+from moefuse.backends.interface import Backend, Bank, Layout, Packed
+from moefuse.formats import Weight
+from moefuse.spec import Routing
+
+# The cap on a chunk's activations. It also keeps every offset into them within 32 bits.
+CHUNK_BYTES = 1 << 30
+
+
+@dataclass(slots=True)
+class Chosen:
+    """Routing that the caller has done."""
+
+    weights: Tensor
+    ids: Tensor
+
+
+@dataclass(slots=True)
+class Unrouted:
+    """Routing that is still to do."""
+
+    logits: Tensor
+    routing: Routing
+    bias: Tensor | None
+
+
+def _chunks(values_per_token: int, *tensors: Tensor) -> Iterator[Any]:
+    step = max(1, CHUNK_BYTES // (2 * values_per_token))
+    if tensors[0].shape[0] <= step:
+        return iter([tensors])
+    return zip(*(tensor.split(step) for tensor in tensors), strict=True)
+
+
+def _values_per_slot(bank: Bank) -> int:
+    """A slot is one token's visit to one expert; it keeps a hidden and an output vector."""
+    return bank.down.layout.columns + bank.down.layout.rows + 2 * gpu_layout.BLOCK_COLUMNS
+
+
+class GpuBackend(Backend):
+    def pack(self, weight: Weight, layout: Layout) -> Tensor:
+        return gpu_layout.pack(weight, layout)
+
+    def unpack(self, data: Tensor, layout: Layout) -> Weight:
+        return gpu_layout.unpack(data, layout)
+
+    def experts(
+        self,
+        x: Tensor,
+        bank: Bank,
+        weights: Tensor,
+        ids: Tensor,
+        expert_map: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        size = ids.shape[1] * _values_per_slot(bank)
+        for rows, result, *chosen in _chunks(size, x, out, weights, ids):
+            self._layer(rows, bank, Chosen(*chosen), expert_map, result)
+
+    def moe(
+        self,
+        x: Tensor,
+        bank: Bank,
+        logits: Tensor,
+        routing: Routing,
+        bias: Tensor | None,
+        expert_map: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        size = routing.top_k * _values_per_slot(bank)
+        for rows, result, scores in _chunks(size, x, out, logits):
+            self._layer(rows, bank, Unrouted(scores, routing, bias), expert_map, result)
+
+    def linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
+        for rows, result in _chunks(max(weight.layout.rows, weight.layout.columns), x, out):
+            self._linear(rows, weight, result)
+
+    @abstractmethod
+    def _layer(
+        self,
+        x: Tensor,
+        bank: Bank,
+        choices: Chosen | Unrouted,
+        expert_map: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """One chunk of an MoE layer."""
+
+    @abstractmethod
+    def _linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
+        """One chunk of a dense product."""

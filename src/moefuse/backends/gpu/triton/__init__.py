@@ -1,0 +1,1 @@
+"""Triton kernels for any NVIDIA GPU from Ampere on, which also run in Triton's interpreter."""

@@ -1,0 +1,149 @@
+"""Launches the Triton kernels: route, sort, gate and up, down, combine."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from moefuse.backends.gpu.base import Chosen, GpuBackend, Unrouted
+from moefuse.backends.gpu.layout import STRIP_ROWS, geometry
+from moefuse.backends.gpu.triton.decoding import Matrix
+from moefuse.backends.gpu.triton.plan import Target, plan_product
+from moefuse.backends.gpu.triton.product import product_kernel
+from moefuse.backends.gpu.triton.routing import Rule, route_kernel
+from moefuse.backends.gpu.triton.slots import Choices, combine_kernel, sort_kernel
+from moefuse.backends.interface import Bank, Packed
+from moefuse.spec import Activation, Routing
+
+_COMBINE_COLUMNS = 1024
+_DENSE = Choices(top_k=1, mapped=0, experts=1, padded_experts=1)
+
+
+@dataclass(frozen=True)
+class _Slots:
+    """A chunk's slots, and how the product kernel finds each expert's."""
+
+    count: int
+    choices: Choices = _DENSE
+    ids: Tensor | None = None  # None: a dense layer
+    expert_map: Tensor | None = None
+    spans: Tensor | None = None  # [E, (start, count)] in `sorted`; None: a tile for each slot
+    sorted: Tensor | None = None
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return Target(architecture=0, multiprocessors=4, shared_bytes=1 << 20)
+    card = torch.cuda.get_device_properties(device)
+    architecture = 10 * card.major + card.minor
+    return Target(architecture, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Run on the device of the first tensor among the arguments."""
+    device = next(each.device for each in arguments if isinstance(each, Tensor))
+    architecture = target_of(device).architecture
+    with torch.cuda.device(device) if architecture else contextlib.nullcontext():
+        kernel[grid](
+            *arguments,
+            architecture,
+            launch_pdl=architecture >= 90,
+            enable_fp_fusion=True,
+            **options,
+        )
+
+
+class TritonBackend(GpuBackend):
+    def __init__(self, name: str) -> None:
+        interpreted = name == "triton-interpreter"
+        if interpreted != triton.knobs.runtime.interpret:
+            raise ValueError(
+                f"the {name} backend needs TRITON_INTERPRET {'=1' if interpreted else 'unset'}"
+            )
+        self.name = name
+        self.description = "Triton interpreter" if interpreted else "Triton"
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        tokens, experts = logits.shape
+        weights = logits.new_empty((tokens, routing.top_k), dtype=torch.float32)
+        ids = torch.empty_like(weights, dtype=torch.int32)
+        arguments = logits, bias, weights, ids, float(routing.routed_scale)
+        launch(route_kernel, (tokens,), *arguments, Rule.of(routing, experts), num_warps=1)
+        return weights, ids
+
+    def _layer(
+        self,
+        x: Tensor,
+        bank: Bank,
+        choices: Chosen | Unrouted,
+        expert_map: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        if isinstance(choices, Unrouted):
+            choices = Chosen(*self.route(choices.logits, choices.routing, choices.bias))
+        slots = _assign(choices.ids, expert_map, len(bank.down.data))
+        # bfloat16 even for float16 input: gate times up can pass 65504 while the result fits.
+        hidden = x.new_empty((slots.count, bank.gate_up.layout.rows), dtype=torch.bfloat16)
+        _multiply(x, bank.gate_up, slots, bank.activation, hidden)
+        y = _multiply(hidden, bank.down, slots, None, x.dtype)
+        _combine(y, choices.weights, slots, out)
+
+    def _linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
+        slots = _Slots(len(x))
+        y = _multiply(x, weight, slots, None, out)
+        if y is not out:
+            _combine(y, None, slots, out)
+
+
+def _assign(ids: Tensor, expert_map: Tensor | None, experts: int) -> _Slots:
+    count, mapped = ids.numel(), 0 if expert_map is None else len(expert_map)
+    choices = Choices(ids.shape[1], mapped, experts, triton.next_power_of_2(experts))
+    if 2 * count <= experts:  # few slots share an expert, so a sort would save less than it costs
+        return _Slots(count, choices, ids, expert_map)
+    spans, ordered = (ids.new_empty(size, dtype=torch.int32) for size in (2 * experts, count))
+    block, warps = (512, 4) if count <= 512 else (4096, 16)
+    arguments = ids, expert_map, spans, ordered, count, choices, block
+    launch(sort_kernel, (experts,), *arguments, num_warps=warps)
+    return _Slots(count, choices, ids, expert_map, spans, ordered)
+
+
+def _multiply(
+    x: Tensor,
+    weight: Packed,
+    slots: _Slots,
+    activation: Activation | None,
+    into: Tensor | torch.dtype,
+) -> Tensor:
+    """Fill `into` if it is a tensor and the depth is not split; else give [slots, splits, rows]."""
+    sizes, experts = geometry(weight.layout), len(weight.data)
+    target = target_of(x.device)
+    plan = plan_product(sizes, slots.count, experts, target, may_split=activation is None)
+    if isinstance(into, Tensor) and plan.splits == 1:
+        y = into
+    else:
+        # Partial sums may cancel, so they keep full precision; only small batches have them.
+        dtype = into if isinstance(into, torch.dtype) and plan.splits == 1 else torch.float32
+        y = x.new_empty((slots.count, plan.splits, weight.layout.rows), dtype=dtype)
+    row_tiles = sizes.strips * STRIP_ROWS // plan.tiles.rows
+    launch(
+        product_kernel,
+        (triton.cdiv(plan.token_tiles, plan.band) * plan.band * row_tiles, plan.splits),
+        *(x, weight.data, weight.bias, y),
+        *(slots.ids, slots.expert_map, slots.spans, slots.sorted, slots.count, plan.band),
+        *(Matrix.of(weight.layout), slots.choices, activation, plan.tiles),
+        num_warps=4,
+        num_stages=plan.tiles.stages,
+    )
+    return y
+
+
+def _combine(y: Tensor, weights: Tensor | None, slots: _Slots, out: Tensor) -> None:
+    tokens, width = out.shape
+    grid = tokens, triton.cdiv(width, _COMBINE_COLUMNS)
+    sizes = y.shape[1], slots.choices, width, _COMBINE_COLUMNS
+    launch(combine_kernel, grid, y, weights, slots.ids, slots.expert_map, out, *sizes)

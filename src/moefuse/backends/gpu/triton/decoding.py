@@ -1,0 +1,159 @@
+"""From the packed layout to a tile of 16-bit weights. Its reshapes compile to nothing."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from moefuse.backends.gpu.layout import geometry
+from moefuse.backends.gpu.triton.targets import halves, operand
+from moefuse.backends.interface import Layout
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A packed matrix as the kernels see it. Offsets and sizes count 32-bit words."""
+
+    rows: int
+    columns: int
+    parts: int
+    strips: int
+    blocks: int
+    bits: int
+    groups: int
+    float_type: str  # of the scales, or of the elements where they have none
+    has_zeros: bool
+    scales_offset: int
+    zeros_offset: int
+    block_size: int
+
+    @staticmethod
+    def of(layout: Layout) -> "Matrix":
+        sizes, format = geometry(layout), layout.format
+        return Matrix(
+            rows=layout.rows,
+            columns=layout.columns,
+            parts=layout.parts,
+            strips=sizes.strips,
+            blocks=sizes.blocks,
+            bits=format.bits,
+            groups=sizes.groups,
+            float_type=format.scale_type or format.element,
+            has_zeros=format.has_zeros,
+            scales_offset=sizes.code_bytes // 4,
+            zeros_offset=(sizes.code_bytes + sizes.scale_bytes) // 4,
+            block_size=sizes.block_bytes // 4,
+        )
+
+
+@triton.jit
+def _stored_floats(words: tl.tensor, MATRIX: tl.constexpr, ARCHITECTURE: tl.constexpr) -> tl.tensor:
+    if MATRIX.float_type == "float16":
+        return halves(words, tl.float16, ARCHITECTURE)
+    else:
+        return halves(words, tl.bfloat16, ARCHITECTURE)
+
+
+@triton.jit
+def _shifted_codes(
+    words: tl.tensor, SHIFT: tl.constexpr, TYPE: tl.constexpr, ARCHITECTURE: tl.constexpr
+) -> tl.tensor:
+    """Two int4 codes as 1024 + code (float16) or 128 + code (bfloat16), with no conversion."""
+    EXPONENT: tl.constexpr = 0x64006400 if tl.float16 == TYPE else 0x43004300
+    if ARCHITECTURE:  # with two constants, the compiler would make this two instructions
+        words = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, 0x000f000f, $2, 0xea;",
+            "=r,r,r",
+            [words >> SHIFT, tl.full([], EXPONENT, tl.int32)],
+            tl.int32,
+            True,
+            1,
+        )
+    else:
+        words = words >> SHIFT & 0x000F000F | EXPONENT
+    return operand(halves(words, TYPE, ARCHITECTURE), TYPE, ARCHITECTURE)
+
+
+@triton.jit
+def _load_values(
+    block_at: tl.tensor,
+    column: tl.tensor,
+    MATRIX: tl.constexpr,
+    TILES: tl.constexpr,
+    TYPE: tl.constexpr,
+    ARCHITECTURE: tl.constexpr,
+) -> tl.tensor:
+    """[rows, depth] elements, or codes: int4 as `_shifted_codes` gives them, int8 as they are."""
+    CHUNKS: tl.constexpr = TILES.depth * MATRIX.bits // 256
+    WARPS: tl.constexpr = TILES.rows // 16
+    chunk, warp = tl.arange(0, CHUNKS)[:, None, None], tl.arange(0, WARPS)[None, :, None]
+    offsets = warp // 4 * (MATRIX.blocks * MATRIX.block_size) + warp % 4 * 128 + chunk * 512
+    words = tl.load(block_at + column * (2 * MATRIX.bits) + offsets + tl.arange(0, 128))
+    # Each branch gives the axes (warp, half, lane / 4) and (chunk, step, +8, lane % 4, neighbour).
+    if MATRIX.bits == 4:
+        words = words.reshape(CHUNKS, WARPS, 8, 4, 4)
+        near = tl.join(
+            _shifted_codes(words, 0, TYPE, ARCHITECTURE),
+            _shifted_codes(words, 4, TYPE, ARCHITECTURE),
+        )
+        far = tl.join(
+            _shifted_codes(words, 8, TYPE, ARCHITECTURE),
+            _shifted_codes(words, 12, TYPE, ARCHITECTURE),
+        )
+        values = tl.join(near, far).permute(1, 6, 2, 0, 4, 7, 3, 5)
+    elif MATRIX.bits == 8:
+        words = words.reshape(CHUNKS, WARPS, 8, 4, 2, 2)
+        upper = tl.join(words & 255, words >> 16 & 255)
+        lower = tl.join(words >> 8 & 255, words >> 24 & 255)
+        values = tl.join(upper, lower).permute(1, 7, 2, 0, 4, 5, 3, 6).to(tl.float32)
+    else:
+        words = words.reshape(CHUNKS, WARPS, 8, 4, 2, 2)
+        values = _stored_floats(words, MATRIX, ARCHITECTURE).permute(1, 5, 2, 0, 4, 3, 6)
+    return operand(values.reshape(TILES.rows, TILES.depth), TYPE, ARCHITECTURE)
+
+
+@triton.jit
+def _per_value(per_pair: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    """[pairs, groups, half] spread over [rows, depth]."""
+    ROWS: tl.constexpr = TILES.rows
+    GROUPS: tl.constexpr = per_pair.shape[1]
+    GROUP_SIZE: tl.constexpr = TILES.depth // GROUPS
+    per_row = per_pair.reshape(ROWS // 16, 8, GROUPS, 2).permute(0, 3, 1, 2)
+    spread = per_row.reshape(ROWS, GROUPS, 1).broadcast_to(ROWS, GROUPS, GROUP_SIZE)
+    return spread.reshape(ROWS, TILES.depth)
+
+
+@triton.jit
+def load_weights(
+    strip_at: tl.tensor,
+    first_column: tl.tensor,
+    MATRIX: tl.constexpr,
+    TILES: tl.constexpr,
+    TYPE: tl.constexpr,
+    ARCHITECTURE: tl.constexpr,
+) -> tl.tensor:
+    """The weights [rows, depth] that start at this strip and column."""
+    block_at, column = strip_at + first_column // 128 * MATRIX.block_size, first_column % 128
+    values = _load_values(block_at, column, MATRIX, TILES, TYPE, ARCHITECTURE)
+    if MATRIX.groups:
+        # Whole words, even of byte-sized zeros: narrower loads are left out of the pipeline.
+        GROUPS: tl.constexpr = max(1, MATRIX.groups * TILES.depth // 128)
+        pair = tl.arange(0, TILES.rows // 2)[:, None]
+        entry = pair % 32 * MATRIX.groups + column * MATRIX.groups // 128 + tl.arange(0, GROUPS)
+        block_at += pair // 32 * (MATRIX.blocks * MATRIX.block_size)
+        scales_at = block_at + MATRIX.scales_offset
+        if MATRIX.float_type == "float32":
+            words = tl.join(tl.load(scales_at + 2 * entry), tl.load(scales_at + 2 * entry + 1))
+            scales = words.to(tl.float32, bitcast=True)
+        else:
+            scales = _stored_floats(tl.load(scales_at + entry), MATRIX, ARCHITECTURE)
+
+        SHIFT: tl.constexpr = 0 if MATRIX.bits == 8 else 1024 if tl.float16 == TYPE else 128
+        if MATRIX.has_zeros:
+            words = tl.load(block_at + MATRIX.zeros_offset + entry // 2) >> entry % 2 * 16
+            zeros = (tl.join(words & 255, words >> 8 & 255) + SHIFT).to(tl.float32)
+            values -= _per_value(operand(zeros, TYPE, ARCHITECTURE), TILES)
+        else:
+            values -= SHIFT + (1 << MATRIX.bits - 1)
+        values *= _per_value(operand(scales, TYPE, ARCHITECTURE), TILES)
+    return values

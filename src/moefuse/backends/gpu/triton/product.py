@@ -1,0 +1,139 @@
+"""The product kernel: a tile of one expert's weight times that expert's tokens."""
+
+import triton
+import triton.language as tl
+
+from moefuse.backends.gpu.triton.decoding import load_weights
+from moefuse.backends.gpu.triton.slots import local_experts
+from moefuse.backends.gpu.triton.targets import (
+    follow_previous_kernel,
+    operand,
+    store_rounded,
+    wait_for_product,
+)
+
+
+@triton.jit
+def _sorted_tile(
+    tile: tl.tensor,
+    spans_at: tl.tensor,
+    sorted_at: tl.tensor,
+    CHOICES: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> tl.tuple:
+    """A token tile's expert (-1 if it has no work), its slots, and which of them are real."""
+    each = tl.arange(0, CHOICES.padded_experts)
+    tiles = tl.cdiv(tl.load(spans_at + 2 * each + 1, each < CHOICES.experts, 0), TOKENS)
+    # One sum counts both the experts that end before this tile, and their tiles.
+    passed = tl.sum(tl.where(tl.cumsum(tiles) <= tile, tiles * 2048 + 1, 0))
+    expert, places = passed % 2048, (tile - passed // 2048) * TOKENS + tl.arange(0, TOKENS)
+    found = expert < CHOICES.experts
+    start = tl.load(spans_at + 2 * expert, found, 0)
+    live = places < tl.load(spans_at + 2 * expert + 1, found, 0)
+    return tl.where(found, expert, -1), tl.load(sorted_at + start + places, live, 0), live
+
+
+@triton.jit
+def _clamp(values: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
+    """Unlike a minimum and a maximum, this lets NaN through."""
+    return tl.where(values > high, high, tl.where(values < low, low, values))
+
+
+@triton.jit
+def _activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION.limit is not None:
+        gate = _clamp(gate, float("-inf"), ACTIVATION.limit)
+    if ACTIVATION.kind == "relu2":
+        gate = tl.where(gate < 0, 0.0, gate * gate)
+    elif ACTIVATION.kind == "gelu":
+        gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    elif ACTIVATION.kind == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+        gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    else:
+        gate *= tl.fdiv(1.0, 1.0 + tl.exp(-ACTIVATION.alpha * gate))
+    if up is not None:
+        if ACTIVATION.limit is not None:
+            up = _clamp(up, -ACTIVATION.limit, ACTIVATION.limit)
+        if ACTIVATION.kind == "gpt_oss":
+            up += 1
+        gate *= up
+    return gate
+
+
+@triton.jit
+def _bias(bias_at: tl.tensor, part: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return tl.load(bias_at + part * ROWS + rows, rows < ROWS, 0.0).to(tl.float32)[:, None]
+
+
+@triton.jit(do_not_specialize=["slot_count", "band"])
+def product_kernel(
+    x_at: tl.tensor,
+    data_at: tl.tensor,
+    bias_at: tl.tensor,
+    y_at: tl.tensor,
+    ids_at: tl.tensor,
+    map_at: tl.tensor,
+    spans_at: tl.tensor,
+    sorted_at: tl.tensor,
+    slot_count: tl.int32,
+    band: tl.int32,
+    MATRIX: tl.constexpr,
+    CHOICES: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILES: tl.constexpr,
+    ARCHITECTURE: tl.constexpr,
+) -> None:
+    """Write y [slots, splits, rows of a part]. The weight is the MMA's wide, register operand."""
+    ROWS: tl.constexpr = TILES.rows
+    TOKENS: tl.constexpr = TILES.tokens
+    ROW_TILES: tl.constexpr = MATRIX.strips * 64 // ROWS
+    TYPE: tl.constexpr = x_at.dtype.element_ty
+    program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    token_tile = program // (ROW_TILES * band) * band + program % band
+    row_tile = program // band % ROW_TILES
+    follow_previous_kernel(ARCHITECTURE)
+    lane = tl.arange(0, TOKENS)
+    if ids_at is None:  # a dense layer
+        slots = token_tile * TOKENS + lane
+        expert, live = tl.where(token_tile * TOKENS < slot_count, 0, -1), slots < slot_count
+    elif spans_at is None:  # so few slots that each has a tile of its own
+        expert = local_experts(ids_at + token_tile, token_tile < slot_count, map_at, CHOICES)
+        slots, live = token_tile + lane * 0, lane == 0
+    else:
+        expert, slots, live = _sorted_tile(token_tile, spans_at, sorted_at, CHOICES, TOKENS)
+    if expert < 0:
+        return
+
+    strip = (expert * MATRIX.strips + row_tile * (ROWS // 64)).to(tl.int64)
+    strip_at = data_at.to(tl.pointer_type(tl.int32)) + strip * (MATRIX.blocks * MATRIX.block_size)
+    depth = tl.arange(0, TILES.depth)[:, None]
+    # The first product reads tokens; the second reads what the first wrote for each slot.
+    x_rows = slots if ACTIVATION is None else slots // CHOICES.top_k
+    x_at += (x_rows * MATRIX.columns)[None, :] + depth
+    total = tl.zeros([ROWS, TOKENS], tl.float32)
+    STEPS: tl.constexpr = (MATRIX.columns + TILES.depth - 1) // TILES.depth
+    for step in range(split * STEPS // splits, (split + 1) * STEPS // splits):
+        column = step * TILES.depth
+        weights = load_weights(strip_at, column, MATRIX, TILES, TYPE, ARCHITECTURE)
+        present = live[None, :]
+        if MATRIX.columns % TILES.depth:
+            present &= column + depth < MATRIX.columns
+        x = operand(tl.load(x_at + column, present, 0.0), TYPE, ARCHITECTURE)
+        total = tl.dot(weights, x, total)
+        wait_for_product(ARCHITECTURE)
+
+    HEIGHT: tl.constexpr = ROWS // MATRIX.parts
+    rows = row_tile * HEIGHT + tl.arange(0, HEIGHT)
+    up = None
+    if MATRIX.parts == 2:
+        gate, lower = total.reshape(HEIGHT // 8, 2, 8, TOKENS).permute(0, 2, 3, 1).split()
+        total = gate.reshape(HEIGHT, TOKENS)
+        up = lower.reshape(HEIGHT, TOKENS)
+        if bias_at is not None:
+            up += _bias(bias_at, expert * 2 + 1, rows, MATRIX.rows)
+    if bias_at is not None:
+        total += tl.where(split == 0, _bias(bias_at, expert * MATRIX.parts, rows, MATRIX.rows), 0.0)
+    if ACTIVATION is not None:
+        total = _activate(total, up, ACTIVATION)
+    y_at += ((slots * splits + split) * MATRIX.rows)[None, :] + rows[:, None]
+    store_rounded(y_at, total, live[None, :] & (rows < MATRIX.rows)[:, None], ARCHITECTURE)
