@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.18)
+project(moefuse LANGUAGES CXX)
+
+option(MOEFUSE_EMULATE_AVX512 "Build the AVX-512 kernels from plain C++, to test them on any CPU" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# Left to fuse products and sums as it likes, a compiler rounds each tile shape differently.
+set(core_options -Wall -Wextra -ffp-contract=off)
+
+add_library(moefuse_core STATIC
+  csrc/kernels.cpp csrc/layout.cpp csrc/parallel.cpp csrc/products.cpp csrc/routing.cpp)
+target_include_directories(moefuse_core PUBLIC csrc)
+target_compile_options(moefuse_core PRIVATE ${core_options})
+
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(moefuse_core PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "This compiler has no OpenMP, so the CPU backend will run on one thread")
+endif()
+
+# Compiles csrc/simd over csrc/isa/<name>.h, into the namespace moefuse::<name>.
+function(add_instruction_set name)
+  add_library(${name} OBJECT csrc/simd/table.cpp)
+  target_include_directories(${name} PRIVATE csrc)
+  target_compile_definitions(${name} PRIVATE MOEFUSE_ISA=${name} MOEFUSE_ISA_HEADER="isa/${name}.h")
+  target_compile_options(${name} PRIVATE ${core_options} ${ARGN})
+  target_sources(moefuse_core PRIVATE $<TARGET_OBJECTS:${name}>)
+  string(TOUPPER ${name} upper_name)
+  target_compile_definitions(moefuse_core PRIVATE MOEFUSE_HAS_${upper_name})
+endfunction()
+
+# Asks the compiler, because CMAKE_SYSTEM_PROCESSOR names the host in some cross builds.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" MOEFUSE_X86)
+
+add_instruction_set(portable)
+if(MOEFUSE_X86)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+endif()
+if(MOEFUSE_EMULATE_AVX512)
+  add_instruction_set(avx512_vnni -O1 -Wno-psabi -I${PROJECT_SOURCE_DIR}/csrc/isa/emulation)
+  target_compile_definitions(moefuse_core PRIVATE MOEFUSE_EMULATE_AVX512)
+elseif(MOEFUSE_X86)
+  add_instruction_set(avx512_vnni -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_core NB_DOMAIN moefuse csrc/binding.cpp)
+target_link_libraries(_core PRIVATE moefuse_core)
+install(TARGETS _core LIBRARY DESTINATION moefuse/backends/cpu)

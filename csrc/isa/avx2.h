@@ -1,0 +1,47 @@
+// AVX2 with FMA and F16C. portable.h says what each name means.
+#pragma once
+
+#include <immintrin.h>
+
+#define MOEFUSE_LANES 8
+#include "simd/vectors.h"
+
+namespace moefuse::avx2 {
+
+constexpr int sum_registers = 12;
+constexpr int register_tokens = 6;
+constexpr bool has_narrow_sums = true;
+
+MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+
+MOEFUSE_INLINE Ints dot_bytes(Ints sums, Words codes, Ints values) {
+  const __m256i products = _mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(values));
+  sums = as<Ints>(_mm256_add_epi16(as<__m256i>(sums), products));
+  // Without this GCC regroups the sums into trees, which no longer fit in the registers.
+  asm("" : "+x"(sums));
+  return sums;
+}
+
+MOEFUSE_INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
+  return sums + as<Ints>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
+}
+
+MOEFUSE_INLINE Ints load_bytes(const Byte* source) {
+  return as<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<long long>(source))));
+}
+
+MOEFUSE_INLINE Words load_shorts(const Byte* source) {
+  return as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(source)));
+}
+
+MOEFUSE_INLINE Floats load_float16(const Byte* source) {
+  return _mm256_cvtph_ps(load<__m128i>(source));
+}
+
+MOEFUSE_INLINE Halves to_float16(Floats values) {
+  return as<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace moefuse::avx2

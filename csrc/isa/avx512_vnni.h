@@ -1,0 +1,43 @@
+// AVX-512 with VNNI. portable.h says what each name means.
+#pragma once
+
+#include <immintrin.h>
+
+#define MOEFUSE_LANES 16
+#include "simd/vectors.h"
+
+namespace moefuse::avx512_vnni {
+
+constexpr int sum_registers = 24;
+constexpr int register_tokens = 6;
+constexpr bool has_narrow_sums = false;
+
+MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+
+MOEFUSE_INLINE Ints dot_bytes(Ints sums, Words codes, Ints values) {
+  return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sums), as<__m512i>(codes), as<__m512i>(values)));
+}
+
+MOEFUSE_INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
+  return as<Ints>(_mm512_dpwssd_epi32(as<__m512i>(sums), as<__m512i>(a), as<__m512i>(b)));
+}
+
+MOEFUSE_INLINE Ints load_bytes(const Byte* source) {
+  return as<Ints>(_mm512_cvtepu8_epi32(load<__m128i>(source)));
+}
+
+MOEFUSE_INLINE Words load_shorts(const Byte* source) {
+  return as<Words>(_mm512_cvtepu16_epi32(load<__m256i>(source)));
+}
+
+MOEFUSE_INLINE Floats load_float16(const Byte* source) {
+  return _mm512_cvtph_ps(load<__m256i>(source));
+}
+
+MOEFUSE_INLINE Halves to_float16(Floats values) {
+  return as<Halves>(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace moefuse::avx512_vnni

@@ -1,0 +1,61 @@
+// Any CPU: 128-bit vectors in plain C++, which the compiler maps to SSE2, NEON or scalar code.
+// This file also says what each instruction set must provide.
+#pragma once
+
+#define MOEFUSE_LANES 4
+#include "simd/vectors.h"
+
+namespace moefuse::portable {
+
+// How many vectors of sums a kernel may keep in registers, and for at most how many tokens.
+constexpr int sum_registers = 8;
+constexpr int register_tokens = 2;
+
+// Whether `dot_bytes` sums in 16 bits, and so takes codes four bits at a time.
+constexpr bool has_narrow_sums = true;
+
+MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// Adds the products of unsigned `codes` and signed `values`: two to each 16-bit half of a lane,
+// wrapping around, if sums are narrow, and otherwise four to each lane.
+MOEFUSE_INLINE Ints dot_bytes(Ints sums, Words codes, Ints values) {
+  const auto pairs = as<UnsignedShorts>(codes);
+  const auto even = as<UnsignedShorts>(as<Shorts>(as<UnsignedShorts>(values) << 8) >> 8);
+  const auto odd = as<UnsignedShorts>(as<Shorts>(values) >> 8);
+  return as<Ints>(as<UnsignedShorts>(sums) + (pairs & 0xFF) * even + (pairs >> 8) * odd);
+}
+
+// Adds to each lane the two products of its signed 16-bit halves.
+MOEFUSE_INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
+  return sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+}
+
+// One unsigned byte, or 16 bits, to each lane.
+MOEFUSE_INLINE Ints load_bytes(const Byte* source) {
+  return Ints{source[0], source[1], source[2], source[3]};
+}
+MOEFUSE_INLINE Words load_shorts(const Byte* source) {
+  return __builtin_convertvector(load<Halves>(source), Words);
+}
+
+MOEFUSE_INLINE Floats load_float16(const Byte* source) {
+  const Words half = load_shorts(source), magnitude = half & 0x7FFF;
+  const Words normal = (magnitude << 13) + ((127 - 15) << 23);
+  const Words subnormal = as<Words>(to_floats(as<Ints>(magnitude)) * 0x1p-24f);
+  const Words finite = magnitude < 0x0400 ? subnormal : normal;
+  return as<Floats>((magnitude < 0x7C00 ? finite : normal | 0x7F800000) | (half & 0x8000) << 16);
+}
+
+// Rounds to nearest, ties to even.
+MOEFUSE_INLINE Halves to_float16(Floats values) {
+  const Words bits = as<Words>(values), magnitude = bits & 0x7FFFFFFF;
+  const Words normal = (magnitude - ((127 - 15) << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  // Beside 0.5, float32's last place is float16's smallest value.
+  const Words subnormal = as<Words>(as<Floats>(magnitude) + 0.5f) - as<Words>(splat(0.5f));
+  const Words finite = magnitude < as<Words>(splat(0x1p-14f)) ? subnormal : normal;
+  const Words special = 0x7C00 | (as<Words>(magnitude > 0x7F800000) & 0x0200);
+  const Words half = magnitude < as<Words>(splat(0x1p16f)) ? finite : special;
+  return __builtin_convertvector(half | (bits >> 16 & 0x8000), Halves);
+}
+
+}  // namespace moefuse::portable

@@ -1,0 +1,69 @@
+#include "kernels.h"
+
+#include <string>
+
+namespace moefuse {
+
+namespace portable {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512_vnni {
+extern const Kernels kernels;
+}
+
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;  // null if this build lacks them
+  bool (*runs_here)();
+};
+
+bool always() { return true; }
+
+#ifdef MOEFUSE_HAS_AVX2
+// Every CPU with AVX2 has F16C, which some compilers cannot ask about.
+bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+constexpr InstructionSet with_avx2{"avx2", &avx2::kernels, has_avx2};
+#else
+constexpr InstructionSet with_avx2{"avx2", nullptr, nullptr};
+#endif
+
+#if defined(MOEFUSE_EMULATE_AVX512)
+constexpr InstructionSet with_avx512{"avx512-vnni", &avx512_vnni::kernels, always};
+#elif defined(MOEFUSE_HAS_AVX512_VNNI)
+bool has_avx512() {
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vnni");
+}
+constexpr InstructionSet with_avx512{"avx512-vnni", &avx512_vnni::kernels, has_avx512};
+#else
+constexpr InstructionSet with_avx512{"avx512-vnni", nullptr, nullptr};
+#endif
+
+constexpr InstructionSet fastest_first[] = {
+    with_avx512, with_avx2, {"portable", &portable::kernels, always}};
+
+}  // namespace
+
+const Kernels& kernels_named(std::string_view name) {
+  std::string reason = "there is no such instruction set";
+  for (const InstructionSet& set : fastest_first) {
+    if (name != set.name) continue;
+    if (set.kernels && set.runs_here()) return *set.kernels;
+    reason = set.kernels ? "this CPU lacks those instructions" : "this build is for another CPU";
+  }
+  throw std::invalid_argument("cannot run the '" + std::string(name) + "' backend: " + reason +
+                              "; use '" + fastest_kernels() + "'");
+}
+
+const char* fastest_kernels() {
+  const InstructionSet* set = fastest_first;
+  while (!set->kernels || !set->runs_here()) ++set;
+  return set->name;
+}
+
+}  // namespace moefuse

@@ -1,0 +1,156 @@
+#include "layout.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "parallel.h"
+
+namespace moefuse {
+namespace {
+
+constexpr Index largest_side = Index{1} << 24;
+constexpr int run_columns = 32;  // the smallest group
+
+// The two directions of one walk over the layout.
+struct Packing {
+  using Plain = const Byte;
+  using Packed = Byte;
+
+  static void clear(Packed* packed, Index bytes) { std::memset(packed, 0, bytes); }
+  static void copy(Plain* plain, Packed* packed, Index bytes) { std::memcpy(packed, plain, bytes); }
+  static void copy_nibbles(Plain* plain, Packed* packed) {
+    std::uint32_t quads[2];
+    std::memcpy(quads, plain, sizeof quads);
+    const std::uint32_t word = quads[0] | quads[1] << 4;
+    std::memcpy(packed, &word, sizeof word);
+  }
+  template <class Move>
+  static void with_padding(Plain* plain, Index bytes, Move move) {
+    Byte padded[run_columns * sizeof(float)] = {};
+    std::memcpy(padded, plain, bytes);
+    move(padded);
+  }
+};
+
+struct Unpacking {
+  using Plain = Byte;
+  using Packed = const Byte;
+
+  static void clear(Packed*, Index) {}
+  static void copy(Plain* plain, Packed* packed, Index bytes) { std::memcpy(plain, packed, bytes); }
+  static void copy_nibbles(Plain* plain, Packed* packed) {
+    std::uint32_t word;
+    std::memcpy(&word, packed, sizeof word);
+    const std::uint32_t quads[2] = {word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F};
+    std::memcpy(plain, quads, sizeof quads);
+  }
+  template <class Move>
+  static void with_padding(Plain* plain, Index bytes, Move move) {
+    Byte padded[run_columns * sizeof(float)];
+    move(padded);
+    std::memcpy(plain, padded, bytes);
+  }
+};
+
+// Moves `run_columns` values of one row, a word to or from each line.
+template <class Direction, int bits>
+void move_run(typename Direction::Plain* plain, typename Direction::Packed* lines, Index row) {
+  constexpr int word_bytes = bits == 16 ? 2 : 4;
+  for (int line = 0; line < run_columns * bits / 8 / word_bytes; ++line) {
+    auto* word = lines + (line * panel_rows + row) * word_bytes;
+    if constexpr (bits == 4) {
+      Direction::copy_nibbles(plain + line * 2 * word_bytes, word);
+    } else {
+      Direction::copy(plain + line * word_bytes, word, word_bytes);
+    }
+  }
+}
+
+template <class Direction, int bits>
+void move_panel(const Layout& layout, Unpacked<typename Direction::Plain> plain, Index first_row,
+                Index rows, typename Direction::Packed* packed) {
+  constexpr Index value_bytes = divide_up(bits, 8);
+  const Index scale_bytes = layout.scale_bytes;
+  Direction::clear(packed, layout.panel_bytes);
+  for (Index column = 0; column < layout.columns; column += run_columns) {
+    if (layout.header_bytes && column % layout.group_columns == 0) {
+      Index group = first_row * layout.groups + column / layout.group_columns;
+      for (Index row = 0; row < rows; ++row, group += layout.groups) {
+        Direction::copy(plain.scales + group * scale_bytes, packed + row * scale_bytes,
+                        scale_bytes);
+        if (layout.format.has_zeros) {
+          Direction::copy(plain.zeros + group, packed + panel_rows * scale_bytes + row, 1);
+        }
+      }
+      packed += layout.header_bytes;
+    }
+    const Index columns_left = layout.columns - column;
+    for (Index row = 0; row < rows; ++row) {
+      auto* values = plain.values + ((first_row + row) * layout.columns + column) * value_bytes;
+      const auto move = [&](auto* run) { move_run<Direction, bits>(run, packed, row); };
+      if (columns_left >= run_columns) {
+        move(values);
+      } else {
+        Direction::with_padding(values, columns_left * value_bytes, move);
+      }
+    }
+    packed += run_columns * layout.column_bytes;
+  }
+}
+
+template <class Direction>
+void move_matrices(const Layout& layout, Index experts, Unpacked<typename Direction::Plain> plain,
+                   typename Direction::Packed* packed, int threads) {
+  const int bits = bits_of(layout.format.element);
+  const auto move = bits == 4    ? move_panel<Direction, 4>
+                    : bits == 8  ? move_panel<Direction, 8>
+                    : bits == 16 ? move_panel<Direction, 16>
+                                 : move_panel<Direction, 32>;
+  parallel_for(experts * layout.tiles * layout.parts * tile_panels, threads, [&](Index panel, int) {
+    const Index part = panel / tile_panels % layout.parts;
+    const Index tile = panel / tile_panels / layout.parts % layout.tiles;
+    const Index expert = panel / tile_panels / layout.parts / layout.tiles;
+    const Index row = tile * tile_rows + panel % tile_panels * panel_rows;
+    move(layout, plain, (expert * layout.parts + part) * layout.rows + row,
+         std::clamp<Index>(layout.rows - row, 0, panel_rows), packed + panel * layout.panel_bytes);
+  });
+}
+
+}  // namespace
+
+Layout::Layout(Format format, Index parts, Index rows, Index columns)
+    : format(format), parts(parts), rows(rows), columns(columns) {
+  const bool integer = is_integer(format.element);
+  const Index group_size = format.group_size;
+  require(parts == 1 || parts == 2, "a matrix must have one or two parts");
+  require(0 < rows && rows <= largest_side && 0 < columns && columns <= largest_side,
+          "a matrix must have 1 to 16,777,216 rows and columns");
+  require(group_size == 32 || (0 <= group_size && group_size < columns && group_size % 64 == 0),
+          "group_size must be 32, a multiple of 64 that is less than a row, or 0 for whole rows");
+  require(integer ? !is_integer(format.scale_type) : !group_size && !format.has_zeros,
+          "integer elements take float scales, and float elements take no groups or zero points");
+
+  tiles = divide_up(rows, tile_rows);
+  padded_columns = divide_up(columns, column_alignment) * column_alignment;
+  group_columns = group_size ? group_size : padded_columns;
+  groups = divide_up(columns, group_columns);
+  scale_bytes = integer ? bits_of(format.scale_type) / 8 : 0;
+  header_bytes = panel_rows * (scale_bytes + format.has_zeros);
+  column_bytes = panel_rows * bits_of(format.element) / 8;
+  panel_bytes =
+      divide_up(padded_columns, group_columns) * header_bytes + padded_columns * column_bytes;
+  tile_bytes = tile_panels * panel_bytes;
+  expert_bytes = tiles * parts * tile_bytes;
+}
+
+void pack(const Layout& layout, Index experts, Unpacked<const Byte> source, Byte* packed,
+          int threads) {
+  move_matrices<Packing>(layout, experts, source, packed, threads);
+}
+
+void unpack(const Layout& layout, Index experts, const Byte* packed, Unpacked<Byte> target,
+            int threads) {
+  move_matrices<Unpacking>(layout, experts, target, packed, threads);
+}
+
+}  // namespace moefuse

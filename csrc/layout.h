@@ -1,0 +1,55 @@
+// Where each byte of a packed matrix lives.
+//
+// A panel is 16 rows, stored so that rows fall in a vector's lanes and no sum ever crosses lanes.
+// For each group of columns it holds 16 scales, then 16 zero points, then the codes. Codes come in
+// lines of one 32-bit word for each row: four int8 columns, or eight int4 columns with the first
+// four in the low nibbles. Float elements have no groups, and a line is one column.
+//
+// A tile is four panels in a row, which a kernel reads as four streams. With two parts, each tile
+// of gate is followed by the same rows of up.
+#pragma once
+
+#include "types.h"
+
+namespace moefuse {
+
+constexpr int panel_rows = 16;
+constexpr int tile_panels = 4;
+constexpr int tile_rows = panel_rows * tile_panels;
+// Columns are padded as rows are, so one tile's outputs are whole blocks of the next product.
+constexpr int column_alignment = tile_rows;
+
+struct Format {
+  Element element;
+  Index group_size;    // 0 for whole rows and for float elements
+  Element scale_type;  // ignored for float elements
+  bool has_zeros;
+};
+
+struct Layout {
+  // Throws std::invalid_argument unless the kernels can run this matrix.
+  Layout(Format format, Index parts, Index rows, Index columns);
+
+  Format format;
+  Index parts, rows, columns;  // without padding
+  Index tiles;                 // of each part
+  Index padded_columns;
+  Index group_columns, groups;
+  Index scale_bytes;   // of one scale
+  Index header_bytes;  // a panel's scales and zero points for one group
+  Index column_bytes;  // a panel's codes for one column
+  Index panel_bytes, tile_bytes, expert_bytes;
+};
+
+// Row-major [experts, parts, rows, columns or groups], with a byte for each integer code.
+template <class Pointee>
+struct Unpacked {
+  Pointee *values, *scales, *zeros;
+};
+
+void pack(const Layout& layout, Index experts, Unpacked<const Byte> source, Byte* packed,
+          int threads);
+void unpack(const Layout& layout, Index experts, const Byte* packed, Unpacked<Byte> target,
+            int threads);
+
+}  // namespace moefuse

@@ -1,0 +1,247 @@
+#include "products.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <numeric>
+#include <vector>
+
+#include "operand.h"
+#include "parallel.h"
+
+namespace moefuse {
+namespace {
+
+// Enough tokens to repay unpacking a tile, and few enough that their sums stay in the L1 cache.
+constexpr Index batch_tokens = 48;
+// A long prompt runs in chunks that keep within both of these.
+constexpr Index chunk_tokens = 1024;
+constexpr Index chunk_bytes = Index{32} << 20;
+
+using TileRow = float[tile_rows];
+
+struct Range {
+  Index begin, end;
+
+  Index size() const { return end - begin; }
+  // One of `count` pieces that are as equal as can be.
+  Range piece(Index index, Index count) const {
+    return {begin + size() * index / count, begin + size() * (index + 1) / count};
+  }
+};
+
+template <class Body>
+void for_each_piece(Range range, Index longest, const Body& body) {
+  const Index count = divide_up(range.size(), longest);
+  for (Index index = 0; index < count; ++index) body(range.piece(index, count));
+}
+
+Index longest_chunk(Index bytes_per_token) {
+  return std::clamp<Index>(chunk_bytes / bytes_per_token, 1, chunk_tokens);
+}
+
+struct Tile {
+  const Matrix& matrix;
+  Index expert, index, part = 0;
+
+  const Byte* data() const {
+    const Layout& layout = matrix.layout;
+    return matrix.data +
+           ((expert * layout.tiles + index) * layout.parts + part) * layout.tile_bytes;
+  }
+  const Byte* end() const { return data() + matrix.layout.tile_bytes; }
+  Index first_row() const { return index * tile_rows; }
+  Index rows() const { return std::min<Index>(matrix.layout.rows - first_row(), tile_rows); }
+};
+
+// Sets `sums` to the tile's bias plus its products with the rows `row_of(position)` of `x`.
+template <class RowOf>
+void multiply(const Kernels& kernels, const Tile& tile, const Byte* next_tile, const Operand& x,
+              Range batch, const RowOf& row_of, TileRow* sums) {
+  const Matrix& matrix = tile.matrix;
+  const Layout& layout = matrix.layout;
+  TileRow bias = {};
+  if (matrix.bias.data) {
+    const Index first = (tile.expert * layout.parts + tile.part) * layout.rows + tile.first_row();
+    kernels.widen((matrix.bias + first).data, matrix.bias.type, tile.rows(), bias);
+  }
+  const Byte* activations[batch_tokens];
+  const int tokens = static_cast<int>(batch.size());
+  for (int token = 0; token < tokens; ++token) {
+    activations[token] = x.row(row_of(batch.begin + token));
+    std::memcpy(sums[token], bias, sizeof bias);
+  }
+  kernels.multiply(
+      {layout, tile.data(), next_tile, Operand::block_columns(matrix), tokens, activations, sums});
+}
+
+void write(const Kernels& kernels, const Tile& tile, Range tokens, const TileRow* sums,
+           Output out) {
+  for (Index token = tokens.begin; token < tokens.end; ++token) {
+    const Output target = out + (token * tile.matrix.layout.rows + tile.first_row());
+    kernels.narrow(sums[token - tokens.begin], tile.rows(), target.data, target.type);
+  }
+}
+
+// A chunk's valid choices, sorted by expert and then by token.
+struct Schedule {
+  struct Slot {
+    Index token;
+    float weight;
+  };
+  struct Run {
+    Index expert;
+    Range slots;
+  };
+
+  Schedule(const Kernels& kernels, const Bank& bank, const Choices& choices, Range chunk) {
+    const Index first = chunk.begin * choices.top_k, count = chunk.size() * choices.top_k;
+    const Index experts = bank.down.experts;
+    std::vector<float> weights(count);
+    kernels.widen((choices.weights + first).data, choices.weights.type, count, weights.data());
+
+    std::vector<Index> chosen(count), next_slot(experts + 1);
+    for (Index choice = 0; choice < count; ++choice) {
+      chosen[choice] = position_in(bank, choices.ids[first + choice]);
+      if (chosen[choice] >= 0) ++next_slot[chosen[choice] + 1];
+    }
+    std::partial_sum(next_slot.begin(), next_slot.end(), next_slot.begin());
+    runs.reserve(std::min(count, experts));
+    for (Index expert = 0; expert < experts; ++expert) {
+      const Range range{next_slot[expert], next_slot[expert + 1]};
+      if (range.size()) runs.push_back({expert, range});
+    }
+    slots.resize(next_slot.back());
+    for (Index choice = 0; choice < count; ++choice) {
+      if (chosen[choice] < 0) continue;
+      slots[next_slot[chosen[choice]]++] = {choice / choices.top_k, weights[choice]};
+    }
+  }
+
+  // Negative if the id names no expert of the bank.
+  static Index position_in(const Bank& bank, Index id) {
+    const Indices& map = bank.expert_map;
+    if (map.data) id = 0 <= id && id < map.size ? map[id] : -1;
+    return id < bank.down.experts ? id : -1;
+  }
+
+  Range slots_of(const Run& run, Range tokens) const {
+    const auto first_from = [&](Index token) {
+      const auto earlier = [&](const Slot& slot) { return slot.token < token; };
+      const Slot* all = slots.data();
+      return std::partition_point(all + run.slots.begin, all + run.slots.end, earlier) - all;
+    };
+    return {first_from(tokens.begin), first_from(tokens.end)};
+  }
+
+  std::vector<Slot> slots;
+  std::vector<Run> runs;  // one for each expert in use
+};
+
+// Sets each slot's row of `hidden`. A task is one tile of one expert.
+void project_up(const Processor& processor, const Bank& bank, const Schedule& schedule,
+                const Operand& x, Operand& hidden) {
+  const Kernels& kernels = processor.kernels;
+  const Index tiles = bank.gate_up.layout.tiles, parts = bank.gate_up.layout.parts;
+  const auto token_of = [&](Index slot) { return schedule.slots[slot].token; };
+  parallel_for(std::ssize(schedule.runs) * tiles, processor.threads, [&](Index task, int) {
+    const Schedule::Run& run = schedule.runs[task / tiles];
+    for_each_piece(run.slots, batch_tokens, [&](Range batch) {
+      alignas(64) TileRow sums[2][batch_tokens];
+      for (Index part = 0; part < parts; ++part) {
+        const Tile tile{bank.gate_up, run.expert, task % tiles, part};
+        multiply(kernels, tile, tile.end(), x, batch, token_of, sums[part]);
+      }
+      for (Index position = 0; position < batch.size(); ++position) {
+        float* gate = sums[0][position];
+        kernels.activate(bank.activation, gate, parts == 2 ? sums[1][position] : nullptr,
+                         tile_rows);
+        hidden.set(batch.begin + position, task % tiles, gate);
+      }
+    });
+  });
+}
+
+// A task owns one tile of the output for a span of tokens and visits every expert in turn, so
+// sums have a fixed order without atomics or a buffer for each slot.
+void project_down(const Processor& processor, const Matrix& down, const Schedule& schedule,
+                  const Operand& hidden, Index tokens, Output out) {
+  const Index tiles = down.layout.tiles, runs = std::ssize(schedule.runs);
+  // Each span reads the weights again, so tokens are split only while threads are short of tasks.
+  const Index spans = std::min(divide_up(4 * processor.threads, tiles), divide_up(tokens, 64));
+  const Index longest_span = divide_up(tokens, spans);
+  const std::unique_ptr<TileRow[]> scratch(new TileRow[processor.threads * longest_span]);
+  parallel_for(tiles * spans, processor.threads, [&](Index task, int worker) {
+    const Index index = task / spans;
+    const Range span = Range{0, tokens}.piece(task % spans, spans);
+    TileRow* totals = &scratch[worker * longest_span];
+    std::memset(totals, 0, span.size() * sizeof(TileRow));
+    for (Index turn = 0; turn < runs; ++turn) {
+      const Schedule::Run& run = schedule.runs[turn];
+      const Tile tile{down, run.expert, index};
+      const Tile next{down, schedule.runs[(turn + 1) % runs].expert, index + (turn + 1) / runs};
+      for_each_piece(schedule.slots_of(run, span), batch_tokens, [&](Range batch) {
+        alignas(64) TileRow sums[batch_tokens];
+        multiply(processor.kernels, tile, next.data(), hidden, batch, std::identity{}, sums);
+        for (Index position = 0; position < batch.size(); ++position) {
+          const auto [token, weight] = schedule.slots[batch.begin + position];
+          float* total = totals[token - span.begin];
+          for (int row = 0; row < tile_rows; ++row) total[row] += weight * sums[position][row];
+        }
+      });
+    }
+    write(processor.kernels, {down, 0, index}, span, totals, out);
+  });
+}
+
+}  // namespace
+
+void linear(const Processor& processor, const Matrix& weight, Input x, Index tokens, Output out) {
+  const Layout& layout = weight.layout;
+  for_each_piece({0, tokens}, longest_chunk(Operand::row_bytes(weight)), [&](Range chunk) {
+    Operand operand(processor.kernels, weight, chunk.size());
+    operand.fill(x + chunk.begin * layout.columns, chunk.size(), processor.threads);
+    const auto row_of = [&](Index token) { return token - chunk.begin; };
+    const Index batches = divide_up(chunk.size(), batch_tokens);
+    parallel_for(layout.tiles * batches, processor.threads, [&](Index task, int) {
+      const Tile tile{weight, 0, task / batches};
+      const Range batch = chunk.piece(task % batches, batches);
+      alignas(64) TileRow sums[batch_tokens];
+      multiply(processor.kernels, tile, tile.end(), operand, batch, row_of, sums);
+      write(processor.kernels, tile, batch, sums, out);
+    });
+  });
+}
+
+void experts(const Processor& processor, const Bank& bank, const Choices& choices, Input x,
+             Index tokens, Output out) {
+  const Index width = bank.gate_up.layout.columns;
+  const Index bytes_per_token =
+      Operand::row_bytes(bank.gate_up) + choices.top_k * Operand::row_bytes(bank.down);
+  for_each_piece({0, tokens}, longest_chunk(bytes_per_token), [&](Range chunk) {
+    const Schedule schedule(processor.kernels, bank, choices, chunk);
+    Operand input(processor.kernels, bank.gate_up, chunk.size());
+    Operand hidden(processor.kernels, bank.down, std::ssize(schedule.slots));
+    input.fill(x + chunk.begin * width, chunk.size(), processor.threads);
+    project_up(processor, bank, schedule, input, hidden);
+    project_down(processor, bank.down, schedule, hidden, chunk.size(), out + chunk.begin * width);
+  });
+}
+
+void moe(const Processor& processor, const Bank& bank, const Router& router, Input logits, Input x,
+         Index tokens, Output out) {
+  const Index width = bank.gate_up.layout.columns, top_k = router.rule.top_k;
+  for_each_piece({0, tokens}, chunk_tokens, [&](Range chunk) {
+    std::vector<float> weights(chunk.size() * top_k);
+    std::vector<std::int32_t> ids(weights.size());
+    route(processor, router, logits + chunk.begin * router.experts, chunk.size(), weights.data(),
+          ids.data());
+    const Choices choices{
+        {reinterpret_cast<const Byte*>(weights.data())}, {ids.data(), std::ssize(ids)}, top_k};
+    experts(processor, bank, choices, x + chunk.begin * width, chunk.size(),
+            out + chunk.begin * width);
+  });
+}
+
+}  // namespace moefuse

@@ -1,0 +1,139 @@
+// The two inner loops: one block of columns, for as many rows and tokens as the registers hold.
+//
+// Each has a `Weights` type, the vector that it multiplies by, of which a step has `step_vectors`
+// for each vector of rows. `decode` makes one from packed bytes. `accumulate` gets them from a
+// source, which either decodes as it goes or has done so beforehand.
+#pragma once
+
+#include "simd/decoders.h"
+
+namespace moefuse::MOEFUSE_ISA {
+
+constexpr int tile_vectors = tile_rows / lanes;
+
+// A tile's scales and zero points for one group.
+struct Group {
+  Floats scales[tile_vectors];
+  Ints zeros[tile_vectors];
+};
+
+// One block of columns, from some token onwards.
+struct Block {
+  int steps;
+  const Byte* const* activations;
+  Index offset;  // of the block in each token's activations
+  float (*sums)[tile_rows];
+
+  MOEFUSE_INLINE const Byte* of(int token) const { return activations[token] + offset; }
+
+  MOEFUSE_INLINE void add(int token, int vector, Floats values, Floats scales) const {
+    float* sum = sums[token] + vector * lanes;
+    store(sum, multiply_add(values, scales, load<Floats>(sum)));
+  }
+};
+
+struct FloatArithmetic {
+  using Weights = Floats;
+  static constexpr int step_vectors = step_columns;
+  static constexpr int most_steps = 4;
+
+  MOEFUSE_INLINE static int block_columns(const TileProduct&) { return most_steps * step_columns; }
+  MOEFUSE_INLINE static int block_bytes(int columns) { return columns * sizeof(float); }
+  MOEFUSE_INLINE static Ints prepare_zeros(Ints zeros) { return zeros; }
+
+  template <class Decoder>
+  MOEFUSE_INLINE static Weights decode(const Byte* step, int row, int index, Ints zeros) {
+    return Decoder::column(step, row, index, zeros);
+  }
+
+  template <int tokens, int vectors, class Source>
+  MOEFUSE_INLINE static void accumulate(const Source& source, const Group& group,
+                                        const Block& block, int first) {
+    Floats sums[tokens][vectors] = {};
+#pragma GCC unroll 1
+    for (int step = 0; step < most_steps; ++step) {
+      unrolled<step_columns>([&](int column) {
+        Floats weights[vectors];
+        unrolled<vectors>([&](int v) { weights[v] = source.at(step, column, first + v); });
+        unrolled<tokens>([&](int t) {
+          const Floats x = splat(load<float>(block.of(t) + (step * step_columns + column) * 4));
+          unrolled<vectors>([&](int v) { sums[t][v] = multiply_add(weights[v], x, sums[t][v]); });
+        });
+      });
+    }
+    unrolled<tokens>([&](int t) {
+      unrolled<vectors>(
+          [&](int v) { block.add(t, first + v, sums[t][v], group.scales[first + v]); });
+    });
+  }
+};
+
+// A block's sum of (code - zero) * value is exact, and is scaled once.
+//
+// Where sums are 16 bits wide, codes are taken a 4-bit digit at a time, and a sum starts from -8
+// times the values that it will meet. It may wrap on the way, but ends as at most 32 products of
+// (digit - 8) and a value, which is within 32 * 8 * 127 < 2^15.
+template <int bits>
+struct IntegerArithmetic {
+  using Weights = Words;
+  static constexpr int digits = has_narrow_sums ? bits / 4 : 1;
+  static constexpr int centre = !has_narrow_sums ? 0 : digits == 1 ? 0x8 : 0x88;
+  static constexpr int quads = step_columns / 4;
+  static constexpr int step_vectors = digits * quads;
+  static constexpr int most_steps = column_alignment / step_columns;
+
+  MOEFUSE_INLINE static int block_columns(const TileProduct& product) {
+    return product.block_columns;
+  }
+  MOEFUSE_INLINE static int block_bytes(int columns) { return sizeof(BlockHeader) + columns; }
+  // The high half is cleared, so that `dot_shorts` makes one product.
+  MOEFUSE_INLINE static Ints prepare_zeros(Ints zeros) { return (zeros - centre) & 0xFFFF; }
+
+  template <class Decoder>
+  MOEFUSE_INLINE static Weights decode(const Byte* step, int row, int index, Ints) {
+    const Words codes = Decoder::quad(step, row, index % quads);
+    return digits == 1 ? codes : codes >> (index / quads * 4) & 0x0F0F0F0F;
+  }
+
+  template <int tokens, int vectors, class Source>
+  MOEFUSE_INLINE static void accumulate(const Source& source, const Group& group,
+                                        const Block& block, int first) {
+    Ints totals[tokens][vectors] = {};
+    unrolled<digits>([&](int digit) {
+      Ints sums[tokens][vectors];
+      unrolled<tokens>([&](int t) {
+        const auto centring = load<std::int32_t>(block.of(t) + offsetof(BlockHeader, centring));
+        unrolled<vectors>([&](int v) { sums[t][v] = splat(has_narrow_sums ? centring : 0); });
+      });
+      int step = 0;
+      do {
+        unrolled<quads>([&](int quad) {
+          Words codes[vectors];
+          unrolled<vectors>(
+              [&](int v) { codes[v] = source.at(step, digit * quads + quad, first + v); });
+          unrolled<tokens>([&](int t) {
+            const Byte* values = block.of(t) + sizeof(BlockHeader) + step * step_columns;
+            const Ints x = splat(load<std::int32_t>(values + quad * 4));
+            unrolled<vectors>([&](int v) { sums[t][v] = dot_bytes(sums[t][v], codes[v], x); });
+          });
+        });
+      } while (++step < block.steps);
+      const Ints place = splat(0x00010001 << 4 * digit);
+      unrolled<tokens>([&](int t) {
+        unrolled<vectors>([&](int v) {
+          totals[t][v] = has_narrow_sums ? dot_shorts(totals[t][v], sums[t][v], place) : sums[t][v];
+        });
+      });
+    });
+    unrolled<tokens>([&](int t) {
+      const auto scale = load<float>(block.of(t) + offsetof(BlockHeader, scale));
+      const auto sum = load<std::int32_t>(block.of(t) + offsetof(BlockHeader, negative_sum));
+      unrolled<vectors>([&](int v) {
+        const Ints exact = dot_shorts(totals[t][v], group.zeros[first + v], splat(sum));
+        block.add(t, first + v, to_floats(exact), group.scales[first + v] * scale);
+      });
+    });
+  }
+};
+
+}  // namespace moefuse::MOEFUSE_ISA

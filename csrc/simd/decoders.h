@@ -1,0 +1,46 @@
+// One decoder for each element type. It reads a step, which is eight columns of one panel, for
+// the `lanes` rows that start at `row`:
+//
+//   column(step, row, index, zeros)  one column as floats, less the zero points and not yet scaled
+//   quad(step, row, index)           four columns as a byte each; integer elements only
+#pragma once
+
+#include "simd/convert.h"
+
+namespace moefuse::MOEFUSE_ISA {
+
+constexpr int step_columns = 8;
+
+template <int element_bits>
+struct IntegerDecoder {
+  static constexpr int bits = element_bits;
+  static constexpr bool has_scales = true;
+  static constexpr int middle_code = 1 << (bits - 1);
+  static constexpr std::uint32_t mask = (1 << bits) - 1;
+
+  MOEFUSE_INLINE static Words quad(const Byte* step, int row, int index) {
+    return shifted_word(step, row, index, 0) & mask * 0x01010101;
+  }
+
+  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints zeros) {
+    return to_floats(as<Ints>(shifted_word(step, row, index / 4, index % 4) & mask) - zeros);
+  }
+
+ private:
+  MOEFUSE_INLINE static Words shifted_word(const Byte* step, int row, int quad, int column) {
+    const int line = quad * bits / 8, shift = quad * bits % 8 + 8 * column;
+    return load<Words>(step + (line * panel_rows + row) * 4) >> shift;
+  }
+};
+
+template <Element type>
+struct FloatDecoder {
+  static constexpr int bits = bits_of(type);
+  static constexpr bool has_scales = false;
+
+  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints) {
+    return load_floats(step + (index * panel_rows + row) * (bits / 8), type);
+  }
+};
+
+}  // namespace moefuse::MOEFUSE_ISA

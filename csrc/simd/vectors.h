@@ -1,0 +1,51 @@
+// The vector types, `MOEFUSE_LANES` 32-bit lanes wide. An instruction set's header includes this.
+//
+// Everything under simd/ is compiled once for each instruction set, into its own namespace. It
+// calls no inline function from outside that namespace, even of the standard library: the linker
+// keeps one copy of such a function, and might keep the one that this CPU cannot run.
+#pragma once
+
+#include "types.h"
+
+#define MOEFUSE_INLINE [[gnu::always_inline]] inline
+
+namespace moefuse::MOEFUSE_ISA {
+
+constexpr int lanes = MOEFUSE_LANES;
+
+using Floats [[gnu::vector_size(4 * lanes)]] = float;
+using Ints [[gnu::vector_size(4 * lanes)]] = std::int32_t;
+using Words [[gnu::vector_size(4 * lanes)]] = std::uint32_t;
+using Shorts [[gnu::vector_size(4 * lanes)]] = std::int16_t;
+using UnsignedShorts [[gnu::vector_size(4 * lanes)]] = std::uint16_t;
+using Halves [[gnu::vector_size(2 * lanes)]] = std::uint16_t;  // a 16-bit float for each lane
+
+template <class Target, class Source>
+MOEFUSE_INLINE Target as(Source bits) {
+  return __builtin_bit_cast(Target, bits);
+}
+
+template <class Value>
+MOEFUSE_INLINE Value load(const void* source) {
+  Value value;
+  __builtin_memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class Value>
+MOEFUSE_INLINE void store(void* target, Value value) {
+  __builtin_memcpy(target, &value, sizeof value);
+}
+
+MOEFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
+MOEFUSE_INLINE Ints splat(std::int32_t value) { return value - Ints{}; }
+MOEFUSE_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+// Calls `body(0)` to `body(count - 1)` with no loop left, so that arrays it indexes are registers.
+template <int count, class Body>
+MOEFUSE_INLINE void unrolled(const Body& body) {
+#pragma GCC unroll 32
+  for (int index = 0; index < count; ++index) body(index);
+}
+
+}  // namespace moefuse::MOEFUSE_ISA

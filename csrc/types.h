@@ -1,0 +1,61 @@
+// The plain values that every part of the core shares.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+
+namespace moefuse {
+
+using Index = std::int64_t;
+using Byte = std::uint8_t;
+
+enum class Element { int4, int8, float16, bfloat16, float32 };
+
+constexpr bool is_integer(Element element) {
+  return element == Element::int4 || element == Element::int8;
+}
+
+constexpr int bits_of(Element element) {
+  if (is_integer(element)) return element == Element::int4 ? 4 : 8;
+  return element == Element::float32 ? 32 : 16;
+}
+
+constexpr Index divide_up(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// Contiguous floats of any of the three types.
+template <class Pointee>
+struct FloatArray {
+  Pointee* data = nullptr;
+  Element type = Element::float32;
+
+  FloatArray operator+(Index count) const { return {data + count * (bits_of(type) / 8), type}; }
+};
+using Input = FloatArray<const Byte>;
+using Output = FloatArray<Byte>;
+
+// Contiguous int32 or int64 values.
+struct Indices {
+  const void* data = nullptr;
+  Index size = 0;
+  bool is_wide = false;
+
+  Index operator[](Index position) const {
+    return is_wide ? static_cast<const std::int64_t*>(data)[position]
+                   : static_cast<const std::int32_t*>(data)[position];
+  }
+};
+
+struct Activation {
+  enum class Kind { silu, gelu, gelu_tanh, relu2, gpt_oss };
+
+  Kind kind;
+  float limit;  // infinity for none
+  float alpha;
+};
+
+}  // namespace moefuse
