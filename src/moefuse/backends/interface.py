@@ -54,6 +54,10 @@ class Backend(ABC):
     def unpack(self, data: Tensor, layout: Layout) -> Weight:
         """Undo `pack`."""
 
+    def rows_can_follow(self, layout: Layout) -> bool:
+        """Whether these bytes, followed by another matrix's, are the two with their rows joined."""
+        return False
+
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """Weights (float32) and ids (int32), each [T, K], best first. `bias` is float32 [E]."""

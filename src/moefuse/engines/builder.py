@@ -99,7 +99,7 @@ def _plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
 
 def _quantize_in_runs(weight: Tensor, scheme: Scheme) -> Weight:
     """Quantizing works on a float32 copy, which for a whole head would be the peak of the load."""
-    runs = expert_runs(len(weight), weight[0].numel())
+    runs = expert_runs(len(weight), weight[0].numel(), weight.device)
     pieces = [formats.quantize(weight[run], scheme) for run in runs]
     if len(pieces) == 1:
         return pieces[0]

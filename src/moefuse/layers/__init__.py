@@ -1,7 +1,16 @@
 """Modules that hold packed weights."""
 
 from moefuse.layers.experts import Experts, fused_experts, pack_experts
+from moefuse.layers.joining import join_linears
 from moefuse.layers.linear import Linear, pack_linear
 from moefuse.layers.moe import FusedMoE
 
-__all__ = ["Experts", "FusedMoE", "Linear", "fused_experts", "pack_experts", "pack_linear"]
+__all__ = [
+    "Experts",
+    "FusedMoE",
+    "Linear",
+    "fused_experts",
+    "join_linears",
+    "pack_experts",
+    "pack_linear",
+]

@@ -165,7 +165,7 @@ def pack_experts(
     gated, sizes = add(slice(0, 1))
     if not gated and (activation.kind == "gpt_oss" or biases[0] is not None):
         raise ValueError("an expert without a gate takes neither gate_bias nor 'gpt_oss'")
-    for run in packing.expert_runs(count, math.prod(sizes), start=1):
+    for run in packing.expert_runs(count, math.prod(sizes), device, start=1):
         add(run)
     named = {"gate_bias": biases[0], "up_bias": biases[1]} if gated else {"up_bias": biases[1]}
     gate_up = first.finish(_stack_biases(named, (count, sizes[0]), device))

@@ -14,11 +14,14 @@ from moefuse.formats import Weight
 from moefuse.spec import check_choice
 
 # Few enough that the temporaries of one step stay small beside a layer, and in the CPU's cache.
-_VALUES_PER_STEP = 1 << 22
+# On a GPU, enough that a step's kernels outlast their launches.
+_VALUES_PER_STEP = {"cpu": 1 << 22, "cuda": 1 << 25}
 
 
-def expert_runs(experts: int, values_per_expert: int, start: int = 0) -> Iterator[slice]:
-    step = max(1, _VALUES_PER_STEP // values_per_expert)
+def expert_runs(
+    experts: int, values_per_expert: int, device: torch.device, start: int = 0
+) -> Iterator[slice]:
+    step = max(1, _VALUES_PER_STEP[device.type] // values_per_expert)
     return (slice(first, min(first + step, experts)) for first in range(start, experts, step))
 
 
@@ -79,7 +82,7 @@ def move(packed: Packed, device: torch.device, activation_dtype: str | None) -> 
     if backends.select(device).name == layout.backend:
         return dataclasses.replace(packed, data=packed.data.to(device), bias=bias)
     packer = Packer(experts, device, activation_dtype)
-    for run in expert_runs(experts, layout.parts * layout.rows * layout.columns):
+    for run in expert_runs(experts, layout.parts * layout.rows * layout.columns, device):
         packer.add(run, unpack(packed, run))
     return packer.finish(bias)
 

@@ -52,6 +52,9 @@ class GpuBackend(Backend):
     def unpack(self, data: Tensor, layout: Layout) -> Weight:
         return gpu_layout.unpack(data, layout)
 
+    def rows_can_follow(self, layout: Layout) -> bool:
+        return gpu_layout.geometry(layout).part_rows == layout.rows
+
     def experts(
         self,
         x: Tensor,

@@ -1,0 +1,54 @@
+"""Several linear layers that take the same input, run as one product on one copy of the weights."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from moefuse import backends
+from moefuse.layers.linear import Linear
+
+
+def join_linears(parts: Sequence[nn.Linear]) -> nn.Linear | None:
+    """A layer that gives the parts' outputs side by side, or None if they are stored unalike.
+
+    The parts go on working, as views of its weight.
+    """
+    packed = [part for part in parts if isinstance(part, Linear)]
+    if len(packed) not in (0, len(parts)) or len({part.bias is None for part in parts}) > 1:
+        return None
+    joined = _join_packed(packed) if packed else _join_plain(parts)
+    if joined is not None:
+        joined.out_features = sum(part.out_features for part in parts)
+        if parts[0].bias is not None:
+            joined.bias = nn.Parameter(torch.cat([part.bias for part in parts]), False)
+    return joined
+
+
+def _join_plain(parts: Sequence[nn.Linear]) -> nn.Linear:
+    joined = nn.Linear(parts[0].in_features, 1, bias=False, device="meta")
+    joined.weight = nn.Parameter(torch.cat([part.weight for part in parts]), False)
+    views = joined.weight.data.split([part.out_features for part in parts])
+    for part, view in zip(parts, views, strict=True):
+        part.weight.data = view
+    return joined
+
+
+def _join_packed(parts: Sequence[Linear]) -> Linear | None:
+    weights = [part._weight for part in parts]
+    rows = sum(weight.layout.rows for weight in weights)
+    layout, *others = {dataclasses.replace(weight.layout, rows=rows) for weight in weights}
+    backend = backends.named(layout.backend)
+    if others or not all(backend.rows_can_follow(weight.layout) for weight in weights):
+        return None
+    data = torch.cat([weight.data for weight in weights], 1)
+    views = data[0].split([weight.data.shape[1] for weight in weights])
+    for part, view in zip(parts, views, strict=True):
+        part._hold(dataclasses.replace(part._weight, data=view[None]))
+    shared: dict[int, Any] = {id(parts[0]._data): parts[0]._data}
+    joined = copy.deepcopy(parts[0], shared)
+    joined._hold(dataclasses.replace(weights[0], layout=layout, data=data))
+    return joined
