@@ -91,3 +91,15 @@ class Activation:
             _check_finite("limit", self.limit)
             if self.limit <= 0:
                 raise ValueError(f"limit must be positive or None, not {self.limit}")
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """An MoE layer without its weights."""
+
+    experts: int
+    hidden: int
+    width: int
+    routing: Routing
+    activation: Activation = Activation()
+    has_selection_bias: bool = False
