@@ -1,8 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
 project(moefuse LANGUAGES CXX)
 
-option(MOEFUSE_EMULATE_AVX512 "Build the AVX-512 kernels from plain C++, to test them on any CPU" OFF)
-
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -15,7 +13,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(core_options -Wall -Wextra -ffp-contract=off)
 
 add_library(moefuse_core STATIC
-  csrc/kernels.cpp csrc/layout.cpp csrc/parallel.cpp csrc/products.cpp csrc/routing.cpp)
+  csrc/attention.cpp csrc/decoder.cpp csrc/kernels.cpp csrc/layout.cpp csrc/products.cpp
+  csrc/routing.cpp csrc/team.cpp)
 target_include_directories(moefuse_core PUBLIC csrc)
 target_compile_options(moefuse_core PRIVATE ${core_options})
 
@@ -44,11 +43,6 @@ check_cxx_symbol_exists(__x86_64__ "" MOEFUSE_X86)
 add_instruction_set(portable)
 if(MOEFUSE_X86)
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-endif()
-if(MOEFUSE_EMULATE_AVX512)
-  add_instruction_set(avx512_vnni -O1 -Wno-psabi -I${PROJECT_SOURCE_DIR}/csrc/isa/emulation)
-  target_compile_definitions(moefuse_core PRIVATE MOEFUSE_EMULATE_AVX512)
-elseif(MOEFUSE_X86)
   add_instruction_set(avx512_vnni -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma)
 endif()
 
@@ -57,6 +51,7 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_core NB_DOMAIN moefuse csrc/binding.cpp)
+nanobind_add_module(_core NB_DOMAIN moefuse
+  csrc/python/decoder.cpp csrc/python/module.cpp csrc/python/products.cpp csrc/python/values.cpp)
 target_link_libraries(_core PRIVATE moefuse_core)
 install(TARGETS _core LIBRARY DESTINATION moefuse/backends/cpu)

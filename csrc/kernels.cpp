@@ -32,9 +32,7 @@ constexpr InstructionSet with_avx2{"avx2", &avx2::kernels, has_avx2};
 constexpr InstructionSet with_avx2{"avx2", nullptr, nullptr};
 #endif
 
-#if defined(MOEFUSE_EMULATE_AVX512)
-constexpr InstructionSet with_avx512{"avx512-vnni", &avx512_vnni::kernels, always};
-#elif defined(MOEFUSE_HAS_AVX512_VNNI)
+#ifdef MOEFUSE_HAS_AVX512_VNNI
 bool has_avx512() {
   return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
          __builtin_cpu_supports("avx512vnni");

@@ -26,24 +26,63 @@ struct TileProduct {
   float (*sums)[tile_rows];        // of each token
 };
 
+// What the widths of a decoder's rows and heads are multiples of.
+constexpr int width_alignment = 16;
+constexpr int max_head_width = 512;
+
+// How many keys the two attention kernels take at a time, and how many queries the second does.
+constexpr int attention_keys = 64, prompt_keys = 32, prompt_queries = 64;
+
+constexpr Index prompt_scratch_floats(Index width) {
+  return (2 * width + prompt_keys) * prompt_queries + prompt_keys * width;
+}
+
+// The keys and values of one head, in `length` slots of a cache.
+struct CachedHead {
+  const Byte *keys, *values;
+  Index key_slot_bytes, value_slot_bytes;
+  Element type;
+  const Index* slots;
+  Index length, width;
+};
+
+// Of some scores: the largest, and the sum of the exponentials of their distances below it.
+struct PartialSoftmax {
+  float largest, total;
+};
+
+struct PromptQueries {
+  int count;
+  const float* inputs[prompt_queries] = {};
+  float* outputs[prompt_queries] = {};
+  std::int32_t lengths[prompt_queries] = {};  // how many of the first slots each one sees
+};
+
 struct Kernels {
   void (*widen)(const Byte* source, Element type, Index count, float* target);
   void (*narrow)(const float* source, Index count, Byte* target, Element type);
   // Turns `column_alignment` values into one or two blocks.
   void (*quantize)(const float* values, int block_columns, Byte* blocks);
-  // In place on `gate`. `up` may be null, and `count` is a multiple of `tile_rows`.
+  // In place on `gate`. `up` may be null, and `count` is a multiple of `width_alignment`.
   void (*activate)(const Activation& activation, float* gate, const float* up, Index count);
   void (*multiply)(const TileProduct& product);
+
+  // Root-mean-square normalization. `out` may be `x`.
+  void (*normalize)(const float* x, Input weight, float epsilon, Index width, float* out);
+  void (*add_scaled)(const float* source, float factor, Index width, float* target);
+  // Turns columns i and i + width / 2 by the cosine and the sine in those columns of `rotation`.
+  void (*rotate)(const float* rotation, float scale, Index width, float* head);
+  // out[token * out_stride + row] is the product of those rows of `x` and `rows`.
+  void (*dot_rows)(Input rows, Index count, Index width, const float* x, Index tokens, float* out,
+                   Index out_stride);
+  // For each of `group` queries, its sum of values, not yet divided by its softmax's total.
+  void (*attend_token)(const CachedHead& head, const float* queries, Index group, float* sums,
+                       PartialSoftmax* softmaxes);
+  void (*attend_prompt)(const CachedHead& head, const PromptQueries& queries, float* scratch);
 };
 
 // Throws std::invalid_argument, with the reason, if this CPU or build cannot run them.
 const Kernels& kernels_named(std::string_view name);
 const char* fastest_kernels();
-
-// What a call runs on.
-struct Processor {
-  const Kernels& kernels;
-  int threads;  // 1 to max_threads
-};
 
 }  // namespace moefuse

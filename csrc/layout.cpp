@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "parallel.h"
+#include "team.h"
 
 namespace moefuse {
 namespace {
@@ -99,14 +99,14 @@ void move_panel(const Layout& layout, Unpacked<typename Direction::Plain> plain,
 }
 
 template <class Direction>
-void move_matrices(const Layout& layout, Index experts, Unpacked<typename Direction::Plain> plain,
-                   typename Direction::Packed* packed, int threads) {
+void move_matrices(Team& team, const Layout& layout, Index experts,
+                   Unpacked<typename Direction::Plain> plain, typename Direction::Packed* packed) {
   const int bits = bits_of(layout.format.element);
   const auto move = bits == 4    ? move_panel<Direction, 4>
                     : bits == 8  ? move_panel<Direction, 8>
                     : bits == 16 ? move_panel<Direction, 16>
                                  : move_panel<Direction, 32>;
-  parallel_for(experts * layout.tiles * layout.parts * tile_panels, threads, [&](Index panel, int) {
+  team.for_each(experts * layout.tiles * layout.parts * tile_panels, [&](Index panel, int) {
     const Index part = panel / tile_panels % layout.parts;
     const Index tile = panel / tile_panels / layout.parts % layout.tiles;
     const Index expert = panel / tile_panels / layout.parts / layout.tiles;
@@ -143,14 +143,14 @@ Layout::Layout(Format format, Index parts, Index rows, Index columns)
   expert_bytes = tiles * parts * tile_bytes;
 }
 
-void pack(const Layout& layout, Index experts, Unpacked<const Byte> source, Byte* packed,
-          int threads) {
-  move_matrices<Packing>(layout, experts, source, packed, threads);
+void pack(Team& team, const Layout& layout, Index experts, Unpacked<const Byte> source,
+          Byte* packed) {
+  move_matrices<Packing>(team, layout, experts, source, packed);
 }
 
-void unpack(const Layout& layout, Index experts, const Byte* packed, Unpacked<Byte> target,
-            int threads) {
-  move_matrices<Unpacking>(layout, experts, target, packed, threads);
+void unpack(Team& team, const Layout& layout, Index experts, const Byte* packed,
+            Unpacked<Byte> target) {
+  move_matrices<Unpacking>(team, layout, experts, target, packed);
 }
 
 }  // namespace moefuse

@@ -47,9 +47,11 @@ struct Unpacked {
   Pointee *values, *scales, *zeros;
 };
 
-void pack(const Layout& layout, Index experts, Unpacked<const Byte> source, Byte* packed,
-          int threads);
-void unpack(const Layout& layout, Index experts, const Byte* packed, Unpacked<Byte> target,
-            int threads);
+class Team;
+
+void pack(Team& team, const Layout& layout, Index experts, Unpacked<const Byte> source,
+          Byte* packed);
+void unpack(Team& team, const Layout& layout, Index experts, const Byte* packed,
+            Unpacked<Byte> target);
 
 }  // namespace moefuse

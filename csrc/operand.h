@@ -3,22 +3,20 @@
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 
-#include "parallel.h"
 #include "products.h"
 
 namespace moefuse {
 
 class Operand {
  public:
-  Operand(const Kernels& kernels, const Matrix& matrix, Index rows)
-      : kernels_(kernels),
+  Operand(const Processor& processor, const Matrix& matrix, Index rows)
+      : kernels_(processor.kernels),
         columns_(matrix.layout.columns),
         block_columns_(block_columns(matrix)),
         run_bytes_(run_bytes(matrix)),
         row_bytes_(row_bytes(matrix)),
-        data_(new Byte[rows * row_bytes_]) {}
+        data_(processor.scratch.take<Byte>(rows * row_bytes_)) {}
 
   // A block never crosses a group, so that one scale of each kind covers its integer sum.
   static int block_columns(const Matrix& matrix) {
@@ -45,20 +43,14 @@ class Operand {
     }
   }
 
-  // Sets the first rows from `x`, which is [rows, columns].
-  void fill(Input x, Index rows, int threads) {
-    constexpr Index rows_per_task = 4;
-    parallel_for(divide_up(rows, rows_per_task), threads, [&](Index task, int) {
-      const Index end = std::min(rows, (task + 1) * rows_per_task);
-      for (Index row = task * rows_per_task; row < end; ++row) {
-        for (Index column = 0; column < columns_; column += column_alignment) {
-          alignas(64) float values[column_alignment];
-          const Index count = std::min<Index>(columns_ - column, column_alignment);
-          kernels_.widen((x + (row * columns_ + column)).data, x.type, count, values);
-          set(row, column / column_alignment, values);
-        }
-      }
-    });
+  // Sets a row from the same row of `x`.
+  void fill(Index row, Input x) {
+    for (Index column = 0; column < columns_; column += column_alignment) {
+      alignas(64) float values[column_alignment];
+      const Index count = std::min<Index>(columns_ - column, column_alignment);
+      kernels_.widen((x + (row * columns_ + column)).data, x.type, count, values);
+      set(row, column / column_alignment, values);
+    }
   }
 
  private:
@@ -72,7 +64,7 @@ class Operand {
   Index columns_;
   int block_columns_;
   Index run_bytes_, row_bytes_;
-  std::unique_ptr<Byte[]> data_;
+  Scratch::Buffer<Byte> data_;
 };
 
 }  // namespace moefuse

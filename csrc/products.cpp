@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
-#include <memory>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "operand.h"
-#include "parallel.h"
 
 namespace moefuse {
 namespace {
@@ -20,22 +19,6 @@ constexpr Index chunk_tokens = 1024;
 constexpr Index chunk_bytes = Index{32} << 20;
 
 using TileRow = float[tile_rows];
-
-struct Range {
-  Index begin, end;
-
-  Index size() const { return end - begin; }
-  // One of `count` pieces that are as equal as can be.
-  Range piece(Index index, Index count) const {
-    return {begin + size() * index / count, begin + size() * (index + 1) / count};
-  }
-};
-
-template <class Body>
-void for_each_piece(Range range, Index longest, const Body& body) {
-  const Index count = divide_up(range.size(), longest);
-  for (Index index = 0; index < count; ++index) body(range.piece(index, count));
-}
 
 Index longest_chunk(Index bytes_per_token) {
   return std::clamp<Index>(chunk_bytes / bytes_per_token, 1, chunk_tokens);
@@ -145,7 +128,7 @@ void project_up(const Processor& processor, const Bank& bank, const Schedule& sc
   const Kernels& kernels = processor.kernels;
   const Index tiles = bank.gate_up.layout.tiles, parts = bank.gate_up.layout.parts;
   const auto token_of = [&](Index slot) { return schedule.slots[slot].token; };
-  parallel_for(std::ssize(schedule.runs) * tiles, processor.threads, [&](Index task, int) {
+  processor.team.for_each(std::ssize(schedule.runs) * tiles, [&](Index task, int) {
     const Schedule::Run& run = schedule.runs[task / tiles];
     for_each_piece(run.slots, batch_tokens, [&](Range batch) {
       alignas(64) TileRow sums[2][batch_tokens];
@@ -169,10 +152,10 @@ void project_down(const Processor& processor, const Matrix& down, const Schedule
                   const Operand& hidden, Index tokens, Output out) {
   const Index tiles = down.layout.tiles, runs = std::ssize(schedule.runs);
   // Each span reads the weights again, so tokens are split only while threads are short of tasks.
-  const Index spans = std::min(divide_up(4 * processor.threads, tiles), divide_up(tokens, 64));
+  const Index spans = std::min(divide_up(4 * processor.team.size(), tiles), divide_up(tokens, 64));
   const Index longest_span = divide_up(tokens, spans);
-  const std::unique_ptr<TileRow[]> scratch(new TileRow[processor.threads * longest_span]);
-  parallel_for(tiles * spans, processor.threads, [&](Index task, int worker) {
+  const auto scratch = processor.scratch.take<TileRow>(processor.team.size() * longest_span);
+  processor.team.for_each(tiles * spans, [&](Index task, int worker) {
     const Index index = task / spans;
     const Range span = Range{0, tokens}.piece(task % spans, spans);
     TileRow* totals = &scratch[worker * longest_span];
@@ -186,8 +169,8 @@ void project_down(const Processor& processor, const Matrix& down, const Schedule
         multiply(processor.kernels, tile, next.data(), hidden, batch, std::identity{}, sums);
         for (Index position = 0; position < batch.size(); ++position) {
           const auto [token, weight] = schedule.slots[batch.begin + position];
-          float* total = totals[token - span.begin];
-          for (int row = 0; row < tile_rows; ++row) total[row] += weight * sums[position][row];
+          processor.kernels.add_scaled(sums[position], weight, tile_rows,
+                                       totals[token - span.begin]);
         }
       });
     }
@@ -197,19 +180,41 @@ void project_down(const Processor& processor, const Matrix& down, const Schedule
 
 }  // namespace
 
-void linear(const Processor& processor, const Matrix& weight, Input x, Index tokens, Output out) {
-  const Layout& layout = weight.layout;
-  for_each_piece({0, tokens}, longest_chunk(Operand::row_bytes(weight)), [&](Range chunk) {
-    Operand operand(processor.kernels, weight, chunk.size());
-    operand.fill(x + chunk.begin * layout.columns, chunk.size(), processor.threads);
-    const auto row_of = [&](Index token) { return token - chunk.begin; };
+void project(const Processor& processor, std::initializer_list<Projection> projections, Input x,
+             Index tokens) {
+  constexpr int most = 3;
+  const Matrix& first = projections.begin()->weight;
+  for_each_piece({0, tokens}, longest_chunk(Operand::row_bytes(first)), [&](Range chunk) {
     const Index batches = divide_up(chunk.size(), batch_tokens);
-    parallel_for(layout.tiles * batches, processor.threads, [&](Index task, int) {
-      const Tile tile{weight, 0, task / batches};
+    std::optional<Operand> operands[most];
+    const Operand* operand_of[most];
+    Index task_ends[most], tasks = 0;
+    for (int index = 0; const Projection& each : projections) {
+      if (index == 0 || Operand::block_columns(each.weight) != Operand::block_columns(first)) {
+        operands[index].emplace(processor, each.weight, chunk.size());
+      }
+      operand_of[index] = &*operands[operands[index] ? index : 0];
+      task_ends[index++] = tasks += each.weight.layout.tiles * batches;
+    }
+    processor.team.for_each_token(chunk.size(), [&](Index token) {
+      for (auto& operand : operands) {
+        if (operand) operand->fill(token, x + chunk.begin * first.layout.columns);
+      }
+    });
+    const auto row_of = [&](Index token) { return token - chunk.begin; };
+    processor.team.for_each(tasks, [&](Index task, int) {
+      int index = 0;
+      while (task >= task_ends[index]) ++index;
+      if (index > 0) task -= task_ends[index - 1];
+      const Projection& projection = projections.begin()[index];
+      const Tile tile{projection.weight, 0, task / batches};
       const Range batch = chunk.piece(task % batches, batches);
       alignas(64) TileRow sums[batch_tokens];
-      multiply(processor.kernels, tile, tile.end(), operand, batch, row_of, sums);
-      write(processor.kernels, tile, batch, sums, out);
+      multiply(processor.kernels, tile, tile.end(), *operand_of[index], batch, row_of, sums);
+      for (Index token = 0; projection.divisor != 1 && token < batch.size(); ++token) {
+        for (float& sum : sums[token]) sum /= projection.divisor;
+      }
+      write(processor.kernels, tile, batch, sums, projection.out);
     });
   });
 }
@@ -221,9 +226,10 @@ void experts(const Processor& processor, const Bank& bank, const Choices& choice
       Operand::row_bytes(bank.gate_up) + choices.top_k * Operand::row_bytes(bank.down);
   for_each_piece({0, tokens}, longest_chunk(bytes_per_token), [&](Range chunk) {
     const Schedule schedule(processor.kernels, bank, choices, chunk);
-    Operand input(processor.kernels, bank.gate_up, chunk.size());
-    Operand hidden(processor.kernels, bank.down, std::ssize(schedule.slots));
-    input.fill(x + chunk.begin * width, chunk.size(), processor.threads);
+    Operand input(processor, bank.gate_up, chunk.size());
+    Operand hidden(processor, bank.down, std::ssize(schedule.slots));
+    processor.team.for_each_token(chunk.size(),
+                                  [&](Index token) { input.fill(token, x + chunk.begin * width); });
     project_up(processor, bank, schedule, input, hidden);
     project_down(processor, bank.down, schedule, hidden, chunk.size(), out + chunk.begin * width);
   });
@@ -237,8 +243,7 @@ void moe(const Processor& processor, const Bank& bank, const Router& router, Inp
     std::vector<std::int32_t> ids(weights.size());
     route(processor, router, logits + chunk.begin * router.experts, chunk.size(), weights.data(),
           ids.data());
-    const Choices choices{
-        {reinterpret_cast<const Byte*>(weights.data())}, {ids.data(), std::ssize(ids)}, top_k};
+    const Choices choices{input(weights.data()), {ids.data(), std::ssize(ids)}, top_k};
     experts(processor, bank, choices, x + chunk.begin * width, chunk.size(),
             out + chunk.begin * width);
   });

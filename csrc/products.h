@@ -1,14 +1,16 @@
-// The products with packed weights. Each allocates its own scratch, so calls may overlap.
+// The products with packed weights.
 #pragma once
 
-#include "kernels.h"
+#include <initializer_list>
+
+#include "processor.h"
 #include "routing.h"
 
 namespace moefuse {
 
 // A stack of packed matrices. A dense layer is a stack of one.
 struct Matrix {
-  const Layout& layout;
+  Layout layout;
   const Byte* data;
   Index experts;
   Input bias;             // [experts, parts, rows], or null
@@ -29,8 +31,16 @@ struct Choices {
   Index top_k;
 };
 
-// out = x @ weight.T + bias
-void linear(const Processor& processor, const Matrix& weight, Input x, Index tokens, Output out);
+// out = (x @ weight.T + bias) / divisor
+struct Projection {
+  const Matrix& weight;
+  Output out;
+  float divisor = 1;
+};
+
+// Up to three projections of one input, whose tasks are shared out together.
+void project(const Processor& processor, std::initializer_list<Projection> projections, Input x,
+             Index tokens);
 
 // Each token's weighted sum of its experts, added in the order of their positions in the bank.
 void experts(const Processor& processor, const Bank& bank, const Choices& choices, Input x,

@@ -6,13 +6,10 @@
 #include <functional>
 #include <limits>
 
-#include "parallel.h"
-
 namespace moefuse {
 namespace {
 
 constexpr float lowest = -std::numeric_limits<float>::infinity();
-constexpr Index tokens_per_task = 16;
 
 float without_nan(float value) { return std::isnan(value) ? lowest : value; }
 
@@ -112,13 +109,10 @@ Router::Router(const Routing& rule, Index experts, const float* bias)
 
 void route(const Processor& processor, const Router& router, Input logits, Index tokens,
            float* weights, std::int32_t* ids) {
-  parallel_for(divide_up(tokens, tokens_per_task), processor.threads, [&](Index task, int) {
-    const Index end = std::min(tokens, (task + 1) * tokens_per_task);
-    for (Index token = task * tokens_per_task; token < end; ++token) {
-      const Index slot = token * router.rule.top_k;
-      route_token(processor.kernels, router, logits + token * router.experts, weights + slot,
-                  ids + slot);
-    }
+  processor.team.for_each_token(tokens, [&](Index token) {
+    const Index slot = token * router.rule.top_k;
+    route_token(processor.kernels, router, logits + token * router.experts, weights + slot,
+                ids + slot);
   });
 }
 

@@ -1,7 +1,7 @@
 // From router logits to each token's experts and weights.
 #pragma once
 
-#include "kernels.h"
+#include "processor.h"
 
 namespace moefuse {
 

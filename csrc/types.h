@@ -27,6 +27,22 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+struct Range {
+  Index begin, end;
+
+  Index size() const { return end - begin; }
+  // One of `count` pieces that are as equal as can be.
+  Range piece(Index index, Index count) const {
+    return {begin + size() * index / count, begin + size() * (index + 1) / count};
+  }
+};
+
+template <class Body>
+void for_each_piece(Range range, Index longest, const Body& body) {
+  const Index count = divide_up(range.size(), longest);
+  for (Index index = 0; index < count; ++index) body(range.piece(index, count));
+}
+
 // Contiguous floats of any of the three types.
 template <class Pointee>
 struct FloatArray {
@@ -37,6 +53,9 @@ struct FloatArray {
 };
 using Input = FloatArray<const Byte>;
 using Output = FloatArray<Byte>;
+
+inline Input input(const float* values) { return {reinterpret_cast<const Byte*>(values)}; }
+inline Output output(float* values) { return {reinterpret_cast<Byte*>(values)}; }
 
 // Contiguous int32 or int64 values.
 struct Indices {

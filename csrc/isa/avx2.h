@@ -16,6 +16,11 @@ MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }
 
+MOEFUSE_INLINE Floats add_pairs(Floats a, Floats b) {
+  const Floats sums = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+  return as<Floats>(_mm256_permute4x64_pd(as<__m256d>(sums), 0xD8));
+}
+
 MOEFUSE_INLINE Ints dot_bytes(Ints sums, Words codes, Ints values) {
   const __m256i products = _mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(values));
   sums = as<Ints>(_mm256_add_epi16(as<__m256i>(sums), products));

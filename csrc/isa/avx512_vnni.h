@@ -1,7 +1,14 @@
 // AVX-512 with VNNI. portable.h says what each name means.
 #pragma once
 
+// GCC 12 warns about the undefined vectors in its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 #define MOEFUSE_LANES 16
 #include "simd/vectors.h"
@@ -14,6 +21,12 @@ constexpr bool has_narrow_sums = false;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
+}
+
+MOEFUSE_INLINE Floats add_pairs(Floats a, Floats b) {
+  const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return _mm512_permutex2var_ps(a, as<__m512i>(even), b) +
+         _mm512_permutex2var_ps(a, as<__m512i>(even + 1), b);
 }
 
 MOEFUSE_INLINE Ints dot_bytes(Ints sums, Words codes, Ints values) {

@@ -16,6 +16,11 @@ constexpr bool has_narrow_sums = true;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
+// The sums of neighbouring lanes: those of `a`, then those of `b`.
+MOEFUSE_INLINE Floats add_pairs(Floats a, Floats b) {
+  return Floats{a[0], a[2], b[0], b[2]} + Floats{a[1], a[3], b[1], b[3]};
+}
+
 // Adds the products of unsigned `codes` and signed `values`: two to each 16-bit half of a lane,
 // wrapping around, if sums are narrow, and otherwise four to each lane.
 MOEFUSE_INLINE Ints dot_bytes(Ints sums, Words codes, Ints values) {

@@ -11,7 +11,6 @@ namespace moefuse::MOEFUSE_ISA {
 
 constexpr int streaming_tokens = 2;
 constexpr Index prefetch_distance = 1024;  // in each panel
-constexpr int cache_line = 64;
 
 MOEFUSE_INLINE int panel_of(int vector) { return vector / (panel_rows / lanes); }
 MOEFUSE_INLINE int row_of(int vector) { return vector % (panel_rows / lanes) * lanes; }

@@ -1,10 +1,15 @@
 // Compiled once for each instruction set, with that set's flags.
 #include "simd/activate.h"
+#include "simd/attend_prompt.h"
+#include "simd/attend_token.h"
 #include "simd/convert.h"
 #include "simd/multiply.h"
+#include "simd/rows.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
-extern constexpr Kernels kernels{widen, narrow, quantize, activate, multiply};
+extern constexpr Kernels kernels{widen,    narrow,       quantize,     activate,
+                                 multiply, normalize,    add_scaled,   rotate,
+                                 dot_rows, attend_token, attend_prompt};
 
 }  // namespace moefuse::MOEFUSE_ISA

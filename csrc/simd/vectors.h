@@ -12,6 +12,8 @@
 namespace moefuse::MOEFUSE_ISA {
 
 constexpr int lanes = MOEFUSE_LANES;
+constexpr int cache_line = 64;
+constexpr float minus_infinity = -__builtin_inff();
 
 using Floats [[gnu::vector_size(4 * lanes)]] = float;
 using Ints [[gnu::vector_size(4 * lanes)]] = std::int32_t;
@@ -40,6 +42,16 @@ MOEFUSE_INLINE void store(void* target, Value value) {
 MOEFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
 MOEFUSE_INLINE Ints splat(std::int32_t value) { return value - Ints{}; }
 MOEFUSE_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+template <class Value>
+MOEFUSE_INLINE Value smaller(Value a, Value b) {
+  return a < b ? a : b;
+}
+
+template <class Value>
+MOEFUSE_INLINE Value larger(Value a, Value b) {
+  return a > b ? a : b;
+}
 
 // Calls `body(0)` to `body(count - 1)` with no loop left, so that arrays it indexes are registers.
 template <int count, class Body>

@@ -103,3 +103,24 @@ class LayerShape:
     routing: Routing
     activation: Activation = Activation()
     has_selection_bias: bool = False
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A stack of layers that each add attention and then a feed-forward to a residual stream.
+
+    Both start with an RMS norm. Attention is causal and grouped-query, with rotary embeddings that
+    pair column i of a head with column i + head_width / 2.
+    """
+
+    hidden: int
+    query_heads: int
+    key_heads: int
+    head_width: int
+    _: KW_ONLY
+    activation: Activation
+    norm_epsilon: float
+    attention_scale: float
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_divisor: float = 1.0

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from moefuse.formats import Format, Weight
@@ -45,6 +46,11 @@ class Backend(ABC):
     name: str  # its spelling in MOEFUSE_BACKEND
     description: str  # for people
     offers_int8_activations = False
+    has_decoder = False  # whether `backends.cpu.decoder` can run its weights
+
+    def allocate(self, experts: int, size: int, device: torch.device) -> Tensor:
+        """Lasting memory, uint8 [experts, size], for what `pack` gives."""
+        return torch.empty(experts, size, dtype=torch.uint8, device=device)
 
     @abstractmethod
     def pack(self, weight: Weight, layout: Layout) -> Tensor:

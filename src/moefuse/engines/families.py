@@ -3,13 +3,13 @@
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
 from moefuse.checkpoints import CheckpointError
-from moefuse.spec import Activation, Routing
+from moefuse.spec import Activation, Decoder, Routing
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -26,6 +26,7 @@ class Family:
     """How to read a family's config, and what its MoE block calls its children."""
 
     routing: Callable[[Any], Routing]
+    decoder: Callable[[Any], Decoder] | None = None  # if the native CPU step can run the model
     router: str = "gate"
     float32_logits: bool = False
     selection_bias: str | None = None  # on the router
@@ -73,11 +74,37 @@ def _deepseek_v3(config: Any) -> Routing:
     )
 
 
+def _plain_decoder(config: Any) -> Decoder:
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    width = getattr(config, "head_dim", None) or hidden // heads
+    return Decoder(
+        hidden,
+        heads,
+        config.num_key_value_heads,
+        width,
+        activation=activation_of(config),
+        norm_epsilon=config.rms_norm_eps,
+        attention_scale=width**-0.5,
+    )
+
+
+def _granite_decoder(config: Any) -> Decoder:
+    return replace(
+        _plain_decoder(config),
+        attention_scale=config.attention_multiplier,
+        embedding_scale=config.embedding_multiplier,
+        residual_scale=config.residual_multiplier,
+        logit_divisor=config.logits_scaling,
+    )
+
+
 FAMILIES = {
-    "mixtral": Family(_softmax),
-    "granitemoe": Family(_softmax, router="router"),
-    "qwen2_moe": Family(_qwen, shared_experts="shared_expert", shared_gate="shared_expert_gate"),
-    "qwen3_moe": Family(_qwen),
+    "mixtral": Family(_softmax, _plain_decoder),
+    "granitemoe": Family(_softmax, _granite_decoder, router="router"),
+    "qwen2_moe": Family(
+        _qwen, _plain_decoder, shared_experts="shared_expert", shared_gate="shared_expert_gate"
+    ),
+    "qwen3_moe": Family(_qwen, _plain_decoder),
     "deepseek_v2": Family(
         _deepseek_v2,
         float32_logits=True,

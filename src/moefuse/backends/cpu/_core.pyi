@@ -42,6 +42,9 @@ class Activation:
 # Layout, data, bias, and whether activations become int8.
 _Matrix = tuple[Layout, Tensor, Tensor | None, bool]
 
+# Gate and up, down, their activation, and the expert map.
+_Bank = tuple[_Matrix, _Matrix, Activation, Tensor | None]
+
 class Kernels:
     def route(
         self,
@@ -54,27 +57,61 @@ class Kernels:
     ) -> None: ...
     def linear(self, x: Tensor, weight: _Matrix, out: Tensor, /) -> None: ...
     def experts(
-        self,
-        x: Tensor,
-        gate_up: _Matrix,
-        down: _Matrix,
-        activation: Activation,
-        expert_map: Tensor | None,
-        weights: Tensor,
-        ids: Tensor,
-        out: Tensor,
+        self, x: Tensor, bank: _Bank, weights: Tensor, ids: Tensor, out: Tensor, /
     ) -> None: ...
     def moe(
         self,
         x: Tensor,
-        gate_up: _Matrix,
-        down: _Matrix,
-        activation: Activation,
-        expert_map: Tensor | None,
+        bank: _Bank,
         logits: Tensor,
         routing: Routing,
         bias: Tensor | None,
         out: Tensor,
+    ) -> None: ...
+
+class DecoderRule:
+    def __init__(
+        self,
+        hidden: int,
+        query_heads: int,
+        key_heads: int,
+        head_width: int,
+        activation: Activation,
+        norm_epsilon: float,
+        attention_scale: float,
+        rotary_scale: float,
+        embedding_scale: float,
+        residual_scale: float,
+        logit_divisor: float,
+        /,
+    ) -> None: ...
+
+class Cache:
+    def __init__(self, decoder: Decoder, layers: tuple[tuple[Tensor, Tensor], ...], /) -> None: ...
+
+class Decoder:
+    def __init__(
+        self,
+        kernels: Kernels,
+        rule: DecoderRule,
+        layers: tuple[tuple[object, ...], ...],
+        frequencies: Tensor,
+        final_norm: Tensor,
+        head: _Matrix,
+        /,
+    ) -> None: ...
+    def is_current(self) -> bool: ...
+    def step(
+        self,
+        cache: Cache,
+        embeddings: Tensor,
+        positions: Tensor,
+        written_slots: Tensor,
+        slots: Tensor,
+        spans: Tensor,
+        kept: Tensor,
+        logits: Tensor,
+        /,
     ) -> None: ...
 
 def kernels_named(name: str, /) -> Kernels: ...

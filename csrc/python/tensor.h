@@ -32,6 +32,10 @@ inline const Torch& torch() {
   return names;
 }
 
+inline Byte* address_of(nb::handle tensor) {
+  return reinterpret_cast<Byte*>(nb::cast<std::uintptr_t>(tensor.attr(torch().data_ptr)()));
+}
+
 // Each accessor checks the type and the number of elements that its caller will touch.
 class Tensor {
  public:
@@ -43,7 +47,7 @@ class Tensor {
     }
     dtype_ = tensor.attr(torch().dtype);
     size_ = nb::cast<Index>(tensor.attr(torch().numel)());
-    data_ = reinterpret_cast<Byte*>(nb::cast<std::uintptr_t>(tensor.attr(torch().data_ptr)()));
+    data_ = address_of(tensor);
     if (size_ && !data_) fail<nb::value_error>("have storage");
   }
 

@@ -1,0 +1,133 @@
+#include "attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+namespace moefuse {
+namespace {
+
+// With fewer queries for a key head, most lanes of the prompt kernel would idle.
+constexpr Index fewest_prompt_queries = 24;
+// A lone token's context is cut up so that there are tasks for more threads than key heads. The
+// cuts depend on the context alone, so the result does not depend on the threads.
+constexpr Index shortest_segment = 2 * attention_keys, most_segments = 16;
+
+struct Job {
+  const Processor& processor;
+  const Heads& heads;
+  const Context& context;
+  const float* queries;
+  float* out;
+
+  Index group() const { return heads.queries / heads.keys; }
+  Index offset(Index token, Index query_head) const {
+    return (token * heads.queries + query_head) * heads.width;
+  }
+  CachedHead cached(Index head, Range span) const {
+    const CacheView &keys = context.keys, &values = context.values;
+    return {keys.at(0, head), values.at(0, head),         keys.slot_bytes, values.slot_bytes,
+            keys.type,        context.slots + span.begin, span.size(),     heads.width};
+  }
+};
+
+// Each range holds numbers `token * group + member`, whose tokens' spans all start together.
+void attend_prompts(const Job& job, const std::vector<Range>& blocks) {
+  const Index group = job.group(), count = std::ssize(blocks);
+  const Index scratch_floats = prompt_scratch_floats(job.heads.width);
+  const auto scratch =
+      job.processor.scratch.take<float>(job.processor.team.size() * scratch_floats);
+  job.processor.team.for_each(job.heads.keys * count, [&](Index task, int worker) {
+    // Late blocks are the longest, so they go first and leave short ones to even the threads out.
+    const Index head = task / count;
+    const Range block = blocks[count - 1 - task % count];
+    PromptQueries queries{static_cast<int>(block.size())};
+    Range span{job.context.spans[block.begin / group].begin, 0};
+    for (int lane = 0; lane < queries.count; ++lane) {
+      const Index token = (block.begin + lane) / group, member = (block.begin + lane) % group;
+      const Index offset = job.offset(token, head * group + member);
+      queries.inputs[lane] = job.queries + offset;
+      queries.outputs[lane] = job.out + offset;
+      queries.lengths[lane] = static_cast<std::int32_t>(job.context.spans[token].size());
+      span.end = std::max(span.end, job.context.spans[token].end);
+    }
+    job.processor.kernels.attend_prompt(job.cached(head, span), queries,
+                                        &scratch[worker * scratch_floats]);
+  });
+}
+
+void attend_tokens(const Job& job, const std::vector<Index>& tokens) {
+  struct Segment {
+    Index token;
+    Range span;
+  };
+  std::vector<Segment> segments;
+  std::vector<Index> first_segments;
+  for (const Index token : tokens) {
+    const Range span = job.context.spans[token];
+    const Index count = std::min(divide_up(span.size(), shortest_segment), most_segments);
+    first_segments.push_back(std::ssize(segments));
+    for (Index index = 0; index < count; ++index) {
+      segments.push_back({token, span.piece(index, count)});
+    }
+  }
+  const Index group = job.group(), count = std::ssize(segments), width = job.heads.width;
+  first_segments.push_back(count);
+
+  Team& team = job.processor.team;
+  Scratch& scratch = job.processor.scratch;
+  const auto sums = scratch.take<float>(count * job.heads.queries * width);
+  const auto softmaxes = scratch.take<PartialSoftmax>(count * job.heads.queries);
+  team.for_each(job.heads.keys * count, [&](Index task, int) {
+    const Index head = task / count, first = task % count * job.heads.queries + head * group;
+    const Segment& segment = segments[task % count];
+    job.processor.kernels.attend_token(job.cached(head, segment.span),
+                                       job.queries + job.offset(segment.token, head * group), group,
+                                       &sums[first * width], &softmaxes[first]);
+  });
+  team.for_each_token(std::ssize(tokens), [&](Index position) {
+    const Index stride = job.heads.queries;
+    for (Index head = 0; head < stride; ++head) {
+      const Index begin = first_segments[position] * stride + head;
+      const Index end = first_segments[position + 1] * stride;
+      float largest = -INFINITY, total = 0, shares[most_segments];
+      for (Index part = begin; part < end; part += stride) {
+        largest = std::max(largest, softmaxes[part].largest);
+      }
+      for (Index part = begin, turn = 0; part < end; part += stride, ++turn) {
+        shares[turn] = std::exp(softmaxes[part].largest - largest);
+        total += shares[turn] * softmaxes[part].total;
+      }
+      float* out = job.out + job.offset(tokens[position], head);
+      std::fill_n(out, width, 0.0f);
+      for (Index part = begin, turn = 0; part < end; part += stride, ++turn) {
+        job.processor.kernels.add_scaled(&sums[part * width], shares[turn] / total, width, out);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void attend(const Processor& processor, const Heads& heads, const Context& context,
+            const float* queries, float* out) {
+  const Job job{processor, heads, context, queries, out};
+  const auto spans = context.spans;
+  std::vector<Range> blocks;
+  std::vector<Index> lone_tokens;
+  for (Index first = 0, end = 0; first < std::ssize(spans); first = end) {
+    while (end < std::ssize(spans) && spans[end].begin == spans[first].begin) ++end;
+    const Range run{first * job.group(), end * job.group()};
+    if (run.size() < fewest_prompt_queries || end - first == 1) {
+      for (Index token = first; token < end; ++token) lone_tokens.push_back(token);
+      continue;
+    }
+    for (Index begin = run.begin; begin < run.end; begin += prompt_queries) {
+      blocks.push_back({begin, std::min<Index>(begin + prompt_queries, run.end)});
+    }
+  }
+  if (!blocks.empty()) attend_prompts(job, blocks);
+  if (!lone_tokens.empty()) attend_tokens(job, lone_tokens);
+}
+
+}  // namespace moefuse

@@ -1,0 +1,35 @@
+// Grouped-query attention over a cache whose slots may lie anywhere.
+#pragma once
+
+#include <span>
+
+#include "processor.h"
+
+namespace moefuse {
+
+struct Heads {
+  Index queries, keys, width;  // each of `keys` serves an equal run of `queries`
+};
+
+// One layer's keys or values: a strided [slots, heads, width] whose last axis is dense.
+struct CacheView {
+  Byte* data;
+  Element type;
+  Index slot_bytes, head_bytes;
+
+  Byte* at(Index slot, Index head) const { return data + slot * slot_bytes + head * head_bytes; }
+};
+
+// A token attends to the slots that its span picks out of `slots`.
+struct Context {
+  const CacheView &keys, &values;
+  const Index* slots;
+  std::span<const Range> spans;
+};
+
+// `queries`, already scaled, and `out` are [tokens, heads.queries, heads.width]. An empty span
+// gives zeros.
+void attend(const Processor& processor, const Heads& heads, const Context& context,
+            const float* queries, float* out);
+
+}  // namespace moefuse

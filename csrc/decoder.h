@@ -1,0 +1,67 @@
+// A whole decoder's forward pass, from embeddings to logits, in float32.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "attention.h"
+#include "products.h"
+
+namespace moefuse {
+
+// A gated feed-forward that every token runs.
+struct Dense {
+  Matrix gate, up, down;
+  Input output_gate;  // [hidden] or null: the result is scaled by the sigmoid of its product with x
+};
+
+struct Sparse {
+  Input router_weight;  // [experts, hidden]
+  Router router;
+  Bank bank;
+};
+
+struct DecoderLayer {
+  Input attention_norm;
+  Matrix query, key, value, output;
+  Input query_norm, key_norm;  // [head width] or null
+  Input feed_forward_norm;
+  std::optional<Sparse> sparse;
+  std::optional<Dense> dense;
+};
+
+struct DecoderRule {
+  Index hidden;
+  Heads heads;
+  Activation activation;  // of dense feed-forwards
+  float norm_epsilon, attention_scale, rotary_scale;
+  float embedding_scale, residual_scale, logit_divisor;
+};
+
+struct Decoder {
+  DecoderRule rule;
+  std::vector<DecoderLayer> layers;
+  Input frequencies;  // [head width / 2], of the rotary embedding
+  Input final_norm;
+  Matrix head;
+};
+
+struct LayerCache {
+  CacheView keys, values;
+};
+
+// Tokens of any number of sequences. A token sees only slots that earlier steps, earlier tokens or
+// the token itself have written.
+struct Step {
+  Input embeddings;  // [tokens, hidden]
+  std::vector<Index> positions, written_slots;
+  std::vector<Range> spans;  // of `slots`, which each token attends to
+  std::vector<Index> slots;
+  std::vector<Index> kept;  // the tokens whose logits are wanted, in rising order
+  Output logits;            // [kept, vocabulary]
+};
+
+void decode(const Processor& processor, const Decoder& decoder, const LayerCache* caches,
+            const Step& step);
+
+}  // namespace moefuse

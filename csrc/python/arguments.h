@@ -1,0 +1,86 @@
+// From Python values to the core's, checked against each other, and the call without the GIL.
+#pragma once
+
+#include <algorithm>
+
+#include "products.h"
+#include "python/tensor.h"
+
+namespace moefuse {
+
+inline int torch_threads() {
+  return std::clamp(nb::cast<int>(torch().get_num_threads()), 1, max_threads);
+}
+
+// Calls `function(team, arguments...)`. The arguments are evaluated first, under the GIL.
+template <class Function, class... Arguments>
+void on_team(int threads, Function function, const Arguments&... arguments) {
+  const nb::gil_scoped_release released;
+  Team::gather(threads, [&](Team& team) { function(team, arguments...); });
+}
+
+// The same for `function(processor, arguments...)`.
+template <class Function, class... Arguments>
+void on_processor(const Kernels& kernels, int threads, Function function,
+                  const Arguments&... arguments) {
+  on_team(threads, [&](Team& team) {
+    Scratch scratch;
+    function(Processor{kernels, team, scratch}, arguments...);
+  });
+}
+
+inline nb::tuple fields_of(nb::handle value, std::size_t count, const char* message) {
+  require(nb::isinstance<nb::tuple>(value) && nb::len(value) == count, message);
+  return nb::borrow<nb::tuple>(value);
+}
+
+template <class Value>
+const Value& instance(nb::handle value, const char* message) {
+  require(nb::isinstance<Value>(value) && nb::inst_ready(value), message);
+  return *nb::inst_ptr<Value>(value);
+}
+
+inline Matrix matrix_from(nb::handle value) {
+  constexpr const char* form = "a matrix must be (layout, data, bias, int8_activations)";
+  const nb::tuple fields = fields_of(value, 4, form);
+  const Layout& layout = instance<Layout>(fields[0], form);
+  const Tensor data("data", fields[1]);
+  const Index experts = data.rows_of(layout.expert_bytes);
+  Matrix matrix{
+      layout, data.bytes(experts, layout.expert_bytes), experts, {}, fields[3].is(Py_True)};
+  require(!matrix.int8_activations || is_integer(layout.format.element),
+          "int8 activations need integer weights");
+  if (!fields[2].is_none()) {
+    matrix.bias = Tensor("bias", fields[2]).input(experts, layout.parts * layout.rows);
+  }
+  return matrix;
+}
+
+inline Matrix dense_from(nb::handle value) {
+  const Matrix matrix = matrix_from(value);
+  require(matrix.experts == 1 && matrix.layout.parts == 1, "a dense weight must be one matrix");
+  return matrix;
+}
+
+inline Bank bank_from(nb::handle value) {
+  constexpr const char* form = "a bank must be (gate_up, down, activation, expert_map)";
+  const nb::tuple fields = fields_of(value, 4, form);
+  const Bank bank{matrix_from(fields[0]), matrix_from(fields[1]),
+                  instance<Activation>(fields[2], form),
+                  fields[3].is_none() ? Indices{} : Tensor("expert_map", fields[3]).indices()};
+  const Layout &first = bank.gate_up.layout, &second = bank.down.layout;
+  require(first.rows == second.columns && first.columns == second.rows && second.parts == 1 &&
+              bank.gate_up.experts == bank.down.experts,
+          "down must be [E, H, I] where gate and up are [E, I, H]");
+  return bank;
+}
+
+inline Index routed_experts(const Bank& bank) {
+  return bank.expert_map.data ? bank.expert_map.size : bank.down.experts;
+}
+
+inline Router router_from(const Routing& rule, Index experts, nb::handle bias) {
+  return {rule, experts, bias.is_none() ? nullptr : Tensor("bias", bias).float32(1, experts)};
+}
+
+}  // namespace moefuse

@@ -1,0 +1,199 @@
+// The decoder and its cache, which are checked once, and the step, which is checked each time.
+#include "decoder.h"
+
+#include <nanobind/stl/array.h>
+
+#include <array>
+#include <limits>
+
+#include "python/arguments.h"
+#include "python/bindings.h"
+#include "python/held.h"
+
+namespace moefuse {
+namespace {
+
+struct HeldDecoder {
+  const Kernels& kernels;
+  Decoder decoder;
+  HeldTensors tensors;
+};
+
+struct HeldCache {
+  Index heads, width, slots;
+  std::vector<LayerCache> layers;
+  HeldTensors tensors;
+};
+
+Matrix shaped(nb::handle value, Index rows, Index columns) {
+  const Matrix matrix = dense_from(value);
+  require(matrix.layout.rows == rows && matrix.layout.columns == columns,
+          "a matrix does not fit the decoder's widths");
+  return matrix;
+}
+
+Index rows_in(nb::handle matrix) { return dense_from(matrix).layout.rows; }
+
+Input row_from(const char* name, nb::handle value, Index width) {
+  return Tensor(name, value).input(1, width);
+}
+
+Input row_or_none(const char* name, nb::handle value, Index width) {
+  return value.is_none() ? Input{} : row_from(name, value, width);
+}
+
+std::optional<Sparse> sparse_from(nb::handle value, Index hidden) {
+  if (value.is_none()) return {};
+  constexpr const char* form = "experts must be (router, routing, selection_bias, bank)";
+  const nb::tuple fields = fields_of(value, 4, form);
+  const Bank bank = bank_from(fields[3]);
+  require(bank.down.layout.rows == hidden, "the experts do not fit the decoder's width");
+  const Router router =
+      router_from(instance<Routing>(fields[1], form), routed_experts(bank), fields[2]);
+  return Sparse{Tensor("router", fields[0]).input(router.experts, hidden), router, bank};
+}
+
+std::optional<Dense> dense_block_from(nb::handle value, Index hidden) {
+  if (value.is_none()) return {};
+  const nb::tuple fields = fields_of(value, 4, "an MLP must be (gate, up, down, output_gate)");
+  const Index width = rows_in(fields[0]);
+  require(width % width_alignment == 0, "an MLP's width must be a multiple of 16");
+  return Dense{shaped(fields[0], width, hidden), shaped(fields[1], width, hidden),
+               shaped(fields[2], hidden, width), row_or_none("output_gate", fields[3], hidden)};
+}
+
+DecoderLayer layer_from(nb::handle value, const DecoderRule& rule) {
+  const nb::tuple fields = fields_of(value, 10, "a decoder layer must have ten fields");
+  const Index hidden = rule.hidden, width = rule.heads.width;
+  const Index queries = rule.heads.queries * width, keys = rule.heads.keys * width;
+  return {row_from("attention_norm", fields[0], hidden),
+          shaped(fields[1], queries, hidden),
+          shaped(fields[2], keys, hidden),
+          shaped(fields[3], keys, hidden),
+          shaped(fields[4], hidden, queries),
+          row_or_none("query_norm", fields[5], width),
+          row_or_none("key_norm", fields[6], width),
+          row_from("feed_forward_norm", fields[7], hidden),
+          sparse_from(fields[8], hidden),
+          dense_block_from(fields[9], hidden)};
+}
+
+void construct_rule(DecoderRule* self, int hidden, int query_heads, int key_heads, int head_width,
+                    const Activation& activation, float norm_epsilon, float attention_scale,
+                    float rotary_scale, float embedding_scale, float residual_scale,
+                    float logit_divisor) {
+  require(hidden > 0 && head_width > 0 && head_width <= max_head_width &&
+              hidden % width_alignment == 0 && head_width % width_alignment == 0,
+          "the hidden and head widths must be multiples of 16, and a head at most 512 wide");
+  require(key_heads > 0 && query_heads > 0 && query_heads % key_heads == 0,
+          "the key heads must divide the query heads evenly");
+  const Heads heads{query_heads, key_heads, head_width};
+  new (self)
+      DecoderRule{hidden,       heads,           activation,     norm_epsilon, attention_scale,
+                  rotary_scale, embedding_scale, residual_scale, logit_divisor};
+}
+
+void construct_decoder(HeldDecoder* self, const Kernels& kernels, const DecoderRule& rule,
+                       const nb::tuple& layers, nb::handle frequencies, nb::handle final_norm,
+                       nb::handle head) {
+  Decoder decoder{rule,
+                  {},
+                  row_from("frequencies", frequencies, rule.heads.width / 2),
+                  row_from("final_norm", final_norm, rule.hidden),
+                  shaped(head, rows_in(head), rule.hidden)};
+  require(layers.size() > 0, "a decoder must have a layer");
+  for (nb::handle layer : layers) decoder.layers.push_back(layer_from(layer, rule));
+  HeldTensors tensors;
+  tensors.add(nb::make_tuple(layers, frequencies, final_norm, head));
+  new (self) HeldDecoder{kernels, std::move(decoder), std::move(tensors)};
+}
+
+// Also lowers `cache.slots` to those that this tensor has.
+CacheView view_from(nb::handle tensor, HeldCache& cache) {
+  using Triple = std::array<Index, 3>;
+  Triple shape, strides;
+  require(nb::isinstance(tensor, torch().tensor) && nb::try_cast(tensor.attr("shape"), shape) &&
+              nb::try_cast(tensor.attr("stride")(), strides) && shape[0] > 0 && shape[1] > 0 &&
+              shape[1] == cache.heads && shape[2] == cache.width && strides[2] == 1,
+          "keys and values must be [slots, heads, width], with a dense last axis");
+  const Output first = Tensor("a cache", tensor[nb::make_tuple(0, 0)]).output(1, cache.width);
+  const Index element_bytes = bits_of(first.type) / 8;
+  cache.slots = std::min(cache.slots, shape[0]);
+  return {first.data, first.type, strides[0] * element_bytes, strides[1] * element_bytes};
+}
+
+void construct_cache(HeldCache* self, const HeldDecoder& decoder, const nb::tuple& layers) {
+  const Heads& heads = decoder.decoder.rule.heads;
+  HeldCache cache{heads.keys, heads.width, std::numeric_limits<Index>::max(), {}, {}};
+  for (nb::handle layer : layers) {
+    const nb::tuple pair = fields_of(layer, 2, "a layer's cache must be (keys, values)");
+    const LayerCache views{view_from(pair[0], cache), view_from(pair[1], cache)};
+    require(views.keys.type == views.values.type, "keys and values must have one type");
+    cache.layers.push_back(views);
+  }
+  cache.tensors.add(layers);
+  new (self) HeldCache(std::move(cache));
+}
+
+// A copy, so that no other thread can change the values once they are checked.
+std::vector<Index> copy_below(const char* name, nb::handle value, Index limit) {
+  const Tensor tensor(name, value);
+  std::vector<Index> values(tensor.size());
+  const Indices indices = values.empty() ? Indices{} : tensor.indices();
+  for (Index position = 0; position < indices.size; ++position) {
+    const Index index = values[position] = indices[position];
+    if (index < 0 || index >= limit) {
+      throw std::invalid_argument(std::string(name) + " must lie in 0.." +
+                                  std::to_string(limit - 1) + ", not " + std::to_string(index));
+    }
+  }
+  return values;
+}
+
+void call_step(const HeldDecoder& self, const HeldCache& cache, nb::handle embeddings,
+               nb::handle positions, nb::handle written_slots, nb::handle slots, nb::handle spans,
+               nb::handle kept, nb::handle logits) {
+  const Decoder& decoder = self.decoder;
+  const DecoderRule& rule = decoder.rule;
+  require(cache.layers.size() == decoder.layers.size() && cache.heads == rule.heads.keys &&
+              cache.width == rule.heads.width,
+          "the cache does not fit the decoder");
+  require(self.tensors.are_in_place() && cache.tensors.are_in_place(),
+          "a tensor of the decoder or of its cache has been given other memory");
+  const Tensor input("embeddings", embeddings);
+  const Index tokens = input.rows_of(rule.hidden);
+  Step step;
+  step.embeddings = input.input(tokens, rule.hidden);
+  step.positions.resize(tokens);
+  const Tensor given_positions("positions", positions);
+  const Indices position_of = given_positions.indices();
+  step.written_slots = copy_below("written_slots", written_slots, cache.slots);
+  step.slots = copy_below("slots", slots, cache.slots);
+  const auto edges = copy_below("spans", spans, std::ssize(step.slots) + 1);
+  require(position_of.size == tokens && std::ssize(step.written_slots) == tokens &&
+              std::ssize(edges) == 2 * tokens,
+          "each token must have a position, a slot to write and a span");
+  for (Index token = 0; token < tokens; ++token) {
+    step.positions[token] = position_of[token];
+    step.spans.push_back({edges[2 * token], edges[2 * token + 1]});
+    require(step.spans.back().size() >= 0, "a span must not end before it begins");
+  }
+  step.kept = copy_below("kept", kept, tokens);
+  require(std::ranges::adjacent_find(step.kept, std::greater_equal{}) == step.kept.end(),
+          "kept must rise");
+  step.logits = Tensor("logits", logits).output(std::ssize(step.kept), decoder.head.layout.rows);
+  on_processor(self.kernels, torch_threads(), decode, decoder, cache.layers.data(), step);
+}
+
+}  // namespace
+
+void bind_decoder(nb::module_& module) {
+  nb::class_<DecoderRule>(module, "DecoderRule").def("__init__", construct_rule);
+  nb::class_<HeldCache>(module, "Cache").def("__init__", construct_cache);
+  nb::class_<HeldDecoder>(module, "Decoder")
+      .def("__init__", construct_decoder)
+      .def("is_current", [](const HeldDecoder& self) { return self.tensors.are_in_place(); })
+      .def("step", call_step);
+}
+
+}  // namespace moefuse

@@ -1,0 +1,73 @@
+// Routing and the products, as methods of an instruction set's kernels.
+#include <nanobind/stl/string_view.h>
+
+#include "python/arguments.h"
+#include "python/bindings.h"
+
+namespace moefuse {
+namespace {
+
+// Routing fewer logits than this takes less time than waking a thread.
+constexpr Index fewest_shared_logits = 2048;
+
+void call_route(const Kernels& kernels, nb::handle logits, Index experts, const Routing& rule,
+                nb::handle bias, nb::handle weights, nb::handle ids) {
+  const Router router = router_from(rule, experts, bias);
+  const Tensor input("logits", logits);
+  const Index tokens = input.rows_of(experts);
+  on_processor(kernels, input.size() < fewest_shared_logits ? 1 : torch_threads(), route, router,
+               input.input(tokens, experts), tokens,
+               Tensor("weights", weights).float32(tokens, rule.top_k),
+               Tensor("ids", ids).int32(tokens, rule.top_k));
+}
+
+void call_linear(const Kernels& kernels, nb::handle x, nb::handle weight, nb::handle out) {
+  const Matrix matrix = dense_from(weight);
+  const Layout& layout = matrix.layout;
+  const Tensor input("x", x);
+  const Index tokens = input.rows_of(layout.columns);
+  const std::initializer_list<Projection> projection{
+      {matrix, Tensor("out", out).output(tokens, layout.rows)}};
+  on_processor(kernels, torch_threads(), project, projection, input.input(tokens, layout.columns),
+               tokens);
+}
+
+void call_experts(const Kernels& kernels, nb::handle x, nb::handle fields, nb::handle weights,
+                  nb::handle ids, nb::handle out) {
+  const Bank bank = bank_from(fields);
+  const Tensor input("x", x), chosen("ids", ids);
+  const Index width = bank.down.layout.rows, tokens = input.rows_of(width);
+  if (tokens == 0) return;
+  const Indices indices = chosen.indices();
+  const Index top_k = chosen.rows_of(tokens);
+  const Choices choices{Tensor("weights", weights).input(tokens, top_k), indices, top_k};
+  on_processor(kernels, torch_threads(), experts, bank, choices, input.input(tokens, width), tokens,
+               Tensor("out", out).output(tokens, width));
+}
+
+void call_moe(const Kernels& kernels, nb::handle x, nb::handle fields, nb::handle logits,
+              const Routing& rule, nb::handle bias, nb::handle out) {
+  const Bank bank = bank_from(fields);
+  const Router router = router_from(rule, routed_experts(bank), bias);
+  const Tensor input("x", x);
+  const Index width = bank.down.layout.rows, tokens = input.rows_of(width);
+  on_processor(kernels, torch_threads(), moe, bank, router,
+               Tensor("logits", logits).input(tokens, router.experts), input.input(tokens, width),
+               tokens, Tensor("out", out).output(tokens, width));
+}
+
+}  // namespace
+
+void bind_products(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Kernels>(module, "Kernels")
+      .def("route", call_route, "logits"_a, "experts"_a, "routing"_a, "bias"_a.none(), "weights"_a,
+           "ids"_a)
+      .def("linear", call_linear)
+      .def("experts", call_experts)
+      .def("moe", call_moe, "x"_a, "bank"_a, "logits"_a, "routing"_a, "bias"_a.none(), "out"_a);
+  module.def("kernels_named", kernels_named, nb::rv_policy::reference);
+  module.def("fastest_kernels", fastest_kernels);
+}
+
+}  // namespace moefuse

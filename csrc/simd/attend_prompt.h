@@ -1,0 +1,98 @@
+// Attention for many queries of one key head, whose cost is arithmetic. Queries fall in the lanes,
+// so that neither the two products nor the softmax ever sum across lanes.
+#pragma once
+
+#include "simd/activate.h"
+
+namespace moefuse::MOEFUSE_ISA {
+
+constexpr int query_vectors = prompt_queries / lanes;
+constexpr int product_rows = 4;
+using QueryRow = Floats[query_vectors];
+
+// target[row] = start(row) + the sum over `depth` of factor(row, depth) * source[depth]
+template <class Start, class Factor>
+MOEFUSE_INLINE void multiply_queries(Index rows, Index depths, const Start& start,
+                                     const Factor& factor, const QueryRow* source,
+                                     QueryRow* target) {
+  constexpr int vectors = sum_registers >= 16 ? 4 : 2;
+  for (int first = 0; first < query_vectors; first += vectors) {
+    for (Index row = 0; row < rows; row += product_rows) {
+      Floats sums[product_rows][vectors];
+      unrolled<product_rows>([&](int r) {
+        unrolled<vectors>([&](int v) { sums[r][v] = start(row + r, first + v); });
+      });
+      for (Index depth = 0; depth < depths; ++depth) {
+        unrolled<product_rows>([&](int r) {
+          const Floats scalar = splat(factor(row + r, depth));
+          unrolled<vectors>([&](int v) {
+            sums[r][v] = multiply_add(source[depth][first + v], scalar, sums[r][v]);
+          });
+        });
+      }
+      unrolled<product_rows>([&](int r) {
+        unrolled<vectors>([&](int v) { target[row + r][first + v] = sums[r][v]; });
+      });
+    }
+  }
+}
+
+[[gnu::flatten]] inline void attend_prompt(const CachedHead& head, const PromptQueries& queries,
+                                           float* scratch) {
+  const Index width = head.width;
+  QueryRow* const columns = reinterpret_cast<QueryRow*>(scratch);
+  QueryRow *const sums = columns + width, *const weights = sums + width;
+  float* const block = reinterpret_cast<float*>(weights + prompt_keys);
+  __builtin_memset(scratch, 0, 2 * width * sizeof(QueryRow));
+  for (int query = 0; query < queries.count; ++query) {
+    for (Index column = 0; column < width; ++column) {
+      scratch[column * prompt_queries + query] = queries.inputs[query][column];
+    }
+  }
+  // Finite, so that a query that has seen no key yet takes no difference of infinities.
+  QueryRow largest, totals = {}, shrinks;
+  for (Floats& vector : largest) vector = splat(-__FLT_MAX__);
+
+  for (Index first = 0; first < head.length; first += prompt_keys) {
+    const Index count = smaller<Index>(head.length - first, prompt_keys);
+    const Index padded = (count + product_rows - 1) / product_rows * product_rows;
+    const auto gather = [&](const Byte* data, Index slot_bytes) {
+      for (Index key = 0; key < padded; ++key) {
+        const Index slot = head.slots[first + smaller(key, count - 1)];
+        widen(data + slot * slot_bytes, head.type, width, block + key * width);
+      }
+    };
+    gather(head.keys, head.key_slot_bytes);
+    multiply_queries(
+        padded, width, [](Index, int) { return Floats{}; },
+        [&](Index key, Index column) { return block[key * width + column]; }, columns, weights);
+    for (int v = 0; v < query_vectors; ++v) {
+      const Ints visible = load<Ints>(queries.lengths + v * lanes) - static_cast<int>(first);
+      Floats peak = largest[v], total = {};
+      for (int key = 0; key < count; ++key) {
+        weights[key][v] = key < visible ? weights[key][v] : splat(minus_infinity);
+        peak = larger(peak, weights[key][v]);
+      }
+      for (int key = 0; key < count; ++key) {
+        total += weights[key][v] = exponential(weights[key][v] - peak);
+      }
+      shrinks[v] = exponential(largest[v] - peak);
+      totals[v] = multiply_add(totals[v], shrinks[v], total);
+      largest[v] = peak;
+    }
+    gather(head.values, head.value_slot_bytes);
+    multiply_queries(
+        width, count, [&](Index column, int v) { return sums[column][v] * shrinks[v]; },
+        [&](Index column, Index key) { return block[key * width + column]; }, weights, sums);
+  }
+
+  for (int query = 0; query < queries.count; ++query) {
+    const float factor = queries.lengths[query] ? 1 / totals[query / lanes][query % lanes] : 0;
+    const float* source = reinterpret_cast<const float*>(sums) + query;
+    for (Index column = 0; column < width; ++column) {
+      queries.outputs[query][column] = source[column * prompt_queries] * factor;
+    }
+  }
+}
+
+}  // namespace moefuse::MOEFUSE_ISA

@@ -1,0 +1,146 @@
+#include "team.h"
+
+#include <chrono>
+#include <exception>
+#include <limits>
+#include <thread>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace moefuse {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Most waits are shorter than a system call. A longer one first offers the core to any thread
+// that is queued for it, and then leaves it idle, so that the scheduler moves a queued one there.
+constexpr auto spin_time = 30us;
+constexpr auto yield_time = 300us;
+
+#if defined(__x86_64__)
+void relax() { __builtin_ia32_pause(); }
+#elif defined(__aarch64__)
+void relax() { asm volatile("isb"); }
+#else
+void relax() {}
+#endif
+
+#ifdef _OPENMP
+constexpr bool has_openmp = true;
+
+// Always the whole pool, even for few tasks: libgomp ends the threads that a smaller region leaves
+// out, and PyTorch would have to start them again.
+template <class Work>
+void on_each_thread(int threads, const Work& work) {
+#pragma omp parallel num_threads(threads)
+  work(omp_get_thread_num());
+}
+#else
+constexpr bool has_openmp = false;
+
+template <class Work>
+void on_each_thread(int, const Work& work) {
+  work(0);
+}
+#endif
+
+}  // namespace
+
+const bool is_threaded = has_openmp;
+
+template <class Condition>
+void Team::Signal::await(const Condition& holds) {
+  if (holds()) return;
+  using Clock = std::chrono::steady_clock;
+  const auto start = Clock::now();
+  for (Clock::duration waited{}; waited < yield_time; waited = Clock::now() - start) {
+    if (waited > spin_time) std::this_thread::yield();
+    for (int turn = 0; turn < 32; ++turn) {
+      if (holds()) return;
+      relax();
+    }
+  }
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  wakeup_.wait(lock, holds);
+  --sleepers_;
+}
+
+void Team::Signal::announce() {
+  if (sleepers_ == 0) return;
+  // A sleeper holds the mutex from its last look at the value until it can be woken.
+  mutex_.lock();
+  mutex_.unlock();
+  wakeup_.notify_all();
+}
+
+Index Team::Share::claim(bool from_front) {
+  Tasks seen = tasks.load(std::memory_order_relaxed);
+  while (seen.begin < seen.end) {
+    const Tasks rest{seen.begin + from_front, seen.end - !from_front};
+    if (tasks.compare_exchange_weak(seen, rest)) return from_front ? seen.begin : rest.end;
+  }
+  return -1;
+}
+
+void Team::gather(int threads, const std::function<void(Team&)>& lead) {
+  Team team(threads);
+  if (threads == 1) return lead(team);
+  std::exception_ptr failure;
+  on_each_thread(threads, [&](int worker) {
+    if (worker > 0) return team.stand_by(worker);
+    try {
+      lead(team);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    team.batches_ = -1;
+    team.posted_.announce();
+  });
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Team::post(Index count, Run run, const void* context) {
+  if (size_ == 1 || count <= 1) {
+    for (Index index = 0; index < count; ++index) run(context, index, 0);
+    return;
+  }
+  require(count <= std::numeric_limits<std::uint32_t>::max(), "the call is too large");
+  run_ = run;
+  context_ = context;
+  unfinished_.store(count, std::memory_order_relaxed);
+  // Rounded up, so that the leader, which is already running, always has a task.
+  const auto edge = [&](int worker) {
+    return static_cast<std::uint32_t>(divide_up(count * worker, size_));
+  };
+  for (int worker = 0; worker < size_; ++worker) {
+    shares_[worker].tasks.store({edge(worker), edge(worker + 1)}, std::memory_order_release);
+  }
+  ++batches_;
+  posted_.announce();
+  work(0);
+  finished_.await([&] { return unfinished_ == 0; });
+}
+
+// A thread's own tasks have consecutive weights, which are already on their way from memory. It
+// then takes what is left of the others' from the far end, so that a slow thread does less.
+void Team::work(int worker) {
+  for (int turn = 0; turn < size_; ++turn) {
+    Share& share = shares_[(worker + turn) % size_];
+    Index done = 0;
+    for (Index index; (index = share.claim(turn == 0)) >= 0; ++done) run_(context_, index, worker);
+    if (done && unfinished_.fetch_sub(done) == done) return finished_.announce();
+  }
+}
+
+void Team::stand_by(int worker) {
+  for (Index seen = 0;;) {
+    posted_.await([&] { return batches_ != seen; });
+    if ((seen = batches_) < 0) return;
+    work(worker);
+  }
+}
+
+}  // namespace moefuse

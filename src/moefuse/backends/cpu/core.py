@@ -1,0 +1,63 @@
+"""The compiled core, and moefuse's values in the form that it takes."""
+
+import functools
+import math
+
+from torch import Tensor
+
+from moefuse.backends.interface import Bank, Layout, Packed
+from moefuse.dependencies import DependencyError
+from moefuse.spec import ACTIVATIONS, GROUP_SCORES, SCORINGS, Activation, Routing
+
+# After torch, so that the core finds torch's OpenMP library loaded and shares its threads.
+try:
+    import moefuse.backends.cpu._core as _core
+except ImportError as error:
+    raise DependencyError(
+        f"moefuse's CPU kernels are not built for this Python ({error}); with a C++ compiler "
+        "installed, run `pip install .` in moefuse's source folder"
+    ) from error
+
+_ELEMENTS = ("int4", "int8", "float16", "bfloat16", "float32")  # as csrc/types.h numbers them
+
+
+@functools.cache
+def native_layout(layout: Layout) -> _core.Layout:
+    format = layout.format
+    return _core.Layout(
+        _ELEMENTS.index(format.element),
+        format.group_size or 0,
+        _ELEMENTS.index(format.scale_type or "float32"),
+        format.has_zeros,
+        layout.parts,
+        layout.rows,
+        layout.columns,
+    )
+
+
+@functools.lru_cache
+def native_routing(routing: Routing) -> _core.Routing:
+    return _core.Routing(
+        routing.top_k,
+        SCORINGS.index(routing.scoring),
+        routing.renormalize,
+        routing.groups,
+        routing.top_groups or routing.groups,
+        GROUP_SCORES.index(routing.group_score or "max"),
+        routing.routed_scale,
+    )
+
+
+@functools.lru_cache
+def native_activation(activation: Activation) -> _core.Activation:
+    kind = ACTIVATIONS.index(activation.kind)
+    return _core.Activation(kind, activation.limit or math.inf, activation.alpha)
+
+
+def native_matrix(packed: Packed) -> "_core._Matrix":
+    return native_layout(packed.layout), packed.data, packed.bias, packed.int8_activations
+
+
+def native_bank(bank: Bank, expert_map: Tensor | None) -> "_core._Bank":
+    activation = native_activation(bank.activation)
+    return native_matrix(bank.gate_up), native_matrix(bank.down), activation, expert_map
