@@ -1,0 +1,69 @@
+"""One launch for a residual sum, its RMS norm and, before an MoE layer, the router's logits."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moefuse.backends.gpu.triton.backend import launch
+from moefuse.backends.gpu.triton.targets import follow_previous_kernel, store_rounded
+
+
+@triton.jit
+def _norm_kernel(
+    residual_at: tl.tensor,
+    update_at: tl.tensor,
+    gain_at: tl.tensor,
+    router_at: tl.tensor,
+    sum_at: tl.tensor,
+    normal_at: tl.tensor,
+    logits_at: tl.tensor,
+    multiplier: tl.float32,
+    epsilon: tl.float32,
+    HIDDEN: tl.constexpr,
+    PADDED: tl.constexpr,
+    ARCHITECTURE: tl.constexpr,
+) -> None:
+    """A program for each expert. All repeat the norm, which costs less than waiting for one."""
+    expert = tl.program_id(0)
+    column = tl.arange(0, PADDED)
+    real = column < HIDDEN
+    # No kernel writes the weights, so they may arrive while the previous one still runs.
+    gain = tl.load(gain_at + column, real, 0.0).to(tl.float32)
+    if router_at is not None:
+        router = tl.load(router_at + expert * HIDDEN + column, real, 0.0).to(tl.float32)
+    follow_previous_kernel(ARCHITECTURE)
+
+    total = tl.load(update_at + column, real, 0.0).to(tl.float32) * multiplier
+    if residual_at is not None:
+        total += tl.load(residual_at + column, real, 0.0).to(tl.float32)
+    normal = total * tl.rsqrt(tl.sum(total * total) / HIDDEN + epsilon) * gain
+    if expert == 0:
+        store_rounded(sum_at + column, total, real, ARCHITECTURE)
+        store_rounded(normal_at + column, normal, real, ARCHITECTURE)
+    if router_at is not None:
+        tl.store(logits_at + expert, tl.sum(normal * router))
+
+
+def add_and_normalize(
+    residual: Tensor | None,
+    update: Tensor,
+    gain: Tensor,
+    *,
+    multiplier: float,
+    epsilon: float,
+    router: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`residual + multiplier * update` [1, H], its norm, and float32 logits for `router` [E, H]."""
+    hidden, experts = update.shape[1], 1 if router is None else len(router)
+    total, normal = torch.empty_like(update), torch.empty_like(update)
+    logits = None if router is None else update.new_empty((1, experts), dtype=torch.float32)
+    padded = triton.next_power_of_2(hidden)
+    launch(
+        _norm_kernel,
+        (experts,),
+        *(residual, update, gain, router, total, normal, logits),
+        *(float(multiplier), float(epsilon), hidden, padded),
+        num_warps=min(16, max(1, padded // 256)),  # one 16-byte load for each thread
+    )
+    return total, normal, logits
