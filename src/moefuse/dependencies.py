@@ -13,6 +13,7 @@ OLDEST_VERSIONS = {
     "huggingface_hub": "1.5",
     "typer": "0.15",
     "rich": "13",
+    "matplotlib": "3.8",
 }
 
 

@@ -2,10 +2,16 @@
 
 import typer
 
+from moefuse.cli.bench_latency import latency
+from moefuse.cli.bench_layer import layer
 from moefuse.cli.generate import generate
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 _app.command()(generate)
+_bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+_bench.command()(layer)
+_bench.command()(latency)
+_app.add_typer(_bench, name="bench", help="Time a layer or a model beside the machine's floor.")
 
 
 @_app.callback()

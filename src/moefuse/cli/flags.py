@@ -1,8 +1,13 @@
 """The arguments of every command that loads a model."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
+
+from moefuse.dependencies import require
+
+if TYPE_CHECKING:
+    import torch
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder, or a Hugging Face hub id.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default the GPU, if any.")]
@@ -27,3 +32,23 @@ MaxModelLen = Annotated[
     Option(min=2, help="The most tokens in prompt and answer together. By default the model's."),
 ]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default PyTorch's choice.")]
+
+
+def use_device(device: str | None, threads: int | None) -> "torch.device":
+    """Act on --device and --threads for the rest of the process."""
+    require("torch")
+    import torch
+
+    from moefuse.layers.placement import choose_device
+
+    if threads is not None:
+        torch.set_num_threads(threads)
+    chosen = choose_device(device)
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    return chosen
+
+
+def token_limit(config: dict[str, object], max_model_len: int | None) -> int | None:
+    positions = config.get("max_position_embeddings")
+    return max_model_len or (positions if isinstance(positions, int) else None)

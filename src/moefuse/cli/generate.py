@@ -21,39 +21,35 @@ def generate(
     threads: flags.Threads = None,
 ) -> None:
     """Stream the model's answer to stdout, and the backend and speed to stderr."""
-    from moefuse import engines  # first, because it checks the dependencies
-
-    # isort: split
-    import torch
-
+    from moefuse import engines
     from moefuse.checkpoints import Checkpoint
 
-    if threads is not None:
-        torch.set_num_threads(threads)
+    target = flags.use_device(device, threads)
     options = engines.Options(
-        device=device, dtype=dtype, quantize=quantize, activation_dtype=activation_dtype
+        device=target, dtype=dtype, quantize=quantize, activation_dtype=activation_dtype
     )
     checkpoint = Checkpoint(model, revision)
     tokenizer = engines.load_tokenizer(checkpoint)
     prompt_ids = engines.encode_prompt(tokenizer, prompt)
-    limit = _answer_limit(checkpoint.config, len(prompt_ids), max_new_tokens, max_model_len)
+    total = flags.token_limit(checkpoint.config, max_model_len)
+    limit = _answer_limit(len(prompt_ids), max_new_tokens, total)
     loaded = engines.load_checkpoint(checkpoint, options)
-    _report(f"Backend: {engines.describe_kernels(loaded)}")
+    completer = engines.Completer(loaded, len(prompt_ids) + limit)
+    _report(f"Backend: {engines.describe_kernels(loaded)}; {completer.description}")
 
-    completion = engines.complete(loaded, tokenizer, prompt_ids, _write, max_new_tokens=limit)
+    text = engines.TextStream(tokenizer, _write)
+    completion = completer.complete(prompt_ids, limit, take=text.take)
+    text.end()
     _write("\n")
     count, speed = len(completion.ids), completion.tokens_per_second
     _report(
-        f"Prompt: {len(prompt_ids)} tokens in {completion.first_token_seconds:.2f} s. "
+        f"Prompt: {len(prompt_ids)} tokens in {completion.seconds[0]:.2f} s. "
         f"Answer: {count} token{'s' * (count > 1)}{' (the limit)' * (count == limit)}"
         + ("." if speed is None else f" at {speed:.1f} tokens/s.")
     )
 
 
-def _answer_limit(config: dict[str, object], prompt: int, wanted: int, total: int | None) -> int:
-    positions = config.get("max_position_embeddings")
-    if total is None and isinstance(positions, int):
-        total = positions
+def _answer_limit(prompt: int, wanted: int, total: int | None) -> int:
     if total is not None and prompt >= total:
         raise ValueError(
             f"the prompt has {prompt} tokens, which leaves no room within {total}; "

@@ -4,16 +4,19 @@ from moefuse.dependencies import require
 
 require("torch", "transformers", "safetensors", "huggingface_hub", "rich")
 
-from moefuse.engines.generation import Completion, complete, encode_prompt  # noqa: E402
+from moefuse.engines.blocks import describe_layer  # noqa: E402
+from moefuse.engines.generation import Completer, Completion  # noqa: E402
 from moefuse.engines.loading import describe_kernels, load, load_checkpoint  # noqa: E402
 from moefuse.engines.options import Options  # noqa: E402
-from moefuse.engines.tokenizer import load_tokenizer  # noqa: E402
+from moefuse.engines.tokenizer import TextStream, encode_prompt, load_tokenizer  # noqa: E402
 
 __all__ = [
+    "Completer",
     "Completion",
     "Options",
-    "complete",
+    "TextStream",
     "describe_kernels",
+    "describe_layer",
     "encode_prompt",
     "load",
     "load_checkpoint",

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from moefuse import formats, layers, ops
-from moefuse.checkpoints import CheckpointError, Weights
-from moefuse.engines import families, internals, parity
+from moefuse.checkpoints import Checkpoint, CheckpointError
+from moefuse.engines import configs, families, internals, parity
+from moefuse.engines.builder import Source
 from moefuse.engines.modules import MoEBlock, stop_at_logits
+from moefuse.spec import LayerShape
 
 
 class Blocks:
@@ -33,7 +35,7 @@ class Blocks:
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"config.json's routing is not valid: {error}") from error
 
-    def read_routers(self, weights: Weights) -> dict[str, Tensor]:
+    def read_routers(self, weights: Source) -> dict[str, Tensor]:
         """In float32 however they are stored: a router is too small to gain from packing."""
         routers = {}
         for block in self._names:
@@ -59,6 +61,18 @@ class Blocks:
             experts = layers.FusedMoE(self._routing, block.experts, bias=bias)
             shared = _child(block, family.shared_experts), _child(block, family.shared_gate)
             model.set_submodule(name, MoEBlock(router, experts, *shared))
+
+
+def describe_layer(checkpoint: Checkpoint) -> LayerShape:
+    """A model's MoE layer, from its config alone."""
+    skeleton = configs.skeleton(configs.model_config(checkpoint))
+    family = families.find_family(skeleton)
+    experts = next(filter(internals.is_experts, skeleton.modules()), None)
+    if family is None or experts is None:
+        raise CheckpointError(f"{checkpoint.name} has no MoE layer")
+    count, hidden, width = experts.down_proj.shape
+    routing, activation = family.routing(skeleton.config), families.activation_of(skeleton.config)
+    return LayerShape(count, hidden, width, routing, activation, family.selection_bias is not None)
 
 
 def _child(block: nn.Module, name: str | None) -> nn.Module | None:

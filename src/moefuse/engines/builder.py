@@ -9,17 +9,18 @@ from moefuse import formats, layers
 from moefuse.checkpoints import CheckpointError, Weights
 from moefuse.engines.modules import NarrowEmbedding
 from moefuse.engines.options import Options
+from moefuse.engines.random_weights import RandomWeights
 from moefuse.formats import Scheme, Weight
 from moefuse.layers.packing import expert_runs
 from moefuse.spec import Activation
 
-_FEED_FORWARD_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2"}
+Source = Weights | RandomWeights
 
 
 class Builder:
     """Each method takes a name and the stock module of that name, on the meta device."""
 
-    def __init__(self, weights: Weights, options: Options, dtype: torch.dtype) -> None:
+    def __init__(self, weights: Source, options: Options, dtype: torch.dtype) -> None:
         self._weights, self._options, self._dtype = weights, options, dtype
         self._device = options.device
 
@@ -38,9 +39,7 @@ class Builder:
         )
 
     def linear(self, name: str, stock: Any) -> nn.Module:
-        recipe = self._options.recipe
-        in_feed_forward = _FEED_FORWARD_NAMES.intersection(name.split("."))
-        scheme = recipe.feed_forward if in_feed_forward else recipe.attention
+        scheme = self._options.recipe.inner_scheme(name)
         return self._linear(name, stock, self._matrix(name, stock), scheme)
 
     def head(self, name: str, stock: Any, tied_table: Tensor | None) -> nn.Module:

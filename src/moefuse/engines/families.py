@@ -21,12 +21,21 @@ _ACTIVATIONS = {
 }
 
 
+def _same_window(config: Any, layer: int) -> int | None:
+    return config.sliding_window
+
+
+def _window_by_layer(config: Any, layer: int) -> int | None:
+    return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None
+
+
 @dataclass(frozen=True)
 class Family:
     """How to read a family's config, and what its MoE block calls its children."""
 
     routing: Callable[[Any], Routing]
-    decoder: Callable[[Any], Decoder] | None = None  # if the native CPU step can run the model
+    decoder: Callable[[Any], Decoder] | None = None  # if the fused decode steps can run the model
+    window: Callable[[Any, int], int | None] = lambda config, layer: None  # read with `decoder`
     router: str = "gate"
     float32_logits: bool = False
     selection_bias: str | None = None  # on the router
@@ -99,12 +108,16 @@ def _granite_decoder(config: Any) -> Decoder:
 
 
 FAMILIES = {
-    "mixtral": Family(_softmax, _plain_decoder),
+    "mixtral": Family(_softmax, _plain_decoder, _same_window),
     "granitemoe": Family(_softmax, _granite_decoder, router="router"),
     "qwen2_moe": Family(
-        _qwen, _plain_decoder, shared_experts="shared_expert", shared_gate="shared_expert_gate"
+        _qwen,
+        _plain_decoder,
+        _window_by_layer,
+        shared_experts="shared_expert",
+        shared_gate="shared_expert_gate",
     ),
-    "qwen3_moe": Family(_qwen, _plain_decoder),
+    "qwen3_moe": Family(_qwen, _plain_decoder, _same_window),
     "deepseek_v2": Family(
         _deepseek_v2,
         float32_logits=True,

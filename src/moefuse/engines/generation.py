@@ -1,84 +1,109 @@
-"""The decode loop behind `moefuse generate`."""
+"""The decode loop behind `moefuse generate` and `moefuse bench latency`."""
 
+import itertools
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TextStreamer
+from transformers.generation.streamers import BaseStreamer
+
+from moefuse.engines import graph
+
+Take = Callable[[int], None]
 
 
 @dataclass(frozen=True)
 class Completion:
     ids: list[int]
-    first_token_seconds: float
-    decode_seconds: float  # from the first token to the last
+    seconds: list[float]  # from the start until each token reached the host
+
+    @property
+    def gaps(self) -> list[float]:
+        return [later - earlier for earlier, later in itertools.pairwise(self.seconds)]
 
     @property
     def tokens_per_second(self) -> float | None:
-        return (len(self.ids) - 1) / self.decode_seconds if len(self.ids) > 1 else None
+        return len(self.gaps) / sum(self.gaps) if self.gaps else None
 
 
-class _Streamer(TextStreamer):
-    """Hands on whole characters, and notes when each token came."""
+class Completer:
+    """Continues prompts greedily, up to `tokens` tokens with the answer, by the fastest loop."""
 
-    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._write = write
-        self.times: list[float] = []  # the prompt's comes first
-
-    def put(self, value: Tensor) -> None:
-        self.times.append(time.perf_counter())
-        super().put(value)
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._write(text)
-
-
-def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
-    """As a user's message, if the tokenizer has a chat template."""
-    if tokenizer.chat_template:
-        messages = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    else:
-        ids = tokenizer(prompt).input_ids
-    if not ids:
-        raise ValueError("the prompt is empty")
-    return ids
-
-
-def complete(
-    model: Any,
-    tokenizer: Any,
-    prompt_ids: list[int],
-    write: Callable[[str], None],
-    *,
-    max_new_tokens: int,
-    min_new_tokens: int | None = None,
-) -> Completion:
-    """Decode greedily, giving the text to `write` as it comes."""
-    vocabulary = model.get_input_embeddings().num_embeddings
-    if max(prompt_ids) >= vocabulary:
-        raise ValueError(
-            f"the tokenizer gave the id {max(prompt_ids)}, but the model has {vocabulary} tokens"
+    def __init__(self, model: Any, tokens: int) -> None:
+        self._model = model
+        self._loop = (
+            _graph_loop(model, tokens) if model.device.type == "cuda" else _StockLoop(model)
         )
-    ids = torch.tensor([prompt_ids], device=model.device)
-    streamer = _Streamer(tokenizer, write)
-    with torch.inference_mode():
-        output = model.generate(
+        self.description = self._loop.description
+
+    def complete(
+        self, prompt_ids: list[int], count: int, *, take: Take | None = None, to_limit: bool = False
+    ) -> Completion:
+        """`take` gets each token as it comes. With `to_limit`, an end token ends nothing."""
+        vocabulary = self._model.get_input_embeddings().num_embeddings
+        if max(prompt_ids) >= vocabulary:
+            raise ValueError(
+                f"the prompt holds the id {max(prompt_ids)}, but the model has {vocabulary} tokens"
+            )
+        ends = None if to_limit else self._model.generation_config.eos_token_id
+        completion, start = Completion([], []), time.perf_counter()
+
+        def note(token: int) -> None:
+            completion.seconds.append(time.perf_counter() - start)
+            completion.ids.append(token)
+            if take is not None:
+                take(token)
+
+        self._loop.run(prompt_ids, count, [ends] if isinstance(ends, int) else ends or [], note)
+        return completion
+
+
+def _graph_loop(model: Any, tokens: int) -> "graph.GraphLoop | _StockLoop":
+    reason = graph.obstacle(model, tokens)
+    if reason is None:
+        try:
+            return graph.GraphLoop(model, tokens)
+        except graph.StepMismatch as mismatch:
+            reason = str(mismatch)
+    warnings.warn(f"decoding without a CUDA graph, which is slower: {reason}", stacklevel=3)
+    return _StockLoop(model)
+
+
+class _StockLoop:
+    description = "transformers' generate"
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    @torch.inference_mode()
+    def run(self, prompt_ids: list[int], count: int, ends: list[int], take: Take) -> None:
+        ids = torch.tensor([prompt_ids], device=self._model.device)
+        self._model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            streamer=streamer,
-            max_new_tokens=max_new_tokens,
-            min_new_tokens=min_new_tokens,
+            streamer=_NewTokens(take),
+            max_new_tokens=count,
+            eos_token_id=ends or None,
+            pad_token_id=0,  # one sequence is never padded, but transformers warns without it
             # Whatever the checkpoint was saved with: quantizers often leave the cache switched off.
             max_length=None,
             do_sample=False,
             num_beams=1,
             use_cache=True,
-            return_dict_in_generate=False,
         )
-    start, first, last = streamer.times[0], streamer.times[1], streamer.times[-1]
-    return Completion(output[0, len(prompt_ids) :].tolist(), first - start, last - first)
+
+
+class _NewTokens(BaseStreamer):
+    def __init__(self, take: Take) -> None:
+        self._take = take
+
+    def put(self, value: Tensor) -> None:
+        if value.ndim == 1:  # the prompt comes as a matrix
+            self._take(int(value))
+
+    def end(self) -> None:
+        pass

@@ -5,6 +5,7 @@ modules out beforehand, so that they are never allocated; the loader puts packed
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -86,6 +87,16 @@ def stock_choices(router: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def stock_activation(experts: Any, gate_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_up)
+
+
+def cache_keyword(model: Any) -> str:
+    """What this release calls the key-value cache in a model's `forward`."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def can_be_captured(model: Any) -> bool:
+    """Whether the stock layers take a finished mask and never wait for the device."""
+    return model._can_compile_fullgraph and model.config._attn_implementation in ("sdpa", "eager")
 
 
 @contextlib.contextmanager

@@ -11,12 +11,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from moefuse import backends, layers
-from moefuse.checkpoints import Checkpoint, CheckpointError, Weights
+from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.engines import configs, internals
 from moefuse.engines.blocks import Blocks
-from moefuse.engines.builder import Builder
+from moefuse.engines.builder import Builder, Source
 from moefuse.engines.families import find_family
 from moefuse.engines.options import Options
+from moefuse.engines.random_weights import RandomWeights
 
 
 def load(
@@ -56,15 +57,22 @@ def load(
 # Tensors made in inference mode could not enter a later call outside it.
 @torch.inference_mode(False)
 @torch.no_grad()
-def load_checkpoint(checkpoint: Checkpoint, options: Options) -> PreTrainedModel:
-    _check_quantization(checkpoint, options)
+def load_checkpoint(
+    checkpoint: Checkpoint, options: Options, *, random_weights: bool = False
+) -> PreTrainedModel:
+    """With `random_weights`, only the config is read."""
+    _check_quantization(checkpoint, options, random_weights)
     config = configs.model_config(checkpoint)
     dtype = options.dtype_for(config.dtype)
     skeleton = configs.skeleton(config)
     family = find_family(skeleton)
     blocks = None if family is None else Blocks(skeleton, family)
 
-    weights = checkpoint.open_weights(internals.renamer(skeleton))
+    weights: Source
+    if random_weights:
+        weights = RandomWeights(skeleton, options, dtype)
+    else:
+        weights = checkpoint.open_weights(internals.renamer(skeleton))
     small = _read_small_tensors(skeleton, weights, blocks)
     model = _model_without_large_modules(skeleton, checkpoint, small, dtype, options)
     builder = Builder(weights, options, dtype)
@@ -86,8 +94,15 @@ def describe_kernels(model: PreTrainedModel) -> str:
     return f"{backend}, {activations} activations"
 
 
-def _check_quantization(checkpoint: Checkpoint, options: Options) -> None:
+def _check_quantization(checkpoint: Checkpoint, options: Options, random_weights: bool) -> None:
     if checkpoint.quantization is None:
+        return
+    if random_weights:
+        if options.quantize is None:
+            raise ValueError(
+                f"random weights do not follow the quantization_config of {checkpoint.name}; "
+                "name a scheme to quantize to, such as int4-g128"
+            )
         return
     if options.quantize is not None:
         raise ValueError(
@@ -102,9 +117,7 @@ def _check_quantization(checkpoint: Checkpoint, options: Options) -> None:
         )
 
 
-def _read_small_tensors(
-    skeleton: Any, weights: Weights, blocks: Blocks | None
-) -> dict[str, Tensor]:
+def _read_small_tensors(skeleton: Any, weights: Source, blocks: Blocks | None) -> dict[str, Tensor]:
     large = internals.large_modules(skeleton)
     tensors = {} if blocks is None else blocks.read_routers(weights)
     for name, stock in skeleton.state_dict().items():
@@ -149,7 +162,7 @@ def _outer_names(skeleton: Any) -> tuple[str, str]:
     return names[skeleton.get_input_embeddings()], names[skeleton.get_output_embeddings()]
 
 
-def _add_embedding_and_head(model: Any, skeleton: Any, weights: Weights, builder: Builder) -> None:
+def _add_embedding_and_head(model: Any, skeleton: Any, weights: Source, builder: Builder) -> None:
     embedding, head = _outer_names(skeleton)
     tied = getattr(skeleton.config, "tie_word_embeddings", False)
     if embedding in internals.large_modules(skeleton):

@@ -23,9 +23,9 @@ class MoEBlock(nn.Module):
         self.router, self.experts = router, experts
         self.shared_experts, self.shared_gate = shared_experts, shared_gate
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, router_logits: Tensor | None = None) -> Tensor:
         x = hidden_states.flatten(0, -2)
-        y = self.experts(x, self.router(x))
+        y = self.experts(x, self.router(x) if router_logits is None else router_logits)
         if self.shared_experts is not None:
             shared = self.shared_experts(x)
             if self.shared_gate is not None:

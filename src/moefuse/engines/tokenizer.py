@@ -1,8 +1,10 @@
-"""A checkpoint's tokenizer."""
+"""A checkpoint's tokenizer, and text on its way in and out."""
 
+from collections.abc import Callable
 from typing import Any
 
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoTokenizer, TextStreamer
 
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
@@ -26,3 +28,29 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         raise CheckpointError(
             f"the tokenizer of {checkpoint.name} cannot be read: {one_line(error)}"
         ) from error
+
+
+def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
+    """As a user's message, if the tokenizer has a chat template."""
+    if tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    else:
+        ids = tokenizer(prompt).input_ids
+    if not ids:
+        raise ValueError("the prompt is empty")
+    return ids
+
+
+class TextStream(TextStreamer):
+    """Turns tokens into text for `write`, never splitting a character. `end` gives the rest."""
+
+    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True)
+        self._write = write
+
+    def take(self, token: int) -> None:
+        self.put(torch.tensor([token]))
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._write(text)

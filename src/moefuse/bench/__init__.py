@@ -1,0 +1,5 @@
+"""Timings beside the machine's floor. Nothing here prints."""
+
+from moefuse.dependencies import require
+
+require("torch")

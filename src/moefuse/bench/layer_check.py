@@ -1,0 +1,55 @@
+"""How far a timed layer's results are from the float32 reference."""
+
+import torch
+from torch import Tensor
+
+from moefuse import backends, formats
+from moefuse.backends import Bank, Layout, Packed
+from moefuse.formats import Weight
+from moefuse.spec import LayerShape
+
+_NUDGE = 1e-3  # of a logit: far more than rounding, far less than the usual gap between two
+
+
+class Checker:
+    """Holds the weights as they were made, so that a fault in packing shows too."""
+
+    def __init__(
+        self, shape: LayerShape, bias: Tensor | None, weights: tuple[Weight, Weight] | None
+    ) -> None:
+        """`weights` is gate and up [E, 2, I, H], and down [E, 1, H, I]; None for routing alone."""
+        self._shape, self._bias = shape, bias
+        self._reference = backends.named("reference")
+        self._bank = weights and Bank(
+            self._hold(weights[0]), self._hold(weights[1]), shape.activation
+        )
+
+    def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return self._reference.route(logits, self._shape.routing, self._bias)
+
+    def routing_error(self, logits: Tensor, weights: Tensor, ids: Tensor) -> float:
+        def by_expert(weights: Tensor, ids: Tensor) -> Tensor:
+            experts = torch.arange(self._shape.experts, device=ids.device)
+            return (weights[..., None] * (ids[..., None] == experts)).sum(1)
+
+        return self._worst(logits, by_expert(weights, ids), by_expert(*self.route(logits)))
+
+    def layer_error(self, x: Tensor, logits: Tensor, y: Tensor) -> float:
+        assert self._bank is not None
+        expected = torch.empty_like(x, dtype=torch.float32)
+        self._reference.experts(x, self._bank, *self.route(logits), None, expected)
+        return self._worst(logits, y, expected)
+
+    def _hold(self, weight: Weight) -> Packed:
+        layout = Layout("reference", formats.format_of(weight), *formats.shape_of(weight)[1:])
+        return Packed(layout, self._reference.pack(weight, layout))
+
+    def _worst(self, logits: Tensor, actual: Tensor, expected: Tensor) -> float:
+        """The largest relative error of any token whose choice of experts is not a near tie."""
+        nudge = _NUDGE * torch.randn_like(logits)
+        above, below = (
+            self.route(each)[1].sort().values for each in (logits + nudge, logits - nudge)
+        )
+        errors = (actual.float() - expected).norm(dim=1) / expected.norm(dim=1)
+        errors = errors.where((above == below).all(1), 0)
+        return errors.nan_to_num(torch.inf, torch.inf).max().item()

@@ -1,0 +1,66 @@
+"""What a device can do at best, measured: the floor under every other timing."""
+
+import platform
+import re
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from moefuse.bench import timing
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    bytes_per_second: float
+    operations_per_second: float  # a multiplication and an addition count as two
+
+    def floor_seconds(self, bytes_read: float, operations: float) -> float:
+        return max(bytes_read / self.bytes_per_second, operations / self.operations_per_second)
+
+
+def measure_machine(device: torch.device) -> Machine:
+    return _gpu(device) if device.type == "cuda" else _cpu(device)
+
+
+def _rate(amount: int, call: timing.Call, device: torch.device, repeats: int = 1) -> float:
+    times = timing.series([call] * repeats, device).microseconds()
+    # A GPU's first replays run at a clock it cannot keep; a CPU's slow rounds are other programs.
+    return amount * 1e6 / (statistics.median(times) if device.type == "cuda" else min(times))
+
+
+def _gpu(device: torch.device) -> Machine:
+    from moefuse.bench.gpu_read import largest_of_each_run  # a CPU install has no Triton
+
+    words = torch.randint(1 << 30, (1 << 29,), dtype=torch.int32, device=device)
+    size = 8192
+    left, right = torch.randn(2, size, size, dtype=torch.bfloat16, device=device)
+    left @ right.T  # cuBLAS cannot start up inside a graph
+    return Machine(
+        torch.cuda.get_device_name(device),
+        _rate(words.nbytes, lambda: largest_of_each_run(words), device, 4),
+        _rate(2 * size**3, lambda: left @ right.T, device, 2),
+    )
+
+
+def _cpu(device: torch.device) -> Machine:
+    """The better of float32 and int8 products, since not every CPU has fast integer ones."""
+    values = torch.ones(1 << 27)
+    size = 1024
+    floats = torch.randn(size, size)
+    integers = (floats * 30).to(torch.int8)
+    products = (lambda: floats @ floats.T), (lambda: torch._int_mm(integers, integers.T))
+    threads = torch.get_num_threads()
+    return Machine(
+        f"{_cpu_name()}, {threads} thread{'s' * (threads > 1)}",
+        _rate(values.nbytes, values.sum, device),
+        max(_rate(2 * size**3, product, device) for product in products),
+    )
+
+
+def _cpu_name() -> str:
+    listing = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", listing.read_text() if listing.exists() else "")
+    return found[1] if found else platform.machine()

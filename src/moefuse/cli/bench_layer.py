@@ -1,0 +1,134 @@
+"""`moefuse bench layer`."""
+
+import itertools
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from moefuse import spec
+from moefuse.cli import flags
+from moefuse.cli.bench_output import Json, Output, Plot, parse_counts, parse_list
+
+_MODES = ("fused", "apart", "routing")
+_COLUMNS = "{:<15}{:<10}{:<8}{:>5}{:>7}{:>11}{:>11}{:>11}{:>11}{:>7}{:>9}"
+_HEADINGS = "weights,dtype,mode,skew,tokens,median µs,p10,p90,floor,share,error"
+
+
+def layer(
+    models: Annotated[
+        list[str] | None,
+        Argument(metavar="[MODEL]...", help="Folders or hub ids, read for their config alone."),
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        Option(metavar="E,K,H,I", help="Experts, top-k, hidden width, expert width. Repeatable."),
+    ] = None,
+    tokens: Annotated[str, Option(help="Token counts.")] = "1,4,16,64,256",
+    quantize: Annotated[str, Option(help="Schemes, or none for float weights.")] = "int4-g128",
+    dtype: Annotated[str, Option(help="Types of the activations and of float weights.")] = "auto",
+    mode: Annotated[
+        str,
+        Option(help="fused (FusedMoE), apart (routing, then fused_experts) or routing (alone)."),
+    ] = "fused",
+    skew: Annotated[str, Option(help="Spreads of the experts' popularity, such as 1.")] = "0",
+    scoring: Annotated[
+        str, Option(help="For --shape: softmax, or sigmoid with a selection bias.")
+    ] = "softmax",
+    groups: Annotated[int, Option(help="For --shape: groups of experts.")] = 1,
+    top_groups: Annotated[int | None, Option(help="For --shape: groups that are kept.")] = None,
+    device: flags.Device = None,
+    activation_dtype: flags.ActivationDtype = None,
+    threads: flags.Threads = None,
+    as_json: Json = False,
+    plot: Plot = None,
+) -> None:
+    """Time one MoE layer with random weights, beside the machine's floor.
+
+    --tokens, --quantize, --dtype, --mode and --skew take lists with commas; every combination runs.
+    """
+    output = Output(as_json, plot)
+    shapes = {text: _parse_shape(text, scoring, groups, top_groups) for text in shape or ()}
+    if not shapes and not models:
+        raise ValueError("give a MODEL, or a --shape such as 8,2,4096,14336")
+    combinations = itertools.product(
+        parse_list("--mode", mode, lambda name: _MODES[_MODES.index(name)], " or ".join(_MODES)),
+        parse_list("--skew", skew, _finite, "numbers"),
+        parse_counts("--tokens", tokens),
+    )
+    from moefuse.bench.layer import Storage, Workload, sweep
+    from moefuse.bench.machine import measure_machine
+    from moefuse.formats import parse_scheme
+    from moefuse.layers import placement
+
+    target = flags.use_device(device, threads)
+    workloads = [Workload(count, way, spread) for way, spread, count in combinations]
+    schemes = [None if name == "none" else name for name in quantize.replace(" ", "").split(",")]
+    for scheme in filter(None, schemes):
+        parse_scheme(scheme)
+    dtypes = [placement.choose_dtype(name.strip(), target) for name in dtype.split(",")]
+    storages = [Storage(*pair, activation_dtype) for pair in itertools.product(schemes, dtypes)]
+    shapes = _read_shapes(models or []) | shapes
+
+    machine = measure_machine(target)
+    output.show_machine(machine)
+    for name, each in shapes.items():
+        sizes = {"experts": each.experts, "top_k": each.routing.top_k}
+        sizes |= {"hidden": each.hidden, "width": each.width}
+        for index, row in enumerate(sweep(each, storages, workloads, machine, target)):
+            if index == 0:
+                listed = ", ".join(f"{key} {size}" for key, size in sizes.items())
+                output.show(f"\n{name} ({listed}) on {row['backend']}")
+                output.show(_COLUMNS.format(*_HEADINGS.split(",")))
+            output.rows.append({"shape": name, **sizes, **row})
+            output.show(_format_row(row))
+    output.finish(machine)
+    if plot is not None:
+        from moefuse.bench.plots import plot_layers
+
+        plot_layers(output.rows, machine.name, plot)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise ValueError(text)
+    return float(text)
+
+
+def _parse_shape(text: str, scoring: str, groups: int, top_groups: int | None) -> spec.LayerShape:
+    sizes = parse_counts("--shape", text)
+    if len(sizes) != 4:
+        raise ValueError(f"--shape must be experts,top-k,hidden,width, not {text!r}")
+    experts, top_k, hidden, width = sizes
+    sigmoid = scoring == "sigmoid"
+    routing = spec.Routing(
+        top_k,
+        scoring=scoring,
+        groups=groups,
+        top_groups=top_groups,
+        group_score="top2_sum" if sigmoid else "max",  # DeepSeek-V3's rule, and V2's
+    )
+    return spec.LayerShape(experts, hidden, width, routing, has_selection_bias=sigmoid)
+
+
+def _read_shapes(models: list[str]) -> dict[str, spec.LayerShape]:
+    if not models:
+        return {}  # spares the seconds that importing transformers takes
+    from moefuse import engines
+    from moefuse.checkpoints import Checkpoint
+
+    short = len({Path(model).name for model in models}) == len(models)
+    return {
+        (short and Path(model).name) or model: engines.describe_layer(Checkpoint(model, None))
+        for model in models
+    }
+
+
+def _format_row(row: dict[str, Any]) -> str:
+    times = *(row["microseconds"][key] for key in ("p50", "p10", "p90")), row["floor_microseconds"]
+    return _COLUMNS.format(
+        *(row["weights"] or "-", row["dtype"], row["mode"], f"{row['skew']:g}", row["tokens"]),
+        *(f"{time:.1f}" for time in times),
+        *(f"{row['share_of_floor']:.0%}", f"{row['error']:.1e}"),
+    )

@@ -1,0 +1,45 @@
+"""The greedy choice of the next token, made on the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Settings of a generation config that change a greedy answer, and that are not applied here.
+_UNAPPLIED = (
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "exponential_decay_length_penalty",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "min_length",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "sequence_bias",
+    "suppress_tokens",
+)
+
+
+def unapplied_setting(generation_config: Any) -> str | None:
+    return next((name for name in _UNAPPLIED if getattr(generation_config, name, None)), None)
+
+
+class Greedy:
+    """Keeps its last choice in `token` [1]. Applies the checkpoint's repetition penalty."""
+
+    def __init__(self, generation_config: Any, logits: Tensor) -> None:
+        self.token = logits.new_zeros(1, dtype=torch.int64)
+        self._penalty = generation_config.repetition_penalty or 1
+        self._seen = torch.zeros_like(logits, dtype=torch.bool)
+
+    def start_from(self, prompt: Tensor) -> None:
+        self._seen.zero_().scatter_(1, prompt, True)
+
+    def choose(self, logits: Tensor) -> None:
+        if self._penalty != 1:
+            logits = logits.float()
+            lowered = torch.where(logits < 0, logits * self._penalty, logits / self._penalty)
+            logits = torch.where(self._seen, lowered, logits)
+        torch.argmax(logits, 1, out=self.token)
+        if self._penalty != 1:
+            self._seen.scatter_(1, self.token[None], True)

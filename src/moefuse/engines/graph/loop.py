@@ -1,0 +1,130 @@
+"""Captures a decode step, and replays it while earlier tokens travel to the host."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from moefuse.engines import internals
+from moefuse.engines.graph.cache import FixedCache, read_prompt
+from moefuse.engines.graph.check import PROBE_TOKENS, distance_from_stock
+from moefuse.engines.graph.choice import Greedy, unapplied_setting
+from moefuse.engines.graph.fused_step import FusedStep, can_fuse
+from moefuse.engines.graph.stock_step import StockStep
+
+# Steps that wait on the GPU while the host handles a token; an answer's end wastes as many.
+_STEPS_AHEAD = 3
+_MASK_ALIGNMENT = 16  # PyTorch's fused attention copies a mask of any other length
+# 16-bit rounding gives about 0.01, and a step that computes something else 0.3 or more.
+_LARGEST_DISTANCE = 0.1
+# Leaves out cuDNN, which builds a plan for every new prompt length.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def obstacle(model: Any, tokens: int) -> str | None:
+    """Why a graph cannot decode a sequence of so many tokens with this model, if it cannot."""
+    config = model.config
+    rope_type = getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", None)
+    if setting := unapplied_setting(model.generation_config):
+        return f"the generation config sets {setting}"
+    if not isinstance(rope_type, str) or "dynamic" in rope_type or rope_type == "longrope":
+        return "the model has no fixed rotary embedding"
+    if can_fuse(model):
+        return None
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if kinds - {"full_attention", "sliding_attention"} or not internals.can_be_captured(model):
+        return "the model's layers decide things on the host"
+    if (getattr(config, "sliding_window", None) or tokens) < tokens:
+        return "the sequence outgrows the model's sliding window"
+    return None
+
+
+class GraphLoop:
+    """Decodes one sequence of up to `tokens` tokens at a time. On a CPU it runs uncaptured."""
+
+    # Tensors made in inference mode could not enter a later call outside it.
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def __init__(self, model: Any, tokens: int) -> None:
+        self._model, self._device = model, model.device
+        capacity = -(-max(tokens, 2 * PROBE_TOKENS) // _MASK_ALIGNMENT) * _MASK_ALIGNMENT
+        with self._running():
+            probe = torch.zeros(1, PROBE_TOKENS, dtype=torch.int64, device=self._device)
+            logits, example = read_prompt(model, probe)
+            self._cache = FixedCache(example, capacity)
+            self._greedy = Greedy(model.generation_config, logits)
+            self._step = self._checked_step()
+            self._advance = self._capture() if logits.is_cuda else self._take_step
+        self._landed = torch.zeros(capacity, dtype=torch.int64, pin_memory=logits.is_cuda)
+        self.description = f"one CUDA graph for each token, {self._step.description}"
+
+    @torch.inference_mode()
+    def run(
+        self, prompt_ids: list[int], count: int, ends: list[int], take: Callable[[int], None]
+    ) -> None:
+        """Give `take` up to `count` new tokens, the last of them possibly one of `ends`."""
+        if len(prompt_ids) + count > self._cache.capacity:
+            raise ValueError(
+                f"{len(prompt_ids)} + {count} tokens do not fit a cache of {self._cache.capacity}"
+            )
+        with self._running():
+            self._start(torch.tensor([prompt_ids], device=self._device))
+            travelling = deque([self._send(0)])
+            for index in range(count):
+                while len(travelling) <= _STEPS_AHEAD and index + len(travelling) < count:
+                    self._advance()
+                    travelling.append(self._send(index + len(travelling)))
+                if (arrival := travelling.popleft()) is not None:
+                    arrival.synchronize()
+                token = int(self._landed[index])
+                take(token)
+                if token in ends:
+                    break
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        index = self._device.index if self._device.type == "cuda" else -1  # -1 changes nothing
+        with torch.cuda.device(index), sdpa_kernel(_ATTENTION):
+            yield
+
+    def _checked_step(self) -> FusedStep | StockStep:
+        model, cache = self._model, self._cache
+        step = (FusedStep if can_fuse(model) else StockStep)(model, cache)
+        distance = distance_from_stock(model, step, cache)
+        if not distance < _LARGEST_DISTANCE:
+            raise StepMismatch(f"its step differs from the model's own by {distance:.2g}")
+        return step
+
+    def _start(self, prompt: Tensor) -> None:
+        logits, filled = read_prompt(self._model, prompt)
+        self._cache.start_from(filled)
+        self._greedy.start_from(prompt)
+        self._greedy.choose(logits)
+
+    def _take_step(self) -> None:
+        self._greedy.choose(self._step(self._greedy.token))
+        self._cache.position.add_(1)
+
+    def _capture(self) -> Callable[[], None]:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self._take_step()  # libraries set up for each stream, and cannot while captured
+        with torch.cuda.graph(graph, stream=stream):
+            self._take_step()
+        graph.replay()  # the first one uploads the graph
+        return graph.replay
+
+    def _send(self, index: int) -> torch.cuda.Event | None:
+        """Start copying the newest token to the host."""
+        token = self._greedy.token
+        self._landed[index : index + 1].copy_(token, non_blocking=True)
+        return torch.cuda.current_stream().record_event() if token.is_cuda else None
+
+
+class StepMismatch(Exception):
+    """The step that would be captured does not compute what the model does."""

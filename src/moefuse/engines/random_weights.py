@@ -1,0 +1,52 @@
+"""Stands in for a checkpoint's `Weights`, so that a model can be timed from its config alone."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefuse.checkpoints.weights import ExpertReader
+from moefuse.engines.options import Options
+from moefuse.formats import Weight
+from moefuse.formats.random import random_weight
+
+
+class RandomWeights:
+    def __init__(self, skeleton: Any, options: Options, dtype: torch.dtype) -> None:
+        self._skeleton, self._options = skeleton, options
+        self._dtype = torch.bfloat16 if dtype == torch.float32 else dtype  # as files hold them
+
+    def has_matrix(self, module: str) -> bool:
+        tied = getattr(self._skeleton.config, "tie_word_embeddings", False)
+        return not (tied and self._is_head(module))
+
+    def tensor(self, name: str, shape: Sequence[int]) -> Tensor:
+        if len(shape) == 1:
+            return torch.full(shape, 0 if name.endswith("bias") else 1, dtype=self._dtype)
+        return torch.randn(shape, dtype=self._dtype, device=self._options.device)
+
+    def matrix(self, module: str, shape: tuple[int, int], device: torch.device) -> Weight:
+        recipe = self._options.recipe
+        scheme = recipe.head if self._is_head(module) else recipe.inner_scheme(module)
+        return random_weight(shape, scheme, self._dtype, device)
+
+    def experts(
+        self, prefix: str, count: int, up_shape: tuple[int, int], device: torch.device
+    ) -> ExpertReader:
+        scheme = self._options.recipe.feed_forward
+
+        def read(run: slice) -> tuple[Weight, Weight, Weight]:
+            gate, up, down = (
+                random_weight((run.stop - run.start, *shape), scheme, self._dtype, device)
+                for shape in (up_shape, up_shape, up_shape[::-1])
+            )
+            return gate, up, down
+
+        return read
+
+    def check_all_read(self, ignored_patterns: Iterable[str]) -> None:
+        """Nothing is made that was not asked for."""
+
+    def _is_head(self, module: str) -> bool:
+        return self._skeleton.get_submodule(module) is self._skeleton.get_output_embeddings()
