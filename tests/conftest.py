@@ -13,7 +13,7 @@ from moefuse import backends
 from moefuse.dependencies import DependencyError
 
 CPU_BACKENDS = ["portable", "avx2", "avx512-vnni"]
-GPU_BACKENDS = ["triton"]
+GPU_BACKENDS = ["hopper", "triton"]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The GPU backends. They share one weight layout."""
 
+import warnings
+
 import torch
 
 from moefuse.backends.interface import Backend
@@ -15,10 +17,35 @@ def fastest(device: torch.device) -> str:
             f"moefuse needs a GPU of compute capability 8.0 (Ampere) or later, but {device} has "
             f"{capability[0]}.{capability[1]}; use device='cpu'"
         )
-    return "triton"
+    if capability != (9, 0):
+        return "triton"
+    if problem := _nvrtc_problem():
+        warnings.warn(f"{problem}. Using the slower Triton backend", stacklevel=2)
+        return "triton"
+    return "hopper"
+
+
+def _nvrtc_problem() -> str | None:
+    try:
+        from moefuse.backends.gpu.hopper import compiler
+
+        compiler.version()
+    except (ImportError, RuntimeError) as error:
+        major = (torch.version.cuda or "13").split(".")[0]
+        return (
+            f"the hopper backend cannot load NVRTC ({error}). "
+            f"Run: pip install 'cuda-bindings[all]=={major}.*'"
+        )
+    return None
 
 
 def create(name: str) -> Backend:
+    if name == "hopper":
+        if problem := _nvrtc_problem():
+            raise ValueError(problem)
+        from moefuse.backends.gpu.hopper.backend import HopperBackend
+
+        return HopperBackend()
     require("triton")
     from moefuse.backends.gpu.triton.backend import TritonBackend
 

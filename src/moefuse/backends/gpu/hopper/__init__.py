@@ -1,0 +1,1 @@
+"""The Hopper backend: CUDA kernels in device/, compiled by NVRTC when a layer first runs."""

@@ -1,0 +1,53 @@
+// Each token's weighted sum of its slots' results, in float32 and in a fixed order.
+#pragma once
+
+#include "numbers.cuh"
+
+struct CombineArguments {
+  const uint4* y;  // [sorted slots, vectors]
+  const int* positions;
+  const void* weights;
+  uint4* out;
+  int vectors;  // of 8 values, in a row
+  int tokens;
+};
+
+template <int TOP_K, class Weight, class Type>
+inline void combine(const CombineArguments& arguments) {
+  constexpr int BATCH = TOP_K <= 12 ? TOP_K : 8;  // loads in flight
+  const uint32 index = blockIdx.x * blockDim.x + threadIdx.x;
+  const int token = index / arguments.vectors, vector = index % arguments.vectors;
+  let_next_kernel_start();
+  if (token >= arguments.tokens) return;
+  float sums[8] = {};
+  for (int first = 0; first < TOP_K; first += BATCH) {
+    int positions[BATCH];
+    float weights[BATCH];
+    uint4 values[BATCH];
+    // These are ready: the wide kernel lets this one start only after its own wait.
+#pragma unroll
+    for (int each = 0; each < BATCH; ++each) {
+      const int slot = token * TOP_K + min(first + each, TOP_K - 1);
+      positions[each] = first + each < TOP_K ? __ldcg(arguments.positions + slot) : -1;
+      weights[each] = load_float<Weight>(arguments.weights, slot);
+    }
+    wait_for_earlier_kernels();
+#pragma unroll
+    for (int each = 0; each < BATCH; ++each) {
+      const uint4* row = arguments.y + int64(positions[each]) * arguments.vectors;
+      values[each] = positions[each] < 0 ? uint4{} : __ldcs(row + vector);
+    }
+#pragma unroll
+    for (int each = 0; each < BATCH; ++each) {
+      const float weight = positions[each] < 0 ? 0 : weights[each];  // which may be NaN there
+      const uint32 pairs[4] = {values[each].x, values[each].y, values[each].z, values[each].w};
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const float2 value = Type::widen(pairs[pair]);
+        sums[2 * pair] += weight * value.x, sums[2 * pair + 1] += weight * value.y;
+      }
+    }
+  }
+  arguments.out[index] = {Type::pair(sums[0], sums[1]), Type::pair(sums[2], sums[3]),
+                          Type::pair(sums[4], sums[5]), Type::pair(sums[6], sums[7])};
+}

@@ -1,0 +1,117 @@
+// One cluster sorts the slots by expert and lists the tiles. It routes too, up to a token a warp.
+// The order within an expert varies from run to run; no token's result depends on it.
+#pragma once
+
+#include "choices.cuh"
+#include "tiles.cuh"
+
+constexpr int MAX_EXPERTS = 1024;
+constexpr int MAX_CLUSTER = 8;
+constexpr int RANK_BITS = 21;
+
+struct DispatchArguments {
+  Choices choices;
+  Schedule schedule;
+  int* positions;  // of each slot among the sorted ones, or -1
+  float* weights;  // written only when routing
+};
+
+inline int2 warp_running_sums(int2 value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int x = __shfl_up_sync(ALL_LANES, value.x, distance);
+    const int y = __shfl_up_sync(ALL_LANES, value.y, distance);
+    if (lane_index() >= distance) value.x += x, value.y += y;
+  }
+  return value;
+}
+
+// The sums of `value` over the block's earlier threads.
+inline int2 sums_before(int2 value) {
+  __shared__ int2 totals[32];
+  const int warp = warp_index();
+  const int2 running = warp_running_sums(value);
+  if (lane_index() == 31) totals[warp] = running;
+  __syncthreads();
+  const int2 earlier = lane_index() < warp ? totals[lane_index()] : int2{0, 0};
+  return {running.x - value.x + __reduce_add_sync(ALL_LANES, earlier.x),
+          running.y - value.y + __reduce_add_sync(ALL_LANES, earlier.y)};
+}
+
+// With a thread for each expert: writes the tiles, and gives where this block's slots of it start.
+inline int list_tiles(const int* counts, int experts, const Schedule& schedule) {
+  const int expert = threadIdx.x;
+  int tokens = 0, in_earlier_blocks = 0;
+  if (expert < experts) {
+    int each[MAX_CLUSTER];
+#pragma unroll
+    for (int block = 0; block < MAX_CLUSTER; ++block) {
+      each[block] = block < gridDim.x ? load_from_block(counts + expert, block) : 0;
+    }
+#pragma unroll
+    for (int block = 0; block < MAX_CLUSTER; ++block) {
+      tokens += each[block];
+      in_earlier_blocks += block < blockIdx.x ? each[block] : 0;
+    }
+  }
+  const Tiling tiling(tokens, schedule.widest);
+  const auto [first_tile, start] = sums_before({tiling.tiles, tiling.padded_tokens()});
+  cluster_arrive_relaxed();  // no block may leave while another still reads its counts
+  for (int tile = blockIdx.x; tile < tiling.tiles; tile += gridDim.x) {
+    schedule.bands[first_tile + tile] = tiling.band(tile, expert, first_tile, start);
+    schedule.counters[FINISHED_STRIPS + first_tile + tile] = 0;
+  }
+  if (blockIdx.x == 0 && expert == experts - 1) {
+    schedule.counters[NEXT_ITEM] = 0;
+    schedule.counters[TILE_COUNT] = first_tile + tiling.tiles;
+  }
+  return start + in_earlier_blocks;
+}
+
+template <class Source>
+inline void dispatch(const DispatchArguments& arguments) {
+  __shared__ int counts[MAX_EXPERTS], starts[MAX_EXPERTS];
+  const Choices& choices = arguments.choices;
+  const int slots = choices.tokens * Source::TOP_K, threads = gridDim.x * blockDim.x;
+  let_next_kernel_start();
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+  wait_for_earlier_kernels();
+
+  // A claim is an expert, and a rank among this block's slots of it.
+  const auto claim = [&](int expert) {
+    return expert < 0 ? -1 : expert << RANK_BITS | atomicAdd(counts + expert, 1);
+  };
+  // A thread's first claim stays in a register; any others wait in `positions`.
+  int first_slot = slots, first_claim;
+  if constexpr (Source::ROUTES) {
+    const int token = warp_index() * gridDim.x + blockIdx.x;
+    if (token < choices.tokens) {
+      Source::choose(choices, token, [&](int place, int expert, float weight) {
+        first_slot = token * Source::TOP_K + place, first_claim = claim(expert);
+        arguments.weights[first_slot] = weight;
+      });
+    }
+  } else {
+    first_slot = blockIdx.x * blockDim.x + threadIdx.x;
+    if (first_slot < slots) first_claim = claim(Source::expert(choices, first_slot));
+    for (int slot = first_slot + threads; slot < slots; slot += threads) {
+      arguments.positions[slot] = claim(Source::expert(choices, slot));
+    }
+  }
+  __syncwarp();
+  cluster_arrive();
+  cluster_wait();
+  starts[threadIdx.x] = list_tiles(counts, choices.experts, arguments.schedule);
+  __syncthreads();
+
+  for (int slot = first_slot; slot < slots; slot += threads) {
+    int position = slot == first_slot ? first_claim : arguments.positions[slot];
+    if (position >= 0) {
+      position = starts[position >> RANK_BITS] + position % (1 << RANK_BITS);
+      arguments.schedule.sorted_tokens[position] = slot / Source::TOP_K;
+    }
+    arguments.positions[slot] = position;
+  }
+  cluster_wait();
+}

@@ -1,0 +1,80 @@
+// The two 16-bit float types. Arithmetic works on pairs: two values in one word, the first low.
+#pragma once
+
+#include "ptx.cuh"
+
+struct Absent {};  // in place of the type of an optional tensor
+
+struct BFloat16 {
+  uint16 bits;
+
+  static float2 widen(uint32 pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+  static uint32 pair(float first, float second) {
+    uint32 result;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(first), "f"(second));
+    return result;
+  }
+  static uint32 multiply(uint32 a, uint32 b) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static uint32 multiply_add(uint32 a, uint32 b, uint32 c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
+  // sums [16, 8] += a [16, 16] times b [16, 8], across a warp.
+  static void multiply_tiles(float (&sums)[4], const uint32 (&a)[4], const uint32* b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  }
+};
+
+struct Float16 {
+  uint16 bits;
+
+  static float2 widen(uint32 pair) {
+    float2 result;
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2;"
+        "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(result.x), "=f"(result.y)
+        : "r"(pair));
+    return result;
+  }
+  static uint32 pair(float first, float second) {
+    uint32 result;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(first), "f"(second));
+    return result;
+  }
+  static uint32 multiply(uint32 a, uint32 b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static uint32 multiply_add(uint32 a, uint32 b, uint32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
+  static void multiply_tiles(float (&sums)[4], const uint32 (&a)[4], const uint32* b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  }
+};
+
+template <class Type>
+inline float load_float(const void* values, int64 index) {
+  if constexpr (sizeof(Type) == 2) {
+    return Type::widen(static_cast<const uint16*>(values)[index]).x;
+  } else {
+    return static_cast<const Type*>(values)[index];
+  }
+}
+
+template <class Type>
+inline void store_float(void* values, int index, float value) {
+  static_cast<uint16*>(values)[index] = Type::pair(value, 0);
+}

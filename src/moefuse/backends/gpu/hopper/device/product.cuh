@@ -1,0 +1,58 @@
+// One matrix of a layer, and what becomes of its product.
+#pragma once
+
+#include "activation.cuh"
+#include "decoding.cuh"
+
+enum class Role { gate_up, down, dense };
+
+struct Matrix {
+  const uint8* data;
+  const void* bias;
+  int64 expert_bytes;
+  int rows;    // of each part, without padding
+  int pieces;  // in a strip
+};
+
+template <Role ROLE_, class Format_, class Token, class Bias, class Activation = Absent,
+          int PARTS_ = 1>
+struct Product {
+  static constexpr Role ROLE = ROLE_;
+  static constexpr int PARTS = PARTS_;
+  static constexpr bool HAS_BIAS = !same_type<Bias, Absent>;
+  using Format = Format_;
+
+  template <bool HIDDEN, class = void>
+  struct Choose {
+    using Type = Token;
+  };
+  // Even for float16 tokens: gate times up can pass 65504 while the layer's result fits.
+  template <class Unused>
+  struct Choose<true, Unused> {
+    using Type = BFloat16;
+  };
+  using Input = typename Choose<ROLE == Role::down>::Type;
+  using Output = typename Choose<ROLE == Role::gate_up>::Type;
+
+  // A thread's two rows lie in a *quarter* of a strip. With a gate they make one output.
+  static int output_row(int quarter, int half) {
+    return (PARTS == 2 ? quarter : 2 * quarter + half) * 8 + lane_index() / 4;
+  }
+
+  static float bias(const Matrix& matrix, int expert, int quarter, int half) {
+    if constexpr (HAS_BIAS) {
+      const int row = output_row(quarter, half), part = expert * PARTS + (PARTS == 2 ? half : 0);
+      if (row < matrix.rows) return load_float<Bias>(matrix.bias, int64(part) * matrix.rows + row);
+    }
+    return 0;
+  }
+
+  // `sums` is one 16-by-8 tile; the result is for this half's row and the thread's token 0 or 1.
+  static float output(const float* sums, int half, int token) {
+    if constexpr (ROLE == Role::gate_up) {
+      return activate<Activation>(sums[2 * half + token], sums[2 + token]);
+    } else {
+      return sums[2 * half + token];
+    }
+  }
+};

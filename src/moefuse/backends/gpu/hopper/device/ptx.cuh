@@ -1,0 +1,176 @@
+// One named wrapper for each PTX instruction that moves data or orders it.
+#pragma once
+
+using uint8 = unsigned char;
+using uint16 = unsigned short;
+using uint32 = unsigned int;
+using uint64 = unsigned long long;
+using int64 = long long;
+using Shared = uint32;  // an address in shared memory
+
+constexpr uint32 ALL_LANES = 0xffffffff;
+
+template <class A, class B>
+constexpr bool same_type = false;
+template <class A>
+constexpr bool same_type<A, A> = true;
+
+constexpr int ceil_divide(int a, int b) { return (a + b - 1) / b; }
+constexpr int larger(int a, int b) { return a > b ? a : b; }
+
+inline int lane_index() { return threadIdx.x % 32; }
+// The shuffle shows the compiler that the value is uniform, which frees vector registers.
+inline int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+inline Shared shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Programmatic dependent launch.
+
+inline void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// Shared memory.
+
+inline uint32 load_half_word(Shared at) {
+  uint32 value;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(at));
+  return value;
+}
+
+inline uint32 load_word(Shared at) {
+  uint32 value;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(at));
+  return value;
+}
+
+inline uint4 load_vector(Shared at) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(at));
+  return v;
+}
+
+inline void load_matrices(uint32 (&m)[4], Shared row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(row));
+}
+
+inline void store_transposed(Shared row, uint32 first, uint32 second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row),
+               "r"(first), "r"(second)
+               : "memory");
+}
+
+inline void synchronize(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// A barrier in shared memory that counts arrivals and copied bytes, in phases of alternate parity.
+struct Barrier {
+  uint64 state;
+
+  void initialize(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+  }
+  void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+  // Arrives once this thread's `copy_vector`s so far have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+  void wait(int parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+        "@!done bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Asynchronous copies from global memory.
+
+inline void copy_vector(Shared to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+inline void copy_vector_or_zero(Shared to, const void* from, bool present) {
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+               "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(to), "l"(from),
+               "r"(uint32(present))
+               : "memory");
+}
+
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Cache policies, as `createpolicy.fractional` encodes them.
+constexpr uint64 EVICT_NORMALLY = 0x1000000000000000;
+constexpr uint64 EVICT_FIRST = 0x12f0000000000000;
+
+inline void copy_bulk(Shared to, const void* from, int bytes, Barrier& done, uint64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
+      : "memory");
+}
+
+inline void prefetch_to_cache(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// Bulk copies and wgmma reach memory by another path than loads and stores do.
+inline void order_before_bulk_copies() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+// Counters in global memory, through which blocks hand results to each other.
+
+inline void add_releasing(int* counter, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+inline int load_acquiring(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+// Clusters.
+
+inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+inline int load_from_block(const int* local, int block) {
+  int value;
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %1, %2;"
+      "ld.shared::cluster.s32 %0, [remote]; }"
+      : "=r"(value)
+      : "r"(shared_address(local)), "r"(block)
+      : "memory");
+  return value;
+}
+
+// Moving registers between warpgroups.
+
+template <int REGISTERS>
+inline void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+inline void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}

@@ -1,0 +1,197 @@
+// One warp chooses one token's experts; see spec.Routing.
+#pragma once
+
+#include "activation.cuh"
+
+constexpr float MINUS_INFINITY = __builtin_bit_cast(float, 0xff800000);
+constexpr int UNAVAILABLE = -2147483647 - 1;  // below the key of every float
+
+// An integer that orders as the float does, since its maximum over a warp is one instruction.
+inline int key_of(float value) {
+  const int bits = __float_as_int(fmaxf(value, MINUS_INFINITY) + 0.0f);  // NaN is last, -0 is 0
+  return bits ^ (bits >> 31 & 0x7fffffff);
+}
+
+inline float value_of(int key) { return __int_as_float(key ^ (key >> 31 & 0x7fffffff)); }
+
+inline float warp_sum(float value) {
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) {
+    value += __shfl_xor_sync(ALL_LANES, value, distance);
+  }
+  return value;
+}
+
+struct Winner {
+  int lane;
+  int index;  // meaningful in that lane
+};
+
+// Finds the warp's best key and strikes it out. The lowest lane, then index, wins a tie.
+template <int COUNT>
+inline Winner take_best(int (&keys)[COUNT]) {
+  int best = keys[0], index = 0;
+#pragma unroll
+  for (int each = 1; each < COUNT; ++each) best = max(best, keys[each]);
+  const int overall = __reduce_max_sync(ALL_LANES, best);
+#pragma unroll
+  for (int each = COUNT - 1; each >= 0; --each) index = keys[each] == best ? each : index;
+  const uint32 tied = __ballot_sync(ALL_LANES, best == overall);
+  const bool won = (tied & -tied) == 1u << lane_index();
+#pragma unroll
+  for (int each = 0; each < COUNT; ++each) {
+    keys[each] = won && each == index ? UNAVAILABLE : keys[each];
+  }
+  return {__ffs(tied) - 1, index};
+}
+
+// `Rule` has EXPERTS, TOP_K, GROUPS, TOP_GROUPS, SOFTMAX, SUMS_TWO, RENORMALIZE, BIASED and Logit.
+// Lanes hold the experts in order: several lanes to a group, or several groups to a lane.
+template <class Rule>
+class Router {
+  static constexpr int GROUP_SIZE = Rule::EXPERTS / Rule::GROUPS;
+  static constexpr int lanes_per_group(int lanes = 32) {
+    return lanes == 1 || lanes * Rule::GROUPS <= 32 ? lanes : lanes_per_group(lanes / 2);
+  }
+  static constexpr int LANES = lanes_per_group();
+  static constexpr int OWN_GROUPS = ceil_divide(Rule::GROUPS, 32);
+  static constexpr int MEMBERS = ceil_divide(GROUP_SIZE, LANES);  // of a group, in one lane
+  static constexpr int VALUES = OWN_GROUPS * MEMBERS;
+
+  static int group_of(int index) { return lane_index() / LANES * OWN_GROUPS + index / MEMBERS; }
+  static int member_of(int index) { return lane_index() % LANES * MEMBERS + index % MEMBERS; }
+  static int expert_of(int index) { return group_of(index) * GROUP_SIZE + member_of(index); }
+  static bool is_real(int index) {
+    return group_of(index) < Rule::GROUPS && member_of(index) < GROUP_SIZE;
+  }
+
+  static void score(float (&scores)[VALUES], const float (&logits)[VALUES]) {
+    if constexpr (Rule::SOFTMAX) {
+      float largest = logits[0], total = 0;
+#pragma unroll
+      for (int index = 1; index < VALUES; ++index) largest = fmaxf(largest, logits[index]);
+      largest = value_of(__reduce_max_sync(ALL_LANES, key_of(largest)));
+#pragma unroll
+      for (int index = 0; index < VALUES; ++index) {
+        total += scores[index] = __expf(logits[index] - largest);
+      }
+      const float inverse = __fdividef(1, warp_sum(total));
+#pragma unroll
+      for (int index = 0; index < VALUES; ++index) scores[index] *= inverse;
+    } else {
+#pragma unroll
+      for (int index = 0; index < VALUES; ++index) scores[index] = sigmoid(logits[index]);
+    }
+  }
+
+  static int group_strength(const int* keys) {
+    int first = UNAVAILABLE, second = UNAVAILABLE;
+#pragma unroll
+    for (int member = 0; member < MEMBERS; ++member) {
+      second = max(second, min(first, keys[member]));
+      first = max(first, keys[member]);
+    }
+#pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2) {
+      const int other = __shfl_xor_sync(ALL_LANES, first, distance);
+      second = max(max(second, __shfl_xor_sync(ALL_LANES, second, distance)), min(first, other));
+      first = max(first, other);
+    }
+    if (!Rule::SUMS_TWO || first == UNAVAILABLE) return first;
+    return key_of(value_of(first) + value_of(second));
+  }
+
+  static void drop_groups(int (&keys)[VALUES]) {
+    int strengths[OWN_GROUPS], beaten_by[OWN_GROUPS] = {};
+#pragma unroll
+    for (int own = 0; own < OWN_GROUPS; ++own) strengths[own] = group_strength(keys + own * MEMBERS);
+    // Counting each group's betters takes independent shuffles; picking winners would be a chain.
+#pragma unroll 8
+    for (int holder = 0; holder < ceil_divide(Rule::GROUPS, OWN_GROUPS); ++holder) {
+#pragma unroll
+      for (int theirs = 0; theirs < OWN_GROUPS; ++theirs) {
+        const int rival = __shfl_sync(ALL_LANES, strengths[theirs], holder * LANES);
+#pragma unroll
+        for (int own = 0; own < OWN_GROUPS; ++own) {
+          const bool earlier = holder * OWN_GROUPS + theirs < group_of(own * MEMBERS);
+          beaten_by[own] += rival > strengths[own] || (rival == strengths[own] && earlier);
+        }
+      }
+    }
+#pragma unroll
+    for (int index = 0; index < VALUES; ++index) {
+      if (beaten_by[index / MEMBERS] >= Rule::TOP_GROUPS) keys[index] = UNAVAILABLE;
+    }
+  }
+
+ public:
+  // Calls `emit(place, expert, weight)` in lane `place % 32`, for each of the token's choices.
+  template <class Emit>
+  static void route(const void* all_logits, const float* bias, float scale, int token, Emit emit) {
+    float logits[VALUES], biases[VALUES], scores[VALUES];
+    int keys[VALUES];
+#pragma unroll
+    for (int index = 0; index < VALUES; ++index) {
+      const int64 at = int64(token) * Rule::EXPERTS + expert_of(index);
+      logits[index] =
+          is_real(index) ? load_float<typename Rule::Logit>(all_logits, at) : MINUS_INFINITY;
+      biases[index] = Rule::BIASED && is_real(index) ? bias[expert_of(index)] : 0;
+    }
+    score(scores, logits);
+#pragma unroll
+    for (int index = 0; index < VALUES; ++index) {
+      // Where logits rank as the scores do, they also tell apart scores that round to one value.
+      const bool by_score = Rule::BIASED || Rule::GROUPS > 1;
+      const float ranking = by_score ? scores[index] + biases[index] : logits[index];
+      keys[index] = is_real(index) ? key_of(ranking) : UNAVAILABLE;
+    }
+    if constexpr (Rule::GROUPS > 1) drop_groups(keys);
+
+    constexpr int ROUNDS = ceil_divide(Rule::TOP_K, 32);
+    int experts[ROUNDS];
+    float weights[ROUNDS], total = 1e-20f;
+#pragma unroll
+    for (int round = 0; round < ROUNDS; ++round) {
+#pragma unroll(Rule::TOP_K <= 16 ? 16 : 1)
+      for (int place = 0; place < min(32, Rule::TOP_K - 32 * round); ++place) {
+        const Winner winner = take_best(keys);
+        float weight = scores[0];
+#pragma unroll
+        for (int index = 1; index < VALUES; ++index) {
+          weight = index == winner.index ? scores[index] : weight;
+        }
+        const int expert = __shfl_sync(ALL_LANES, expert_of(winner.index), winner.lane);
+        total += weight = __shfl_sync(ALL_LANES, weight, winner.lane);
+        if (place == lane_index()) experts[round] = expert, weights[round] = weight;
+      }
+    }
+    if constexpr (Rule::RENORMALIZE) scale = __fdividef(scale, total);
+#pragma unroll
+    for (int round = 0; round < ROUNDS; ++round) {
+      const int place = 32 * round + lane_index();
+      if (place < Rule::TOP_K) emit(place, experts[round], weights[round] * scale);
+    }
+  }
+};
+
+struct RouteArguments {
+  const void* logits;
+  const float* bias;
+  float* weights;
+  int* ids;
+  float scale;
+  int tokens;
+};
+
+template <class Rule>
+inline void route_tokens(const RouteArguments& arguments) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const int token = blockIdx.x * (blockDim.x / 32) + warp_index();
+  if (token >= arguments.tokens) return;
+  Router<Rule>::route(arguments.logits, arguments.bias, arguments.scale, token,
+                      [&](int place, int expert, float weight) {
+                        arguments.weights[int64(token) * Rule::TOP_K + place] = weight;
+                        arguments.ids[int64(token) * Rule::TOP_K + place] = expert;
+                      });
+}

@@ -1,0 +1,72 @@
+// The wide kernel: both products of a layer, or a dense one, for any number of tokens.
+//
+// One block stays on each multiprocessor and draws work items: first all of gate and up, then all
+// of down. Down waits for its own tile only, and loads its weights meanwhile, so memory never
+// idles between the two. Each tile is multiplied at its own width, from 8 tokens to 128.
+#pragma once
+
+#include "wide_consumers.cuh"
+#include "wide_producers.cuh"
+
+constexpr int WIDE_THREADS = 128 * (CONSUMERS + 1);
+
+// Routing takes a few microseconds, in which the first experts' weights can be on their way.
+template <class Format>
+inline void warm_cache(const WideArguments& arguments) {
+  const Matrix& matrix = arguments.phases[0].matrix;
+  const int strip = blockIdx.x + lane_index() * gridDim.x;
+  if (strip < arguments.warm_strips) {
+    prefetch_to_cache(matrix.data + int64(strip) * matrix.pieces * Format::PIECE_BYTES,
+                      arguments.warm_bytes);
+  }
+}
+
+// For a dense layer, `Second` repeats `First` and is not used.
+template <class First, class Second>
+inline void wide_products(const WideArguments& arguments) {
+  using FirstFormat = typename First::Format;
+  using SecondFormat = typename Second::Format;
+  constexpr bool DENSE = First::ROLE == Role::dense;
+  constexpr int SLOT_BYTES = larger(FirstFormat::PIECE_BYTES, SecondFormat::PIECE_BYTES);
+  extern __shared__ Pipeline dynamic_shared[];
+  Pipeline& pipeline = dynamic_shared[0];
+  const int warp = warp_index();
+  if (warp == 1) warm_cache<FirstFormat>(arguments);
+  pipeline.initialize();
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+
+  Turn turn;
+  if (warp < 4 * CONSUMERS) {
+    claim_registers<112>();
+    pipeline.for_each_item(pipeline.posted, [&](const Item& item, int) {
+      const int width = __shfl_sync(ALL_LANES, item.width, 0);
+      if (DENSE || __shfl_sync(ALL_LANES, item.phase, 0) == 0) {
+        multiply_any_item<First, SLOT_BYTES>(pipeline, arguments, item, width, turn);
+      } else if constexpr (!DENSE) {
+        multiply_any_item<Second, SLOT_BYTES>(pipeline, arguments, item, width, turn);
+      }
+    });
+  } else {
+    release_registers<32>();
+    if (warp == 4 * CONSUMERS) {
+      schedule_items<DENSE>(pipeline, arguments);
+    } else if (warp == 4 * CONSUMERS + 1) {
+      pipeline.for_each_item(pipeline.posted, [&](const Item& item, int) {
+        if (DENSE || item.phase == 0) {
+          copy_weights<FirstFormat, SLOT_BYTES>(pipeline, arguments, arguments.phases[0], item, turn);
+        } else {
+          copy_weights<SecondFormat, SLOT_BYTES>(pipeline, arguments, arguments.phases[1], item, turn);
+        }
+      });
+    } else {
+      pipeline.for_each_item(pipeline.unlocked, [&](const Item& item, int slot) {
+        if (DENSE || item.phase == 0) {
+          gather_tokens<FirstFormat>(pipeline, arguments, item, pipeline.row_offsets[slot], turn);
+        } else {
+          copy_hidden<SecondFormat>(pipeline, arguments, item, turn);
+        }
+      });
+    }
+  }
+}

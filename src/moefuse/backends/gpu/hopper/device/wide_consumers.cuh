@@ -1,0 +1,205 @@
+// The wide kernel's multiplying warpgroups. Each decodes a strip into registers and multiplies it
+// by the tile in shared memory; while one decodes, the others keep the tensor cores busy.
+#pragma once
+
+#include "wgmma.cuh"
+#include "wide_pipeline.cuh"
+
+#ifndef BATCH
+#define BATCH 4
+#endif
+
+// Consumers are the block's first warpgroups.
+inline int consumer_index() { return warp_index() / 4; }
+inline void synchronize_consumer(int consumer) { synchronize(1 + consumer, 128); }
+
+// wgmma's description of the input for one step of a piece.
+template <Role ROLE, int WIDTH>
+inline uint64 input_descriptor(Shared piece, int step) {
+  if constexpr (ROLE == Role::down) {  // 8-by-8 blocks: 128 bytes apart by token, then by row
+    return uint64(128 / 16) << 32 | ((WIDTH << 16 | piece / 16) + step * 2 * WIDTH);
+  } else {  // swizzled rows of 128 bytes
+    const uint32 offset = step / 4 * WIDTH * 128 + step % 4 * 32;
+    return 1ull << 62 | uint64(1024 / 16) << 32 | ((1 << 16 | piece / 16) + offset / 16);
+  }
+}
+
+template <class Product, int WIDTH>
+inline void multiply_piece(float (&sums)[WIDTH / 2], Shared weights, Shared input) {
+  using Format = typename Product::Format;
+  using Type = typename Product::Input;
+  const int thread = threadIdx.x % 128, groups = thread / 4 * Format::GROUPS;
+  const Shared scales_at = weights + Format::CODE_BYTES + 2 * sizeof(typename Format::Stored) * groups;
+  const Shared zeros_at = weights + Format::CODE_BYTES + Format::SCALE_BYTES + 2 * groups;
+  Decoder<Format, Type> decoder;
+  uint4 chunk;
+  uint32 scales[2];
+#pragma unroll
+  for (int first = 0; first < Format::STEPS; first += BATCH) {
+    uint32 operands[BATCH][4];
+#pragma unroll
+    for (int each = 0; each < BATCH; ++each) {
+      const int step = first + each;
+      if (step % Format::CHUNK_STEPS == 0) {
+        chunk = load_vector(weights + step / Format::CHUNK_STEPS * 2048 + thread * 16);
+      }
+      if (Format::GROUPS && step % Format::GROUP_STEPS == 0) {
+        decoder.start_group(zeros_at, step / Format::GROUP_STEPS);
+        const float2 wide = decoder.scales(scales_at, step / Format::GROUP_STEPS);
+        scales[0] = Type::pair(wide.x, wide.x), scales[1] = Type::pair(wide.y, wide.y);
+      }
+      decoder.decode(operands[each], chunk, step % Format::CHUNK_STEPS);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        uint32& operand = operands[each][index];
+        if (Format::GROUPS) operand = Type::multiply(operand, scales[index % 2]);
+        asm volatile("" : "+r"(operand));  // or it would sink below the fence
+      }
+    }
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int each = 0; each < BATCH; ++each) {
+      wgmma<Product::ROLE == Role::down>(Type{}, sums, operands[each],
+                                         input_descriptor<Product::ROLE, WIDTH>(input, first + each));
+    }
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+    for (float& sum : sums) asm volatile("" : "+f"(sum));  // they are valid only from here
+  }
+}
+
+// Adds up the sums of warpgroups that shared a strip, in the first of them.
+template <int WIDTH>
+inline void join_split(float (&sums)[WIDTH / 2], Pipeline& pipeline, int consumer, int split) {
+  constexpr int VECTORS = WIDTH == 8 ? 1 : 2;
+  const int barrier = split == CONSUMERS ? 7 : 5 + consumer / 2, thread = threadIdx.x % 128;
+  const bool leads = (consumer & (split - 1)) == 0;
+  const auto staged = [&](int owner, int vector) -> float4& {
+    return reinterpret_cast<float4&>(pipeline.staging[owner][128 * vector + thread]);
+  };
+#pragma unroll
+  for (int first = 0; first < WIDTH / 2; first += 4 * VECTORS) {
+#pragma unroll
+    for (int vector = 0; vector < VECTORS; ++vector) {
+      const float* own = sums + first + 4 * vector;
+      if (!leads) staged(consumer, vector) = {own[0], own[1], own[2], own[3]};
+    }
+    synchronize(barrier, 128 * split);
+    for (int other = 1; leads && other < split; ++other) {
+#pragma unroll
+      for (int vector = 0; vector < VECTORS; ++vector) {
+        const float4 more = staged(consumer + other, vector);
+        float* own = sums + first + 4 * vector;
+        own[0] += more.x, own[1] += more.y, own[2] += more.z, own[3] += more.w;
+      }
+    }
+    synchronize(barrier, 128 * split);
+  }
+}
+
+template <class Product>
+inline uint32 output_pair(const float* tile, int half) {
+  return Product::Output::pair(Product::output(tile, half, 0), Product::output(tile, half, 1));
+}
+
+// A warp's 8 rows by 8 tokens are already one of the blocks that down's wgmma reads.
+template <class Product, int WIDTH>
+inline void store_hidden(const float (&sums)[WIDTH / 2], const WideArguments& arguments,
+                         const Item& item, int quarter) {
+  constexpr int HALVES = 2 / Product::PARTS;
+  uint8* tile = arguments.hidden + 2 * int64(item.start) * arguments.hidden_rows;
+  uint32* to = reinterpret_cast<uint32*>(tile) + (quarter * HALVES * 4 * WIDTH + lane_index());
+#pragma unroll
+  for (int half = 0; half < HALVES; ++half) {
+#pragma unroll
+    for (int block = 0; block < WIDTH / 8; ++block) {
+      to[half * 4 * WIDTH + block * 32] = output_pair<Product>(sums + 4 * block, half);
+    }
+  }
+}
+
+// Transposes through shared memory, 32 tokens at a time, so that each token gets a whole line.
+template <class Product, int WIDTH>
+inline void store_rows(const float (&sums)[WIDTH / 2], Pipeline& pipeline,
+                       const WideArguments& arguments, const Item& item, int strip) {
+  const int consumer = consumer_index(), thread = threadIdx.x % 128, lane = lane_index();
+  const int row = thread / 8, column = strip * 64 + thread % 8 * 8;
+  const Shared staging = shared_address(pipeline.staging[consumer]);
+  const Shared write_at = staging + lane % 8 * 128 + ((thread / 32 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
+  const Shared read_at = staging + row * 128 + (thread % 8 ^ row % 8) * 16;
+  const int tokens = column < arguments.pitch ? item.tokens - row : 0;
+  uint8* to = arguments.y + 2 * (int64(item.start + row) * arguments.pitch + column);
+#pragma unroll
+  for (int first = 0; first < WIDTH; first += 32) {
+#pragma unroll
+    for (int token = first; token < min(first + 32, WIDTH); token += 8) {
+      store_transposed(write_at + token % 32 * 128, output_pair<Product>(sums + token / 2, 0),
+                       output_pair<Product>(sums + token / 2, 1));
+    }
+    synchronize_consumer(consumer);
+#pragma unroll
+    for (int token = first; token < min(first + 32, WIDTH); token += 16) {
+      if (token >= tokens) continue;
+      *reinterpret_cast<uint4*>(to + 2 * token * arguments.pitch) = load_vector(read_at + token % 32 * 128);
+    }
+    synchronize_consumer(consumer);
+  }
+}
+
+template <class Product, int SLOT_BYTES, int WIDTH>
+inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
+                          Turn& turn) {
+  const Phase& phase = arguments.phases[Product::ROLE == Role::down];
+  const int consumer = consumer_index(), split = 2 * WIDTH > MAX_WIDTH ? 1 : phase.split;
+  const int own_strip = consumer >> (split >> 1), own_piece = consumer & (split - 1);
+  int finished = 0;
+  for (int first = item.first_strip; first < item.end_strip; first += phase.side_by_side()) {
+    const int strip = first + own_strip;
+    const int own_end = strip < item.end_strip ? phase.matrix.pieces - own_piece : 0;
+    float sums[WIDTH / 2] = {};
+    for (int piece = 0; piece < phase.matrix.pieces; piece += split, turn.advance(arguments.stages)) {
+      pipeline.filled[turn.index].wait(turn.parity);
+      if (piece < own_end) {
+        multiply_piece<Product, WIDTH>(
+            sums, pipeline.weights<SLOT_BYTES>(arguments, turn.index, consumer),
+            pipeline.input(arguments, turn.index) + own_piece * 2 * Product::Format::DEPTH * WIDTH);
+      }
+      __syncwarp();
+      if (lane_index() == 0) pipeline.emptied[turn.index].arrive();
+    }
+    if (strip >= item.end_strip) continue;
+    if (split > 1) join_split<WIDTH>(sums, pipeline, consumer, split);
+    if (own_piece) continue;
+
+    const int quarter = 4 * strip + threadIdx.x % 128 / 32;
+    if constexpr (Product::HAS_BIAS) {
+      const float biases[2] = {Product::bias(phase.matrix, item.expert, quarter, 0),
+                               Product::bias(phase.matrix, item.expert, quarter, 1)};
+#pragma unroll
+      for (int index = 0; index < WIDTH / 2; ++index) sums[index] += biases[index / 2 % 2];
+    }
+    if constexpr (Product::ROLE == Role::gate_up) {
+      store_hidden<Product, WIDTH>(sums, arguments, item, quarter);
+      ++finished;
+    } else {
+      store_rows<Product, WIDTH>(sums, pipeline, arguments, item, strip);
+    }
+  }
+  if (finished) {
+    synchronize_consumer(consumer);
+    if (threadIdx.x % 128 == 0) {
+      add_releasing(arguments.schedule.counters + FINISHED_STRIPS + item.tile, finished);
+    }
+  }
+}
+
+// A product's width is part of its instruction, so each width has its own copy of the loop.
+template <class Product, int SLOT_BYTES, int WIDTH = 8>
+inline void multiply_any_item(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
+                              int width, Turn& turn) {
+  if (WIDTH == MAX_WIDTH || width == WIDTH) {
+    multiply_item<Product, SLOT_BYTES, WIDTH>(pipeline, arguments, item, turn);
+  } else if constexpr (WIDTH < MAX_WIDTH) {
+    multiply_any_item<Product, SLOT_BYTES, width_for(WIDTH + 1)>(pipeline, arguments, item, width, turn);
+  }
+}

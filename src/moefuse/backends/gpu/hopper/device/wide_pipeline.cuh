@@ -1,0 +1,110 @@
+// What the wide kernel's warps share: its arguments, a queue of work items and a ring of stages.
+#pragma once
+
+#include "product.cuh"
+#include "tiles.cuh"
+
+constexpr int CONSUMERS = 4;  // warpgroups; a stage holds one piece for each
+constexpr int GATHERERS = 64;  // threads
+constexpr int MAX_STAGES = 12;
+constexpr int QUEUED_ITEMS = 4;
+
+// One product of a layer, and how its work is cut.
+struct Phase {
+  Matrix matrix;
+  int strips;
+  int split;        // warpgroups that share a strip, each taking every `split`th piece
+  int item_strips;  // a multiple of the strips that run side by side
+  int row_items;    // for each tile
+
+  int side_by_side() const { return CONSUMERS >> (split >> 1); }
+};
+
+struct WideArguments {
+  Phase phases[2];  // a dense layer has only the first
+  Schedule schedule;
+  const uint8* x;
+  uint8* hidden;  // for each tile, [row / 8][token / 8][8 rows][8 tokens]
+  uint8* y;       // [sorted slots, pitch]
+  int tokens;
+  int columns;  // of x; like the next two, a multiple of 8
+  int hidden_rows;
+  int pitch;
+  int stages;
+  int input_bytes;  // in a stage
+  int warm_strips;  // the first `warm_bytes` of this many are prefetched before routing is known
+  int warm_bytes;
+  int lead;
+  int flags;
+};
+
+// Some strips of one expert, times one tile.
+struct Item {
+  int width;  // 0 ends the kernel
+  int phase;
+  int expert;
+  int tile;
+  int start;
+  int tokens;
+  int first_strip;
+  int end_strip;
+  bool shares_weights;  // with other tiles
+};
+
+// A place in a ring of barriers, with the parity of the current lap.
+struct Turn {
+  int index = 0, parity = 0;
+
+  void advance(int length) {
+    if (++index == length) index = 0, parity ^= 1;
+  }
+};
+
+struct alignas(1024) Pipeline {
+  uint4 staging[CONSUMERS][256];
+  Barrier filled[MAX_STAGES], emptied[MAX_STAGES];
+  Barrier posted[QUEUED_ITEMS];    // the item is known, so its weights can be copied
+  Barrier unlocked[QUEUED_ITEMS];  // and so can its input
+  Barrier retired[QUEUED_ITEMS];
+  Barrier running_out;
+  Item items[QUEUED_ITEMS];
+  uint32 row_offsets[QUEUED_ITEMS][MAX_WIDTH];  // in x, of an item's tokens
+
+  // For the whole block.
+  void initialize() {
+    const int index = threadIdx.x;
+    if (index < MAX_STAGES) {
+      filled[index].initialize(1 + GATHERERS);
+      emptied[index].initialize(4 * CONSUMERS);
+    }
+    if (index < QUEUED_ITEMS) {
+      posted[index].initialize(1);
+      unlocked[index].initialize(32);
+      retired[index].initialize(4 * CONSUMERS + 1 + GATHERERS / 32);
+    }
+    if (index == 0) running_out.initialize(1);
+    order_before_bulk_copies();
+    __syncthreads();
+  }
+
+  // The stages follow this structure: all inputs, whose swizzle needs the alignment, then weights.
+  Shared input(const WideArguments& arguments, int stage) const {
+    return shared_address(this + 1) + stage * arguments.input_bytes;
+  }
+  template <int PIECE_BYTES>
+  Shared weights(const WideArguments& arguments, int stage, int consumer) const {
+    return input(arguments, arguments.stages) + (stage * CONSUMERS + consumer) * PIECE_BYTES;
+  }
+
+  // Runs `work(item, slot)` in a warp for each item, once `ready` says so.
+  template <class Work>
+  void for_each_item(Barrier (&ready)[QUEUED_ITEMS], Work work) {
+    for (Turn turn;; turn.advance(QUEUED_ITEMS)) {
+      ready[turn.index].wait(turn.parity);
+      if (items[turn.index].width == 0) return;
+      work(items[turn.index], turn.index);
+      __syncwarp();
+      if (lane_index() == 0) retired[turn.index].arrive();
+    }
+  }
+};

@@ -1,0 +1,188 @@
+"""The few lines of CUDA that specialize the templates in device/ for one kind of layer.
+
+Sizes of matrices and batches are left to run time, so they never cause a compilation.
+"""
+
+from ctypes import Structure
+from dataclasses import dataclass
+
+import torch
+
+from moefuse.backends.gpu.hopper import arguments, plan
+from moefuse.backends.gpu.layout import geometry
+from moefuse.backends.interface import Layout
+from moefuse.spec import Activation, Routing, drops_groups
+
+_TYPES = {
+    None: "Absent",
+    torch.bfloat16: "BFloat16",
+    torch.float16: "Float16",
+    torch.float32: "float",
+    torch.int32: "int",
+    torch.int64: "int64",
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Routing from logits."""
+
+    routing: Routing
+    experts: int
+    logit_type: torch.dtype
+    biased: bool
+
+
+@dataclass(frozen=True)
+class Given:
+    """Routing that arrives as ids and weights."""
+
+    top_k: int
+    id_type: torch.dtype = torch.int32
+    weight_type: torch.dtype = torch.float32
+
+
+@dataclass(frozen=True)
+class Product:
+    """A matrix, and the types of the tokens and of its bias."""
+
+    layout: Layout
+    token_type: torch.dtype
+    bias_type: torch.dtype | None
+
+
+@dataclass(frozen=True)
+class Layer:
+    gate_up: Product
+    down: Product
+    activation: Activation
+    choices: Rule | Given
+    map_type: torch.dtype | None
+
+    @property
+    def top_k(self) -> int:
+        return (self.choices.routing if isinstance(self.choices, Rule) else self.choices).top_k
+
+    @property
+    def given(self) -> Given:
+        """The choices as they are once routing has run."""
+        return self.choices if isinstance(self.choices, Given) else Given(self.top_k)
+
+
+def _constants(name: str, **values: object) -> str:
+    def literal(value: object) -> str:
+        if isinstance(value, bool):
+            return str(value).lower()
+        return f"float({value!r})" if isinstance(value, float) else str(value)
+
+    lines = (f"static constexpr auto {key} = {literal(value)};" for key, value in values.items())
+    return f"struct {name} {{ {' '.join(lines)} }};"
+
+
+def _rule(rule: Rule) -> str:
+    routing, grouped = rule.routing, drops_groups(rule.routing)
+    constants = _constants(
+        "RuleConstants",
+        EXPERTS=rule.experts,
+        TOP_K=routing.top_k,
+        GROUPS=routing.groups if grouped else 1,
+        TOP_GROUPS=routing.top_groups if grouped else 1,
+        SOFTMAX=routing.scoring == "softmax",
+        SUMS_TWO=routing.group_score == "top2_sum",
+        RENORMALIZE=routing.renormalize,
+        BIASED=rule.biased,
+    )
+    return f"{constants} struct Rule : RuleConstants {{ using Logit = {_TYPES[rule.logit_type]}; }};"
+
+
+def _given(given: Given, map_type: torch.dtype | None) -> str:
+    types = (_TYPES[each] for each in (given.id_type, given.weight_type, map_type))
+    return f"Given<{given.top_k}, {', '.join(types)}>"
+
+
+def _source(layer: Layer) -> str:
+    if isinstance(layer.choices, Given):
+        return f"using Source = {_given(layer.choices, layer.map_type)};"
+    return f"{_rule(layer.choices)} using Source = Routed<Rule, {_TYPES[layer.map_type]}>;"
+
+
+def _product(role: str, product: Product, activation: str = "Absent") -> str:
+    layout, format = product.layout, product.layout.format
+    stored = _TYPES[getattr(torch, format.scale_type or format.element)]
+    decoding = f"Format<{format.bits}, {geometry(layout).groups}, {stored}, {int(format.has_zeros)}>"
+    types = f"{_TYPES[product.token_type]}, {_TYPES[product.bias_type]}"
+    return f"Product<Role::{role}, {decoding}, {types}, {activation}, {layout.parts}>"
+
+
+def _products(layer: Layer) -> str:
+    activation = _constants(
+        "Activation",
+        KIND=f"Kind::{layer.activation.kind}",
+        GATED=layer.gate_up.layout.parts == 2,
+        LIMITED=layer.activation.limit is not None,
+        LIMIT=float(layer.activation.limit or 0),
+        ALPHA=float(layer.activation.alpha),
+    )
+    return f"""{activation}
+using GateUp = {_product("gate_up", layer.gate_up, "Activation")};
+using Down = {_product("down", layer.down)};"""
+
+
+def _kernel(name: str, function: str, structure: type[Structure], bounds: str) -> str:
+    return f"""{arguments.assertions(structure)}
+extern "C" __global__ void __launch_bounds__({bounds})
+moefuse_{name}(const __grid_constant__ {structure.__name__} arguments) {{ {function}(arguments); }}
+"""
+
+
+def _unit(headers: str, *parts: str) -> str:
+    return "\n".join([*(f'#include "{name}.cuh"' for name in headers.split()), *parts])
+
+
+def _narrow_kernel(name: str, product: str, source: str) -> str:
+    function = f"narrow_product<{product}, {source}>"
+    # Two blocks fit a multiprocessor, so a kernel loads while the one before it still runs.
+    return _kernel(name, function, arguments.NarrowArguments, f"{32 * plan.NARROW_WARPS}, 2")
+
+
+def _wide_kernel(first: str, second: str) -> str:
+    function = f"wide_products<{first}, {second}>"
+    sizes = f"sizeof(Pipeline) == {plan.PIPELINE_BYTES} && WIDE_THREADS == {plan.WIDE_THREADS}"
+    kernel = _kernel("wide", function, arguments.WideArguments, "WIDE_THREADS, 1")
+    return f"static_assert({sizes});\n{kernel}"
+
+
+def route(rule: Rule) -> str:
+    kernel = _kernel("route", "route_tokens<Rule>", arguments.RouteArguments, "256")
+    return _unit("routing", _rule(rule), kernel)
+
+
+def layer_kernels(layer: Layer) -> dict[str, str]:
+    """Each kernel's source. Those that depend on different things stay apart, to be shared."""
+    given, structure, products = layer.given, arguments.DispatchArguments, _products(layer)
+    types = f"{_TYPES[given.weight_type]}, {_TYPES[layer.down.token_type]}"
+    slots = _unit(
+        "combine dispatch",
+        _kernel("dispatch", f"dispatch<{_given(given, layer.map_type)}>", structure, "1024"),
+        _kernel("combine", f"combine<{given.top_k}, {types}>", arguments.CombineArguments, "256"),
+    )
+    wide = _unit("wide", products, _wide_kernel("GateUp", "Down"))
+    kernels = {"dispatch": slots, "wide": wide, "combine": slots}
+    if isinstance(layer.choices, Rule):
+        kernels["route"] = route(layer.choices)
+    if layer.top_k > plan.MAX_FUSED_TOP_K:
+        return kernels
+    if isinstance(layer.choices, Rule):
+        kernel = _kernel("route_dispatch", "dispatch<Source>", structure, "1024")
+        kernels["route_dispatch"] = _unit("dispatch", _source(layer), kernel)
+    narrow = _narrow_kernel("gate_up", "GateUp", "Source"), _narrow_kernel("down", "Down", "Source")
+    kernels["gate_up"] = kernels["down"] = _unit("narrow", _source(layer), products, *narrow)
+    return kernels
+
+
+def dense_kernels(product: Product) -> dict[str, str]:
+    dense = f"using Dense = {_product('dense', product)};"
+    return {
+        "dense": _unit("narrow", dense, _narrow_kernel("dense", "Dense", "Absent")),
+        "wide": _unit("wide", dense, _wide_kernel("Dense", "Dense")),
+    }
