@@ -1,9 +1,14 @@
 """Every tensor of a folder's safetensors files, by name, read on demand."""
 
-from collections.abc import Iterator
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -17,49 +22,123 @@ from moefuse.checkpoints.folder import (
     refuse_pointer,
 )
 
+_DTYPES = {
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+_BYTES_PER_READER = 1 << 21  # below this, handing work to a thread costs more than the copy
+_MOST_READERS = 8
+_LARGEST_PINNED = 1 << 27  # PyTorch never gives pinned memory back
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    path: Path
+    start: int
+
+
+class _Piece(NamedTuple):
+    path: Path
+    start: int
+    into: memoryview
+
 
 class Index:
+    """Reads rather than maps: mapped pages would count against the process until it lets go."""
+
     def __init__(self, folder: Path) -> None:
         if (folder / SINGLE_FILE).exists():
             weight_map, files = {}, [SINGLE_FILE]
         elif weight_map := read_weight_map(folder):
             files = sorted(set(weight_map.values()))
         else:
-            files = find_unindexed(folder, lambda file: _open(checked_path(folder, file)).keys())
+            files = find_unindexed(folder, lambda file: _read_header(checked_path(folder, file)))
 
-        self._homes: dict[str, tuple[Path, Any]] = {}
+        self._entries: dict[str, Entry] = {}
         for file in files:
-            path = checked_path(folder, file)
-            opened = _open(path)
-            for name in opened.keys():  # noqa: SIM118 (an open file is no mapping)
-                if name in self._homes and name not in weight_map:
+            for name, entry in _read_header(checked_path(folder, file)).items():
+                if name in self._entries and name not in weight_map:
                     raise CheckpointError(f"{name} is in more than one file of {folder}")
-                if name not in self._homes or weight_map[name] == file:
-                    self._homes[name] = path, opened
+                if name not in self._entries or weight_map[name] == file:
+                    self._entries[name] = entry
+        self._reader_count = min(_MOST_READERS, torch.get_num_threads())
+        self._readers = ThreadPoolExecutor(self._reader_count)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
+        return iter(self._entries)
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._homes[name][1].get_slice(name).get_shape())
+    def __getitem__(self, name: str) -> Entry:
+        return self._entries[name]
 
-    def read(self, name: str, run: slice | None = None) -> Tensor:
-        """The tensor, or a run along its first axis."""
-        path, opened = self._homes[name]
+    def read(self, names: Sequence[str], device: torch.device, run: slice | None = None) -> Tensor:
+        """Tensors of one type and shape, stacked; or a run along the first axis of each."""
+        entries = [self._entries[name] for name in names]
+        if (dtype := _DTYPES.get(entries[0].dtype)) is None:
+            raise CheckpointError(
+                f"{names[0]} is stored as {entries[0].dtype}, which is not supported yet"
+            )
+        shape, skipped = entries[0].shape, 0
+        if run is not None:
+            skipped = run.start * math.prod(shape[1:]) * dtype.itemsize
+            shape = (len(range(shape[0])[run]), *shape[1:])
+        size = math.prod(shape) * dtype.itemsize
+        if size == 0:
+            return torch.empty(len(names), *shape, dtype=dtype, device=device)
+        pinned = device.type == "cuda" and len(names) * size <= _LARGEST_PINNED
+        data = torch.empty(len(names), size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        pieces = [
+            _Piece(entry.path, entry.start + skipped + at, row.data[at : at + _BYTES_PER_READER])
+            for entry, row in zip(entries, data.numpy(), strict=True)
+            for at in range(0, size, _BYTES_PER_READER)
+        ]
+        count = min(self._reader_count, data.nbytes // _BYTES_PER_READER)
+        if count > 1:
+            list(self._readers.map(_fill, (pieces[first::count] for first in range(count))))
+        else:
+            _fill(pieces)
+        return data.to(device, non_blocking=pinned).view(dtype).view(len(names), *shape)
+
+
+def _fill(pieces: list[_Piece]) -> None:
+    for path in {piece.path for piece in pieces}:
         try:
-            if run is None:
-                return opened.get_tensor(name)
-            # Only a mapped file gives a slice without reading the whole tensor.
-            with safe_open(path, "pt") as mapped:
-                return mapped.get_slice(name)[run].clone()
-        except SafetensorError as error:
-            raise CheckpointError(f"{name} cannot be read: {one_line(error)}") from error
+            with path.open("rb", buffering=0) as file:
+                for _, start, into in (piece for piece in pieces if piece.path == path):
+                    while into and (count := os.preadv(file.fileno(), [into], start)):
+                        start, into = start + count, into[count:]
+                    if into:
+                        raise CheckpointError(f"{path} became shorter while it was being read")
+        except OSError as error:
+            raise CheckpointError(f"{path} cannot be read: {one_line(error)}") from error
 
 
-def _open(path: Path) -> Any:
+def _read_header(path: Path) -> dict[str, Entry]:
+    _validate(path)
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    return {
+        name: Entry(each["dtype"], tuple(each["shape"]), path, 8 + length + each["data_offsets"][0])
+        for name, each in header.items()
+    }
+
+
+def _validate(path: Path) -> None:
+    """The library checks that every tensor's shape, type and place agree with the file's size."""
     try:
-        # Mapped pages would count against the process until the whole file is closed.
-        return safe_open(path, "pt", backend="pread")
+        with safe_open(path, "pt", backend="pread"):
+            pass
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {one_line(error)}") from error
     except SafetensorError as error:

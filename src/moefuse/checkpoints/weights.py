@@ -17,6 +17,7 @@ from moefuse.formats import Weight
 
 ExpertReader = Callable[[slice], tuple[Weight, Weight, Weight]]
 
+_CPU = torch.device("cpu")
 _PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 _ACTIVATION_SCALES = r"\.((in|out)put_(scale|zero_point)|[kv]_(scale|zero_point))$"
 
@@ -42,7 +43,9 @@ class Weights:
     def has_matrix(self, module: str) -> bool:
         return any(f"{module}.{part}" in self._stored_names for part in layouts.CODE_PARTS)
 
-    def tensor(self, name: str, shape: Sequence[int], run: slice | None = None) -> Tensor:
+    def tensor(
+        self, name: str, shape: Sequence[int], device: torch.device, run: slice | None = None
+    ) -> Tensor:
         """A float tensor that is stored as it is, or a run along its first axis."""
         if name not in self._stored_names:
             module = name.removesuffix(".weight")
@@ -51,12 +54,13 @@ class Weights:
             raise CheckpointError(f"{name} is missing from the checkpoint")
         module, _, part = self._stored_names[name].rpartition(".")
         with _blame(module):
-            layouts.check_shape(part, self._index.shape(self._stored_names[name]), shape)
-            return plain.checked(part, self._read(name, run))
+            layouts.check_shape(part, self._index[self._stored_names[name]].shape, shape)
+            return plain.checked(part, self._read([name], device, run)[0])
 
     def matrix(self, module: str, shape: Shape, device: torch.device) -> Weight:
         """The weight [out, in] of a linear layer. Packed bytes go to `device` before unpacking."""
-        return self._matrix(module, shape, device, self._zeros_are_needless([module]))
+        stack = self._matrices([module], shape, device, self._zeros_are_needless([module]))
+        return formats.map_tensors(stack, lambda tensor: tensor[0])
 
     def experts(
         self, prefix: str, count: int, up_shape: Shape, device: torch.device
@@ -66,10 +70,12 @@ class Weights:
         if f"{prefix}.gate_up_proj" in self._stored_names:
 
             def read_stacked(run: slice) -> tuple[Weight, Weight, Weight]:
-                gate_up = self.tensor(f"{prefix}.gate_up_proj", (count, 2 * width, hidden), run)
-                down = self.tensor(f"{prefix}.down_proj", (count, hidden, width), run)
-                gate, up = gate_up.to(device).chunk(2, 1)
-                return gate, up, down.to(device)
+                sizes = {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}
+                gate_up, down = (
+                    self.tensor(f"{prefix}.{name}", (count, *shape), device, run)
+                    for name, shape in sizes.items()
+                )
+                return gate_up[:, :width], gate_up[:, width:], down
 
             return read_stacked
 
@@ -101,22 +107,34 @@ class Weights:
             )
 
     def _is_idle_bias(self, name: str) -> bool:
-        return self.has_matrix(name.removesuffix(".bias")) and not self._read(name).float().any()
+        is_linear = self.has_matrix(name.removesuffix(".bias"))
+        return is_linear and not self._read([name], _CPU).float().any()
 
-    def _read(self, name: str, run: slice | None = None) -> Tensor:
-        self._unread.discard(name)
-        return self._index.read(self._stored_names[name], run)
+    def _read(self, names: list[str], device: torch.device, run: slice | None = None) -> Tensor:
+        self._unread.difference_update(names)
+        return self._index.read([self._stored_names[name] for name in names], device, run)
+
+    def _parts(self, module: str) -> dict[str, object]:
+        """The type and shape of each tensor that a linear layer has."""
+        stored = {part: self._stored_names.get(f"{module}.{part}") for part in layouts.ALL_PARTS}
+        return {part: self._index[name][:2] for part, name in stored.items() if name}
 
     def _stored_module(self, module: str) -> str:
         stored = (self._stored_names.get(f"{module}.{part}") for part in layouts.ALL_PARTS)
         return next((name.rpartition(".")[0] for name in stored if name), module)
 
-    def _matrix(self, module: str, shape: Shape, device: torch.device, drop_zeros: bool) -> Weight:
-        present = [part for part in layouts.ALL_PARTS if f"{module}.{part}" in self._stored_names]
-        with _blame(self._stored_module(module)):
+    def _matrices(
+        self, modules: list[str], shape: Shape, device: torch.device, drop_zeros: bool
+    ) -> Weight:
+        """The stack of modules that are stored alike. An error blames the first."""
+        present = self._parts(modules[0])
+        with _blame(self._stored_module(modules[0])):
             layout = layouts.choose(present, self._quantization)
-            parts = [part for part in layout.parts if part in present]
-            tensors = {part: self._read(f"{module}.{part}").to(device) for part in parts}
+            tensors = {
+                part: self._read([f"{module}.{part}" for module in modules], device)
+                for part in layout.parts
+                if part in present
+            }
             weight = layout.read(tensors, shape)
         if drop_zeros and not isinstance(weight, Tensor):
             return formats.assemble(formats.format_of(weight), weight.codes, weight.scales, None)
@@ -128,7 +146,7 @@ class Weights:
         if quantization is None or quantization.layout != "awq" or not quantization.symmetric:
             return False
         names = (self._stored_names.get(f"{module}.qzeros") for module in modules)
-        return all(name and awq.zeros_are_middle(self._index.read(name)) for name in names)
+        return all(name and awq.zeros_are_middle(self._index.read([name], _CPU)) for name in names)
 
     def _alike(
         self, modules: list[str], shape: Shape, device: torch.device
@@ -137,9 +155,9 @@ class Weights:
         drop_zeros = self._zeros_are_needless(modules)
         first_with: dict[formats.Format, str] = {}
 
-        def read(module: str) -> Weight:
-            weight = self._matrix(module, shape, device, drop_zeros)
-            first_with.setdefault(formats.format_of(weight), module)
+        def read_together(some: list[str]) -> Weight:
+            weight = self._matrices(some, shape, device, drop_zeros)
+            first_with.setdefault(formats.format_of(weight), some[0])
             if len(first_with) > 1:
                 mixed = (
                     f"{self._stored_module(m)} is {format}" for format, m in first_with.items()
@@ -150,7 +168,17 @@ class Weights:
                 )
             return weight
 
-        return lambda some: formats.stack([read(module) for module in some])
+        def read(some: list[str]) -> Weight:
+            first = self._parts(some[0])
+            if all(self._parts(module) == first for module in some[1:]):
+                with contextlib.suppress(CheckpointError):  # one by one, it will name the right one
+                    return read_together(some)
+            singles = [read_together([module]) for module in some]
+            return formats.stack(
+                [formats.map_tensors(one, lambda each: each[0]) for one in singles]
+            )
+
+        return read
 
 
 @contextlib.contextmanager

@@ -52,8 +52,8 @@ class Builder:
         return _plain_linear(weight, self._bias(name, stock))
 
     def embedding(self, name: str, stock: Any) -> nn.Embedding:
-        table = self._weights.tensor(f"{name}.weight", stock.weight.shape)
-        table = self._cast(table.to(self._device))
+        table = self._weights.tensor(f"{name}.weight", stock.weight.shape, self._device)
+        table = self._cast(table)
         if table.dtype != self._dtype:
             return NarrowEmbedding(table, stock.padding_idx, self._dtype)
         return nn.Embedding.from_pretrained(table, padding_idx=stock.padding_idx)
@@ -64,7 +64,7 @@ class Builder:
     def _bias(self, name: str, stock: nn.Linear) -> Tensor | None:
         if stock.bias is None:
             return None
-        return self._weights.tensor(f"{name}.bias", stock.bias.shape).to(self._device, self._dtype)
+        return self._weights.tensor(f"{name}.bias", stock.bias.shape, self._device).to(self._dtype)
 
     def _linear(self, name: str, stock: Any, weight: Weight, scheme: Scheme | None) -> nn.Module:
         weight, bias = self._prepare(name, weight, scheme), self._bias(name, stock)

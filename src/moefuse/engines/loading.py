@@ -122,7 +122,7 @@ def _read_small_tensors(skeleton: Any, weights: Source, blocks: Blocks | None) -
     tensors = {} if blocks is None else blocks.read_routers(weights)
     for name, stock in skeleton.state_dict().items():
         if name not in tensors and name.rpartition(".")[0] not in large:
-            tensors[name] = weights.tensor(name, stock.shape)
+            tensors[name] = weights.tensor(name, stock.shape, torch.device("cpu"))
     return tensors
 
 

@@ -21,10 +21,12 @@ class RandomWeights:
         tied = getattr(self._skeleton.config, "tie_word_embeddings", False)
         return not (tied and self._is_head(module))
 
-    def tensor(self, name: str, shape: Sequence[int]) -> Tensor:
+    def tensor(self, name: str, shape: Sequence[int], device: torch.device) -> Tensor:
         if len(shape) == 1:
-            return torch.full(shape, 0 if name.endswith("bias") else 1, dtype=self._dtype)
-        return torch.randn(shape, dtype=self._dtype, device=self._options.device)
+            return torch.full(
+                shape, 0 if name.endswith("bias") else 1, dtype=self._dtype, device=device
+            )
+        return torch.randn(shape, dtype=self._dtype, device=device)
 
     def matrix(self, module: str, shape: tuple[int, int], device: torch.device) -> Weight:
         recipe = self._options.recipe

@@ -1,7 +1,8 @@
 """One reader for each layout on disk.
 
-A reader does no I/O. It takes one linear layer's tensors by their last names, the layer's shape
-[out, in] and the config, and gives a `formats` value on the device that the tensors are on.
+A reader does no I/O. It takes the tensors of E like linear layers, by their last names and stacked
+along a first axis, the layers' shape [out, in] and the config. It gives a `formats` value
+[E, out, in] on the device that the tensors are on.
 """
 
 import functools

@@ -13,13 +13,13 @@ PARTS = ("qweight", "qzeros", "scales")
 
 def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeight:
     rows, columns = shape
-    bits = parts.infer_bits("qweight", take(tensors, "qweight", WORDS).shape[1], rows)
+    bits = parts.infer_bits("qweight", take(tensors, "qweight", WORDS).shape[2], rows)
     if bits != 4:
         raise parts.BadTensor("qweight", f"holds {bits}-bit AWQ codes; only 4 bits are supported")
     words = parts.words_for(rows, bits)
     codes = _unpack(take(tensors, "qweight", WORDS, (columns, words)), rows)
-    groups = len(take(tensors, "scales", FLOATS))
-    scales = take(tensors, "scales", FLOATS, (groups, rows)).T
+    groups = take(tensors, "scales", FLOATS).shape[1]
+    scales = take(tensors, "scales", FLOATS, (groups, rows)).mT
     group_size = parts.infer_group_size("scales", groups, columns, config)
     zeros = _unpack(take(tensors, "qzeros", WORDS, (groups, words)), rows)
     return parts.finish("scales", codes, scales, zeros, bits, group_size)
@@ -30,12 +30,12 @@ def zeros_are_middle(qzeros: Tensor) -> bool:
 
 
 def _unpack(words: Tensor, rows: int) -> Tensor:
-    """[in, out/8] to [out, in]. From its lowest nibble up, a word holds rows 0 2 4 6 1 3 5 7."""
-    columns = len(words)
+    """[E, in, out/8] to [E, out, in]. From the lowest nibble, a word has rows 0 2 4 6 1 3 5 7."""
+    count, columns, _ = words.shape
     # Transposed while still packed, then row 4 * half + 2 * nibble + parity is plain slicing.
-    packed = words.flatten().view(torch.uint8).view(columns, -1).T.contiguous()
-    by_half = packed.view(-1, 2, 2, columns).transpose(1, 2)  # [word, half, parity, in]
+    packed = words.mT.contiguous().flatten().view(torch.uint8)
+    by_half = packed.view(-1, columns, 2, 2).permute(0, 3, 2, 1).contiguous()  # half, parity, in
     codes = packed.new_empty(len(by_half), 2, 2, 2, columns)
     torch.bitwise_and(by_half, 0xF, out=codes[:, :, 0])
     torch.bitwise_right_shift(by_half, 4, out=codes[:, :, 1])
-    return codes.view(-1, columns)[:rows]
+    return codes.view(count, -1, columns)[:, :rows]

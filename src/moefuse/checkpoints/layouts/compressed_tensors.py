@@ -14,13 +14,13 @@ PARTS = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "
 def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeight:
     rows, columns = shape
     if "weight_shape" in tensors:
-        stated = take(tensors, "weight_shape", (torch.int64, torch.int32), (2,)).tolist()
-        if stated != list(shape):
-            raise parts.BadTensor("weight_shape", f"must say {list(shape)}, not {stated}")
-    stored_words = take(tensors, "weight_packed", WORDS).shape[1]
+        for stated in take(tensors, "weight_shape", (torch.int64, torch.int32), (2,)).tolist():
+            if stated != list(shape):
+                raise parts.BadTensor("weight_shape", f"must say {list(shape)}, not {stated}")
+    stored_words = take(tensors, "weight_packed", WORDS).shape[2]
     bits = parts.infer_bits("weight_packed", stored_words, columns)
     words = take(tensors, "weight_packed", WORDS, (rows, parts.words_for(columns, bits)))
-    groups = take(tensors, "weight_scale", FLOATS).shape[1]
+    groups = take(tensors, "weight_scale", FLOATS).shape[2]
     scales = take(tensors, "weight_scale", FLOATS, (rows, groups))
     group_size = parts.infer_group_size("weight_scale", groups, columns, config)
     parts.check_column_order(tensors, "weight_g_idx", columns, group_size)
@@ -36,4 +36,4 @@ def _zeros(tensors: Tensors, rows: int, groups: int, bits: int) -> Tensor:
         signed = take(tensors, part, (torch.int8,), (rows, groups))
         return signed.view(torch.uint8) + (1 << (bits - 1))
     words = take(tensors, part, WORDS, (parts.words_for(rows, bits), groups))
-    return parts.unpack_words(words.T, bits, rows).T.contiguous()
+    return parts.unpack_words(words.mT, bits, rows).mT.contiguous()

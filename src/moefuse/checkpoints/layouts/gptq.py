@@ -11,10 +11,10 @@ _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeight:
     rows, columns = shape
-    bits = parts.infer_bits("qweight", len(take(tensors, "qweight", WORDS)), columns)
+    bits = parts.infer_bits("qweight", take(tensors, "qweight", WORDS).shape[1], columns)
     words = take(tensors, "qweight", WORDS, (parts.words_for(columns, bits), rows))
-    groups = len(take(tensors, "scales", FLOATS))
-    scales = take(tensors, "scales", FLOATS, (groups, rows)).T
+    groups = take(tensors, "scales", FLOATS).shape[1]
+    scales = take(tensors, "scales", FLOATS, (groups, rows)).mT
     group_size = parts.infer_group_size("scales", groups, columns, config)
     parts.check_column_order(tensors, "g_idx", columns, group_size)
     zeros = None
@@ -23,6 +23,6 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
         if config.layout == "gptq":
             # The writer subtracted from the whole word, so a zero of 0 borrowed from its neighbour.
             zero_words = zero_words + _ONE_IN_EACH_FIELD[bits]
-        zeros = parts.unpack_words(zero_words, bits, rows).T.contiguous()
-    codes = parts.unpack_words(words.T, bits, columns)
+        zeros = parts.unpack_words(zero_words, bits, rows).mT.contiguous()
+    codes = parts.unpack_words(words.mT, bits, columns)
     return parts.finish("scales", codes, scales, zeros, bits, group_size)

@@ -28,16 +28,16 @@ def check_shape(part: str, shape: Sequence[int], expected: Sequence[int]) -> Non
 def take(
     tensors: Tensors, part: str, dtypes: Sequence[torch.dtype], shape: Sequence[int] | None = None
 ) -> Tensor:
-    """Without `shape`, any matrix will do."""
+    """`shape` is one layer's. Without it, any matrix will do."""
     if part not in tensors:
         raise BadTensor(part, "is missing from the checkpoint")
     tensor = tensors[part]
     if tensor.dtype not in dtypes:
         raise BadTensor(part, f"must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
     if shape is not None:
-        check_shape(part, tensor.shape, shape)
-    elif tensor.ndim != 2:
-        raise BadTensor(part, f"must be a matrix, but has the shape {list(tensor.shape)}")
+        check_shape(part, tensor.shape[1:], shape)
+    elif tensor.ndim != 3:
+        raise BadTensor(part, f"must be a matrix, but has the shape {list(tensor.shape[1:])}")
     return tensor
 
 
@@ -70,7 +70,7 @@ def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
     if bits == 4:  # widen each byte to two, so that every step is a contiguous pass
         pairs = fields.to(torch.int16)
         fields = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
-    return fields.view(len(words), -1)[:, :count].contiguous()
+    return fields.view(*words.shape[:-1], -1)[..., :count].contiguous()
 
 
 def check_column_order(tensors: Tensors, part: str, columns: int, group_size: int) -> None:

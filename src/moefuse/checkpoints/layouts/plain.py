@@ -11,7 +11,7 @@ def read(tensors: Tensors, shape: Shape) -> Tensor:
     if "weight" not in tensors:
         raise BadTensor("weight", "is missing from the checkpoint")
     weight = checked("weight", tensors["weight"])
-    check_shape("weight", weight.shape, shape)
+    check_shape("weight", weight.shape[1:], shape)
     return weight
 
 
