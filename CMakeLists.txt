@@ -14,7 +14,7 @@ set(core_options -Wall -Wextra -ffp-contract=off)
 
 add_library(moefuse_core STATIC
   csrc/attention.cpp csrc/decoder.cpp csrc/kernels.cpp csrc/layout.cpp csrc/products.cpp
-  csrc/routing.cpp csrc/team.cpp)
+  csrc/rounding.cpp csrc/routing.cpp csrc/team.cpp)
 target_include_directories(moefuse_core PUBLIC csrc)
 target_compile_options(moefuse_core PRIVATE ${core_options})
 

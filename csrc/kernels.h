@@ -58,6 +58,22 @@ struct PromptQueries {
   std::int32_t lengths[prompt_queries] = {};  // how many of the first slots each one sees
 };
 
+constexpr int rounding_candidates = 32;
+
+struct Rounding {
+  float top_code;
+  bool has_zeros;
+  Element scale_type;                    // one of 16 bits
+  bool searches;                         // or else takes the first candidate
+  float fractions[rounding_candidates];  // of the step that would just span a group
+};
+
+struct RoundedGroup {
+  bool is_finite;
+  std::uint16_t scale;
+  Byte zero;
+};
+
 struct Kernels {
   void (*widen)(const Byte* source, Element type, Index count, float* target);
   void (*narrow)(const float* source, Index count, Byte* target, Element type);
@@ -79,6 +95,8 @@ struct Kernels {
   void (*attend_token)(const CachedHead& head, const float* queries, Index group, float* sums,
                        PartialSoftmax* softmaxes);
   void (*attend_prompt)(const CachedHead& head, const PromptQueries& queries, float* scratch);
+
+  RoundedGroup (*round_group)(const Rounding& rule, const float* values, Index count, Byte* codes);
 };
 
 // Throws std::invalid_argument, with the reason, if this CPU or build cannot run them.

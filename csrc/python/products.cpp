@@ -1,14 +1,36 @@
-// Routing and the products, as methods of an instruction set's kernels.
+// Quantizing, routing and the products, as methods of an instruction set's kernels.
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "python/arguments.h"
 #include "python/bindings.h"
+#include "rounding.h"
 
 namespace moefuse {
 namespace {
 
 // Routing fewer logits than this takes less time than waking a thread.
 constexpr Index fewest_shared_logits = 2048;
+
+void call_round(const Kernels& kernels, nb::handle weights, Index columns, Index group_size,
+                int bits, const std::vector<float>& fractions, nb::handle codes, nb::handle scales,
+                nb::handle zeros) {
+  const Tensor input("weights", weights);
+  const Index rows = input.rows_of(columns);
+  require(rows > 0 && 0 < group_size && group_size <= columns, "a group must fit in a row");
+  require(bits == 4 || bits == 8, "codes must have 4 or 8 bits");
+  require(fractions.size() == 1 || fractions.size() == rounding_candidates,
+          "there must be 1 or 32 candidate steps");
+  const Index groups = divide_up(columns, group_size);
+  const Output steps = Tensor("scales", scales).output(rows, groups);
+  require(bits_of(steps.type) == 16, "scales must have 16 bits");
+  Rounding rule{(1 << bits) - 1.0f, !zeros.is_none(), steps.type, fractions.size() > 1, {}};
+  std::ranges::copy(fractions, rule.fractions);
+  const Rounded out{Tensor("codes", codes).bytes(rows, columns), steps.data,
+                    rule.has_zeros ? Tensor("zeros", zeros).bytes(rows, groups) : nullptr};
+  on_processor(kernels, torch_threads(), round_weights, rule, input.input(rows, columns), rows,
+               columns, group_size, out);
+}
 
 void call_route(const Kernels& kernels, nb::handle logits, Index experts, const Routing& rule,
                 nb::handle bias, nb::handle weights, nb::handle ids) {
@@ -61,6 +83,8 @@ void call_moe(const Kernels& kernels, nb::handle x, nb::handle fields, nb::handl
 void bind_products(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Kernels>(module, "Kernels")
+      .def("round", call_round, "weights"_a, "columns"_a, "group_size"_a, "bits"_a, "fractions"_a,
+           "codes"_a, "scales"_a, "zeros"_a.none())
       .def("route", call_route, "logits"_a, "experts"_a, "routing"_a, "bias"_a.none(), "weights"_a,
            "ids"_a)
       .def("linear", call_linear)

@@ -4,12 +4,13 @@
 #include "simd/attend_token.h"
 #include "simd/convert.h"
 #include "simd/multiply.h"
+#include "simd/round_group.h"
 #include "simd/rows.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
-extern constexpr Kernels kernels{widen,    narrow,       quantize,     activate,
-                                 multiply, normalize,    add_scaled,   rotate,
-                                 dot_rows, attend_token, attend_prompt};
+extern constexpr Kernels kernels{widen,    narrow,       quantize,      activate,
+                                 multiply, normalize,    add_scaled,    rotate,
+                                 dot_rows, attend_token, attend_prompt, round_group};
 
 }  // namespace moefuse::MOEFUSE_ISA

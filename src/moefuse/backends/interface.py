@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moefuse.formats import Format, Weight
+from moefuse.formats import Format, QuantizedWeight, Scheme, Weight, quantize
 from moefuse.spec import Activation, Routing
 
 
@@ -47,6 +47,10 @@ class Backend(ABC):
     description: str  # for people
     offers_int8_activations = False
     has_decoder = False  # whether `backends.cpu.decoder` can run its weights
+
+    def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
+        """`formats.quantize`, which a backend overrides to be faster."""
+        return quantize(weight, scheme)
 
     def allocate(self, experts: int, size: int, device: torch.device) -> Tensor:
         """Lasting memory, uint8 [experts, size], for what `pack` gives."""

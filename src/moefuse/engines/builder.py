@@ -11,7 +11,7 @@ from moefuse.engines.modules import NarrowEmbedding
 from moefuse.engines.options import Options
 from moefuse.engines.random_weights import RandomWeights
 from moefuse.formats import Scheme, Weight
-from moefuse.layers.packing import expert_runs
+from moefuse.layers.packing import expert_runs, quantize
 from moefuse.spec import Activation
 
 Source = Weights | RandomWeights
@@ -99,7 +99,7 @@ def _plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
 def _quantize_in_runs(weight: Tensor, scheme: Scheme) -> Weight:
     """Quantizing works on a float32 copy, which for a whole head would be the peak of the load."""
     runs = expert_runs(len(weight), weight[0].numel(), weight.device)
-    pieces = [formats.quantize(weight[run], scheme) for run in runs]
+    pieces = [quantize(weight[run], scheme) for run in runs]
     if len(pieces) == 1:
         return pieces[0]
     zeros = [piece.zeros for piece in pieces if piece.zeros is not None]

@@ -15,6 +15,18 @@ class Scheme:
     group_size: int | None  # None: whole rows
     symmetric: bool
 
+    @property
+    def step_fractions(self) -> tuple[float, ...]:
+        """The steps that a group tries, as fractions of the one that would just span it.
+
+        A shorter step clips the extremes to place the rest more finely. A long group has more to
+        gain from that, and 256 levels nothing.
+        """
+        if self.element == "int8":
+            return (1.0,)
+        spacing = 1 / 64 if self.group_size is None else 1 / 128
+        return tuple(1 - spacing * shorter for shorter in (*range(28), *range(-4, 0)))
+
 
 # A bare name is a recommendation and may improve. A spelled-out one never changes.
 _RECOMMENDED = {"int4": "int4-g64", "int8": "int8-g128-sym"}
@@ -34,11 +46,15 @@ def parse_scheme(name: str) -> Scheme:
     return Scheme(element, int(group_size) if group_size else None, symmetric is not None)
 
 
+def scale_type(weight: Tensor) -> torch.dtype:
+    return torch.float16 if weight.dtype == torch.float16 else torch.bfloat16
+
+
 def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
-    """Round each group of a [..., out, in] weight to the nearest of evenly spaced levels."""
+    """Round each group of a [..., out, in] weight to the even grid with the least squared error."""
     columns = weight.shape[-1]
     group_size = min(scheme.group_size or columns, columns)
-    groups = weight.detach().to(torch.float32, copy=True)
+    groups = weight.detach().float()
     if columns % group_size:
         groups = torch.nn.functional.pad(groups, (0, -columns % group_size))
     groups = groups.unflatten(-1, (-1, group_size))
@@ -49,22 +65,38 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
         raise ValueError("a weight that holds NaN or infinity cannot be quantized")
 
     top = (1 << ELEMENT_BITS[scheme.element]) - 1
-    steps = torch.maximum(-low, high) / (top // 2) if scheme.symmetric else (high - low) / top
-    scales = _round_up(steps, torch.float16 if weight.dtype == torch.float16 else torch.bfloat16)
-    steps = scales.float()
-    zeros = None if scheme.symmetric else (-low / steps).round_().clamp_(0, top)
-    groups.div_(steps).round_().add_(top // 2 + 1 if zeros is None else zeros).clamp_(0, top)
+    half = (top + 1) // 2
+    full = torch.maximum(-low / half, high / (half - 1)) if scheme.symmetric else (high - low) / top
+    scales = _round_up(full * full.new_tensor(scheme.step_fractions), scale_type(weight))
+    inverses = scales.float().reciprocal_()
+    if scheme.symmetric:
+        zeros = torch.full_like(inverses, half)
+    else:  # centred, so that both ends are clipped alike
+        zeros = (top / 2 - (high + low) / 2 * inverses).clamp_(0, top).round_()
+    best = _least_error(groups, inverses, zeros, top)
+    scales, inverses, zeros = (each.gather(-1, best) for each in (scales, inverses, zeros))
+    codes = (groups * inverses).round_().add_(zeros).clamp_(0, top)
     return QuantizedWeight(
-        groups.to(torch.uint8).flatten(-2)[..., :columns],
+        codes.to(torch.uint8).flatten(-2)[..., :columns],
         scales.squeeze(-1),
         element=scheme.element,
         group_size=scheme.group_size,
-        zeros=None if zeros is None else zeros.squeeze(-1).to(torch.uint8),
+        zeros=None if scheme.symmetric else zeros.squeeze(-1).to(torch.uint8),
     )
 
 
+def _least_error(groups: Tensor, inverses: Tensor, zeros: Tensor, top: int) -> Tensor:
+    """Each group's best candidate. The last axis of `inverses` and `zeros` lists them."""
+    errors = []
+    for inverse, zero in zip(inverses.split(1, -1), zeros.split(1, -1), strict=True):
+        steps = groups * inverse
+        misses = steps.clamp(-zero, top - zero).round_().sub_(steps)
+        errors.append(torch.linalg.vector_norm(misses, dim=-1, keepdim=True))
+    return (torch.cat(errors, -1) * (inverses[..., :1] / inverses)).argmin(-1, keepdim=True)
+
+
 def _round_up(steps: Tensor, dtype: torch.dtype) -> Tensor:
-    """A step rounded down would clip its group's largest values, and one of zero cannot divide."""
+    """Rounded down, a tiny step could clip much of its group, and one of zero cannot divide."""
     steps = steps.clamp(min=torch.finfo(torch.float32).tiny)
     nearest = steps.to(dtype)
     return (nearest.view(torch.int16) + (nearest < steps)).view(dtype)

@@ -49,7 +49,7 @@ class Experts(packing.PackedModule):
         scheme = None if quantize is None else formats.parse_scheme(quantize)
 
         def prepare(weight: Tensor, run: slice) -> Weight:
-            return weight[run] if scheme is None else formats.quantize(weight[run], scheme)
+            return weight[run] if scheme is None else packing.quantize(weight[run], scheme)
 
         def read(run: slice) -> Projections:
             return (

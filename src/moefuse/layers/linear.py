@@ -52,7 +52,7 @@ class Linear(packing.PackedModule, nn.Linear):
         if 0 in weight.shape:
             raise ValueError(f"weight must not be empty, but has the shape {list(weight.shape)}")
         scheme = None if quantize is None else formats.parse_scheme(quantize)
-        prepared = weight if scheme is None else formats.quantize(weight, scheme)
+        prepared = weight if scheme is None else packing.quantize(weight, scheme)
         return pack_linear(prepared, bias, weight.device, activation_dtype)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from moefuse import backends, formats
 from moefuse.backends import Layout, Packed
-from moefuse.formats import Weight
+from moefuse.formats import QuantizedWeight, Scheme, Weight
 from moefuse.spec import check_choice
 
 # Few enough that the temporaries of one step stay small beside a layer, and in the CPU's cache.
@@ -33,6 +33,10 @@ def check_activation_dtype(activation_dtype: str | None, device: torch.device) -
             f"activation_dtype='int8' is not offered on {device} by the {backend.name} backend; "
             "use 'float' or leave it out"
         )
+
+
+def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
+    return backends.select(weight.device).quantize(weight, scheme)
 
 
 class Packer:

@@ -13,7 +13,8 @@ from moefuse.backends.cpu.core import (
 )
 from moefuse.backends.cpu.memory import Arena
 from moefuse.backends.interface import Backend, Bank, Layout, Packed
-from moefuse.formats import Weight
+from moefuse.formats import QuantizedWeight, Scheme, Weight
+from moefuse.formats.quantize import scale_type
 from moefuse.spec import Routing
 
 _DESCRIPTIONS = {"portable": "portable C++", "avx2": "AVX2", "avx512-vnni": "AVX-512 VNNI"}
@@ -40,6 +41,20 @@ class Native(Backend):
         self.description = _DESCRIPTIONS[name]
         if not _core.is_threaded:
             self.description += ", one thread (built without OpenMP)"
+
+    def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
+        *rows, columns = weight.shape
+        group_size = min(scheme.group_size or columns, columns)
+        groups = -(-columns // group_size)
+        codes = _empty(*rows, columns, dtype=torch.uint8)
+        scales = _empty(*rows, groups, dtype=scale_type(weight))
+        zeros = None if scheme.symmetric else _empty(*rows, groups, dtype=torch.uint8)
+        bits, fractions = formats.ELEMENT_BITS[scheme.element], scheme.step_fractions
+        self._kernels.round(
+            weight.contiguous(), columns, group_size, bits, fractions, codes, scales, zeros
+        )
+        format = formats.Format(scheme.element, group_size if groups > 1 else None)
+        return formats.assemble(format, codes, scales, zeros)
 
     def allocate(self, experts: int, size: int, device: torch.device) -> Tensor:
         return self._arena.allocate(experts * size).view(experts, size)

@@ -46,6 +46,17 @@ _Matrix = tuple[Layout, Tensor, Tensor | None, bool]
 _Bank = tuple[_Matrix, _Matrix, Activation, Tensor | None]
 
 class Kernels:
+    def round(
+        self,
+        weights: Tensor,
+        columns: int,
+        group_size: int,
+        bits: int,
+        fractions: tuple[float, ...],
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None,
+    ) -> None: ...
     def route(
         self,
         logits: Tensor,

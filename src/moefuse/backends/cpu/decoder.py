@@ -110,7 +110,7 @@ class NativeDecoder:
     def step(
         self, embeddings: Tensor, positions: Tensor, cache: Cache, places: Places, kept: Tensor
     ) -> Tensor:
-        """Extend the cache by T tokens, and return the logits of those that `kept` lists, rising."""
+        """Extend the cache by T tokens, and return the logits of those in `kept`, which rises."""
         logits = torch.empty(kept.shape[0], self._vocabulary, dtype=embeddings.dtype, device="cpu")
         self._native.step(
             cache, embeddings, positions, places.written, places.slots, places.spans, kept, logits

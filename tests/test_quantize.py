@@ -1,0 +1,111 @@
+import math
+
+import pytest
+import torch
+
+import moefuse
+from moefuse import backends, formats
+from tests.conftest import CPU_BACKENDS
+
+SCHEMES = ["int4-g32", "int4-g64", "int4-g128-sym", "int4-row", "int8-g64", "int8-row-sym"]
+
+
+@pytest.fixture(params=["reference", *CPU_BACKENDS])
+def quantize(request, force_backend):
+    force_backend(request.param)
+    backend = backends.named(request.param)
+    return lambda weight, scheme: backend.quantize(weight, formats.parse_scheme(scheme))
+
+
+def group_errors(weight, quantized):
+    misses = (formats.dequantize(quantized).double() - weight.double()).square()
+    return torch.stack(
+        [each.sum(-1) for each in misses.split(quantized.group_size or 9999, -1)], -1
+    )
+
+
+def grid_errors(group, step, zero, top):
+    codes = (group / step + zero).round().clamp(0, top)
+    return ((codes - zero) * step - group).square().sum(-1)
+
+
+def plain_rounding_errors(weight, scheme):
+    """A grid from each group's least value to its greatest, in float64."""
+    scheme = formats.parse_scheme(scheme)
+    top, errors = 15 if scheme.element == "int4" else 255, []
+    for group in weight.double().split(scheme.group_size or 9999, -1):
+        low, high = group.amin(-1, True).clamp(max=0), group.amax(-1, True).clamp(min=0)
+        step = group.abs().amax(-1, True) / (top // 2) if scheme.symmetric else (high - low) / top
+        zero = top // 2 + 1 if scheme.symmetric else (-low / step).round()
+        errors.append(grid_errors(group, step, zero, top))
+    return torch.stack(errors, -1)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_search_beats_plain_rounding(quantize, scheme, dtype):
+    weight = (0.02 * torch.randn(2, 40, 300)).to(dtype)
+    ratio = group_errors(weight, quantize(weight, scheme)).sum()
+    ratio /= plain_rounding_errors(weight, scheme).sum()
+    assert ratio < (0.92 if scheme.startswith("int4") else 1.02)
+
+
+def test_the_search_comes_close_to_an_exhaustive_one(quantize):
+    weight = torch.randn(200, 64)
+    spans = (weight.amax(-1, True) - weight.amin(-1, True)).double()
+    tried = [
+        grid_errors(weight.double(), spans * fraction / 15, zero, 15)
+        for fraction in torch.linspace(0.6, 1.2, 150).tolist()
+        for zero in range(4, 12)
+    ]
+    least = torch.stack(tried).amin(0).sum()
+    assert group_errors(weight, quantize(weight, "int4-g64")).sum() < 1.02 * least
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_native_rounding_is_that_of_the_definition(cpu_target, scheme):
+    weight, scheme = torch.randn(3, 50, 333).transpose(0, 1), formats.parse_scheme(scheme)
+    ours = backends.named(cpu_target.name).quantize(weight, scheme)
+    defined = formats.quantize(weight, scheme)
+    assert formats.format_of(ours) == formats.format_of(defined)
+    # The two add up a group's error in different orders, which can turn a near tie.
+    assert (formats.dequantize(ours) == formats.dequantize(defined)).float().mean() > 0.995
+    assert torch.allclose(group_errors(weight, ours), group_errors(weight, defined), rtol=1e-4)
+
+
+def test_values_that_lie_on_a_grid_are_kept(quantize):
+    codes = torch.rand(30, 4, 64).argsort() % 16
+    weight = ((codes - torch.randint(16, (30, 4, 1))) * 0.125).flatten(1)
+    assert torch.equal(formats.dequantize(quantize(weight, "int4-g64")), weight)
+
+
+@pytest.mark.parametrize("scheme", ["int4-g32", "int4-g32-sym", "int8-g32"])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float32, 1e-30), (torch.float32, 1e30), (torch.float16, 1e-5)]
+)
+def test_extreme_and_one_sided_groups(quantize, scheme, dtype, size):
+    rows = [torch.randn(64), torch.rand(64) + 1, -torch.rand(64) - 1, torch.ones(64)]
+    weight = (torch.stack([*rows, torch.zeros(64)]) * size).to(dtype)
+    errors = group_errors(weight, quantize(weight, scheme)).sum(-1)
+    assert (errors <= 0.02 * weight.double().square().sum(-1)).all()
+
+
+@pytest.mark.parametrize("poison", [math.nan, -math.nan, math.inf, -math.inf])
+def test_a_weight_that_is_not_finite_is_refused(quantize, poison):
+    weight = torch.randn(70, 100)
+    weight[69, 99] = poison
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        quantize(weight, "int4-g64")
+
+
+def test_quantizing_leaves_its_input_alone(quantize):
+    weight = torch.randn(8, 128)
+    before = weight.clone()
+    quantize(weight, "int4-g64")
+    assert torch.equal(weight, before)
+
+
+@pytest.mark.parametrize("name", ["int3", "int4-g48", "int4-sym", ""])
+def test_an_unknown_scheme_is_refused(name):
+    with pytest.raises(ValueError, match="-g32, -g64, -g128 or -row"):
+        moefuse.Linear.from_dense(torch.randn(8, 128), quantize=name)
