@@ -99,6 +99,32 @@ def can_be_captured(model: Any) -> bool:
     return model._can_compile_fullgraph and model.config._attn_implementation in ("sdpa", "eager")
 
 
+def attention_name(config: Any) -> str:
+    return config._attn_implementation
+
+
+def is_output_recorder(hook: Any) -> bool:
+    """A hook that `output_hidden_states` and the like leave behind, idle in other calls."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def is_shape_probe(arguments: dict[str, Any]) -> bool:
+    """Continuous batching starts with a call that only shows it what the stock layers cache."""
+    return type(arguments.get("cache")).__name__ == "HookedDummyCache"
+
+
+def is_paged(cache: Any) -> bool:
+    return type(cache).__name__ == "PagedAttentionCache"
+
+
+def paged_slots(cache: Any, layer: int) -> tuple[Tensor, Tensor]:
+    """A layer's keys and values, [slots, heads, width], as the cache's indices number them."""
+    if hasattr(cache, "layer_to_allocator"):
+        return cache.layer_to_allocator[layer]._kv_token_views[layer]
+    _, position = cache.layer_index_to_group_indices[layer]
+    return cache.key_cache[position], cache.value_cache[position]
+
+
 @contextlib.contextmanager
 def without_progress_bar() -> Iterator[None]:
     previous = logging.set_tqdm_hook(

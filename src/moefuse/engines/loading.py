@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from moefuse import backends, layers
 from moefuse.checkpoints import Checkpoint, CheckpointError
-from moefuse.engines import configs, internals
+from moefuse.engines import configs, internals, native
 from moefuse.engines.blocks import Blocks
 from moefuse.engines.builder import Builder, Source
 from moefuse.engines.families import find_family
@@ -81,7 +81,9 @@ def load_checkpoint(
     weights.check_all_read([*internals.ignored_patterns(skeleton), *_prediction_layers(config)])
     if blocks is not None:
         blocks.fuse(model, small)
-    return model.to(options.device).eval().requires_grad_(False)
+    model.to(options.device).eval().requires_grad_(False)
+    native.attach(model, family)
+    return model
 
 
 def describe_kernels(model: PreTrainedModel) -> str:
@@ -91,7 +93,8 @@ def describe_kernels(model: PreTrainedModel) -> str:
     int8 = any(each.int8_activations for each in packed)
     activations = "int8" if int8 else str(model.dtype).removeprefix("torch.")
     backend = backends.select(model.device).description if packed else "PyTorch (nothing is packed)"
-    return f"{backend}, {activations} activations"
+    step = ", native decoder step" if native.is_attached(model) else ""
+    return f"{backend}, {activations} activations{step}"
 
 
 def _check_quantization(checkpoint: Checkpoint, options: Options, random_weights: bool) -> None:
