@@ -52,6 +52,17 @@ def force_backend(monkeypatch):
     return force
 
 
+@pytest.fixture
+def cpu_kernels():
+    """For tests of the default CPU backend, which a GPU machine may not have built."""
+    try:
+        backends.select(torch.device("cpu"))
+    except DependencyError as reason:
+        if not torch.cuda.is_available():
+            raise
+        pytest.skip(str(reason))
+
+
 _ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in GPU_BACKENDS]
 
 

@@ -46,7 +46,7 @@ def error_of(model, folder):
 
 
 @each_supported
-def test_logits_on_a_cpu(folder):
+def test_logits_on_a_cpu(cpu_kernels, folder):
     exact = moefuse.load(folder, device="cpu", dtype="float32", activation_dtype="float")
     assert error_of(exact, folder) < 1e-4
     assert error_of(moefuse.load(folder, device="cpu"), folder) < 0.04

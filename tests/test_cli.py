@@ -33,7 +33,7 @@ def command(monkeypatch, capsys):
 
 
 @pytest.fixture
-def mixtral(tmp_path):
+def mixtral(cpu_kernels, tmp_path):
     stock = save_random_model(tmp_path, "mixtral", sliding_window=None, eos_token_id=None)
     add_tokenizer(tmp_path, 96)
     return stock
@@ -73,18 +73,15 @@ def test_generate_keeps_within_the_models_length(command, tmp_path, mixtral):
     assert "the prompt is empty" in command("generate", tmp_path, "")[0]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_generate_runs_a_quantized_checkpoint(command, tmp_path, device):
+def test_generate_runs_a_quantized_checkpoint(command, tmp_path):
     folder = copy_of(FIXTURES / "gptq_qwen2_moe_4b", tmp_path)
     add_tokenizer(folder, 256)
     ids, logits = expected(folder)
     prompt = " ".join(f"w{id}" for id in ids[0].tolist())
-    status, out, err = command(
-        "generate", folder, prompt, "--max-new-tokens", 4, "--device", device
-    )
+    status, out, err = command("generate", folder, prompt, "--max-new-tokens", 4)
     assert status == 0
     assert logits[0, -1, ids_in(out)[0]] > logits[0, -1].max() - 0.1 * logits.std()
-    assert ("CUDA graph" in err) == (device == "cuda")
+    assert ("CUDA graph" in err) == torch.cuda.is_available()
 
 
 @pytest.mark.parametrize(

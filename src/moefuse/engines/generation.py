@@ -31,13 +31,15 @@ class Completion:
 
 
 class Completer:
-    """Continues prompts greedily, up to `tokens` tokens with the answer, by the fastest loop."""
+    """Continues prompts greedily.
 
-    def __init__(self, model: Any, tokens: int) -> None:
+    Knowing the most `tokens` in a prompt and its answer lets a GPU decode through a CUDA graph.
+    """
+
+    def __init__(self, model: Any, tokens: int | None) -> None:
         self._model = model
-        self._loop = (
-            _graph_loop(model, tokens) if model.device.type == "cuda" else _StockLoop(model)
-        )
+        on_gpu = model.device.type == "cuda"
+        self._loop = _graph_loop(model, tokens) if on_gpu and tokens else _StockLoop(model)
         self.description = self._loop.description
 
     def complete(
