@@ -85,6 +85,12 @@ DAMAGE = {
         rewritten("model.safetensors.index.json", lambda it: it.replace(b'"model-', b'"../model-')),
         "outside its folder",
     ),
+    "activation": (AWQ, config(hidden_act="SILU"), "hidden_act 'SILU' is not known"),
+    "quoted-end": (
+        AWQ,
+        rewritten("generation_config.json", lambda _: b'{"eos_token_id": "2"}'),
+        "eos_token_id",
+    ),
     "cut-config": (AWQ, rewritten("config.json", lambda data: data[:99]), "is not valid JSON"),
 }
 

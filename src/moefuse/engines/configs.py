@@ -44,6 +44,11 @@ def _screened(fields: dict[str, Any]) -> dict[str, Any]:
 
 def generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
     fields = checkpoint.generation_config()
+    ends = (fields or {}).get("eos_token_id") or []
+    if not all(isinstance(end, int) for end in (ends if isinstance(ends, list) else [ends])):
+        raise CheckpointError(
+            f"generation_config.json's eos_token_id must be integers, not {ends!r}"
+        )
     try:
         return None if fields is None else GenerationConfig.from_dict(fields)
     except (TypeError, ValueError) as error:
@@ -59,6 +64,9 @@ def skeleton(config: Any) -> Any:
             )
     except Exception as error:
         problem = str(error).partition("\n")[0]  # the rest lists every known model
+        if isinstance(error, KeyError):  # a name was looked up, and the message is only that name
+            keys = (key for key, value in config.to_dict().items() if (value,) == error.args)
+            problem = f"{next(keys, 'the value')} {problem} is not known"
         raise CheckpointError(
             f"config.json does not describe a causal language model of the type "
             f"{config.model_type!r}: {problem}"
