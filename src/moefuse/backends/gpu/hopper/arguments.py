@@ -19,8 +19,12 @@ class Matrix(Structure):
     _fields_ = _fields((c_void_p, "data bias"), (c_int64, "expert_bytes"), (c_int, "rows pieces"))
 
 
+class TileRule(Structure):
+    _fields_ = _fields((c_int, "widest team"))
+
+
 class Schedule(Structure):
-    _fields_ = _fields((c_void_p, "counters bands sorted_tokens"), (c_int, "widest"))
+    _fields_ = _fields((c_void_p, "counters spans sorted_tokens"), (TileRule, "rule"))
 
 
 class Phase(Structure):
@@ -56,7 +60,7 @@ class WideArguments(Structure):
         (Schedule, "schedule"),
         (c_void_p, "x hidden y"),
         (c_int, "tokens columns hidden_rows pitch stages input_bytes warm_strips warm_bytes"),
-        (c_int, "lead flags"),
+        (c_int, "band"),
     )
 
 

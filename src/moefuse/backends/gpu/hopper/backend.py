@@ -21,6 +21,11 @@ def _dtype(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.dtype
 
 
+def _aligned(values: Any) -> Any:
+    """The router reads logits and its bias 16 bytes at a time."""
+    return values.clone() if values is not None and values.data_ptr() % 16 else values
+
+
 # These take a record's fields as a tuple, which is much quicker to build and to hash on each call.
 
 
@@ -59,7 +64,7 @@ class HopperBackend(GpuBackend):
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         rule = routing, logits.shape[1], logits.dtype, bias is not None
-        return _route_launcher(rule, logits.get_device())(logits, bias)
+        return _route_launcher(rule, logits.get_device())(_aligned(logits), _aligned(bias))
 
     def _layer(
         self,
@@ -71,7 +76,8 @@ class HopperBackend(GpuBackend):
     ) -> None:
         kind: tuple[Any, ...]
         if isinstance(choices, Unrouted):
-            source, weights, scale = choices.logits, choices.bias, choices.routing.routed_scale
+            source, weights = _aligned(choices.logits), _aligned(choices.bias)
+            scale = choices.routing.routed_scale
             kind = sources.Rule, choices.routing, source.shape[1], source.dtype, weights is not None
         else:
             source, weights, scale = choices.ids, choices.weights, 1

@@ -24,10 +24,10 @@ def _configuration(launch: Launch, stream: int) -> Any:
     overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
     attributes = [overlap]
-    if launch.clustered:
+    if launch.cluster > 1:
         cluster = cuda.CUlaunchAttribute()
         cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x = launch.blocks
+        cluster.value.clusterDim.x = launch.cluster
         cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
         attributes.append(cluster)
     configuration = cuda.CUlaunchConfig()

@@ -61,7 +61,7 @@ class LayerLauncher:
     def __init__(self, layer: sources.Layer, experts: int, device: driver.Device) -> None:
         self._device, self._experts, self._top_k = device, experts, layer.top_k
         self._shapes = Shape.of(layer.gate_up.layout), Shape.of(layer.down.layout)
-        self._routes = isinstance(layer.choices, sources.Rule)
+        self._routed = layer.choices.experts if isinstance(layer.choices, sources.Rule) else 0
         self._kernels = device.load(sources.layer_kernels(layer))
         self._narrow_plans = functools.lru_cache(_PLANS_KEPT)(self._plan_narrow)
         self._wide_plans = functools.lru_cache(_PLANS_KEPT)(self._plan_wide)
@@ -104,7 +104,7 @@ class LayerLauncher:
         wide = plan.plan_wide(self._shapes, tokens, self._top_k, self._experts, self._device.card)
         first, down = self._shapes
         slots, pitch = tokens * self._top_k, round_up(down.rows, 8)
-        sizes = [  # counters, bands, sorted tokens, positions, weights, ids, hidden, y
+        sizes = [  # counters, spans, sorted tokens, positions, weights, ids, hidden, y
             4 * (2 + wide.tiles),
             16 * wide.tiles,
             4 * wide.padded_slots,
@@ -113,8 +113,8 @@ class LayerLauncher:
             2 * wide.padded_slots * pitch,
         ]
         *offsets, total = itertools.accumulate((round_up(size, 256) for size in sizes), initial=0)
-        fused = self._routes and plan.routes_in_dispatch(tokens, self._top_k)
-        dispatch = plan.plan_dispatch(tokens, self._top_k, self._experts, fused)
+        fused = self._routed and plan.routes_in_dispatch(tokens, self._top_k, self._routed)
+        dispatch = plan.plan_dispatch(tokens, self._top_k, self._experts, bool(fused))
         return wide, offsets, total, fused, dispatch, plan.plan_combine(tokens, pitch // 8)
 
     def _run_wide(self, x: Tensor, bank: Bank, choices: tuple[Any, ...], out: Tensor) -> None:
@@ -123,8 +123,8 @@ class LayerLauncher:
         scratch = x.new_empty(total, dtype=torch.uint8)
         base = scratch.data_ptr()
         *tables, positions, weights, ids, hidden, y = [base + offset for offset in offsets]
-        schedule, steps = (*tables, wide.widest), []
-        if not self._routes:
+        schedule, steps = (*tables, wide.rule), []
+        if not self._routed:
             weights = choices[1]
         elif not fused:
             logits, bias, *rest = choices
@@ -140,7 +140,7 @@ class LayerLauncher:
             phases, schedule, x.data_ptr(), hidden, y,
             tokens, columns, down.pieces * down.depth, columns,
             wide.stages, wide.input_bytes, wide.warm_strips, wide.warm_bytes,
-            plan.KNOBS.get("lead", 3), plan.KNOBS.get("flags", 0),
+            wide.band,
         )  # fmt: skip
         combine = arguments.CombineArguments(
             y, positions, weights, out.data_ptr(), columns // 8, tokens
@@ -177,9 +177,9 @@ class DenseLauncher:
             return
         result = _vector_output(out)
         wide = arguments.WideArguments(
-            ((matrix, *chosen.cuts[0]),), arguments.Schedule(widest=chosen.widest),
+            ((matrix, *chosen.cuts[0]),), arguments.Schedule(rule=chosen.rule),
             x.data_ptr(), None, result.data_ptr(), tokens, columns, 0, result.shape[1],
-            chosen.stages, chosen.input_bytes, chosen.warm_strips, chosen.warm_bytes, 3,
+            chosen.stages, chosen.input_bytes, chosen.warm_strips, chosen.warm_bytes, chosen.band,
         )  # fmt: skip
         self._device.run((self._kernels["wide"], chosen.launch, wide))
         if result is not out:

@@ -26,7 +26,7 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int = 0
-    clustered: bool = False  # all blocks form one cluster
+    cluster: int = 1
 
 
 def round_up(value: int, step: int) -> int:
@@ -65,7 +65,7 @@ def is_narrow(tokens: int, top_k: int) -> bool:
 
 def plan_narrow(shape: Shape, tokens: int, visits: int, card: Card) -> Narrow:
     """`visits` is the most experts whose rows are separate units."""
-    stage_bytes = NARROW_WARPS * (shape.piece_bytes // 4 + tokens * (2 * shape.depth + 16))
+    stage_bytes = NARROW_WARPS * (round_up(shape.piece_bytes // 4, 128) + tokens * 2 * shape.depth)
     stages = max(2, min(4, (card.shared_bytes // 2 - 10240) // stage_bytes))
     stages = KNOBS.get("narrow_stages", stages)
     blocks = min(card.multiprocessors * KNOBS.get("narrow_waves", 1), visits * math.ceil(shape.rows * shape.parts / 16))
@@ -85,7 +85,8 @@ class Cut(NamedTuple):
 class Wide(NamedTuple):
     launch: Launch
     cuts: tuple[Cut, ...]
-    widest: int
+    rule: tuple[int, int]  # the widest tile, and the blocks in a team
+    band: int
     stages: int
     input_bytes: int
     warm_strips: int
@@ -98,7 +99,7 @@ def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, 
     slots = tokens * top_k
     load = slots / experts
     busy = experts * (1 - (1 - min(1, top_k / experts)) ** tokens)
-    widest = next((width for width in WIDTHS if width >= tokens), WIDTHS[-1])
+    widest = next((width for width in WIDTHS if width >= max(32, tokens)), WIDTHS[-1])
     splits = []
     for index, shape in enumerate(shapes):
         split = 1
@@ -124,33 +125,36 @@ def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, 
     input_bytes = max(2 * widest * shape.depth * split for shape, split in zip(shapes, splits, strict=True))
     stage_bytes = input_bytes + _CONSUMERS * max(shape.piece_bytes for shape in shapes)
     stages = min(KNOBS.get("stages", _MAX_STAGES), (card.shared_bytes - PIPELINE_BYTES) // stage_bytes)
-    tiles = slots // widest + min(experts, slots)
-    blocks = min(card.multiprocessors, tiles * sum(cut.row_items for cut in cuts))
+    team = KNOBS.get("team", 2 if load > widest and shapes[0].piece_bytes >= 8192 else 1)
+    turns = slots // (widest * team) + min(experts, slots)
+    blocks = team * min(card.multiprocessors // team, turns * sum(cut.row_items for cut in cuts))
     first = shapes[0]
     warm_strips = min(experts * first.strips, blocks * _CONSUMERS // splits[0]) if load >= 0.5 else 0
     warm_pieces = min(first.pieces, KNOBS.get("warm", 8 << 20) // max(1, warm_strips * first.piece_bytes))
     return Wide(
-        launch=Launch(blocks, WIDE_THREADS, PIPELINE_BYTES + stages * stage_bytes),
+        launch=Launch(blocks, WIDE_THREADS, PIPELINE_BYTES + stages * stage_bytes, team),
         cuts=tuple(cuts),
-        widest=widest,
+        rule=(widest, team),
+        band=KNOBS.get("band", 16) // team,
         stages=stages,
         input_bytes=input_bytes,
         warm_strips=warm_strips if warm_pieces else 0,
         warm_bytes=warm_pieces * first.piece_bytes,
-        tiles=tiles,
-        padded_slots=slots + 15 * min(experts, slots),
+        tiles=turns * team,
+        padded_slots=slots + 64 * min(experts, slots),
     )
 
 
-def routes_in_dispatch(tokens: int, top_k: int) -> bool:
-    return tokens <= KNOBS.get("fused_route", 32 * _MAX_CLUSTER) and top_k <= MAX_FUSED_TOP_K
+def routes_in_dispatch(tokens: int, top_k: int, routed: int) -> bool:
+    few = tokens <= 32 * _MAX_CLUSTER and tokens * routed <= KNOBS.get("fused_route", 1 << 14)
+    return few and top_k <= MAX_FUSED_TOP_K
 
 
 def plan_dispatch(tokens: int, top_k: int, experts: int, routes: bool) -> Launch:
     warps = tokens if routes else math.ceil(tokens * top_k / 32)
     blocks = min(_MAX_CLUSTER, math.ceil(warps / KNOBS.get("dispatch_warps", 8 if routes else 32)))
     threads = max(32 * min(32, math.ceil(warps / blocks)), round_up(experts, 32))
-    return Launch(blocks, threads, clustered=True)
+    return Launch(blocks, threads, cluster=blocks)
 
 
 def plan_route(tokens: int) -> Launch:

@@ -110,7 +110,7 @@ def route_kernel(
     if RULE.groups > 1:
         real &= _in_kept_group(ranking, RULE)
 
-    places = _places(ranking, real, expert, RULE.top_k)
+    places = _places(ranking, real, cell, RULE.top_k)
     chosen = places >= 0
     if RULE.renormalize:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20

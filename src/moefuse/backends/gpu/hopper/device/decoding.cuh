@@ -17,7 +17,7 @@ struct Format {
   static constexpr int CHUNK_STEPS = 16 / BITS;  // of which one 16-byte load feeds this many
   static constexpr int GROUP_STEPS = STEPS / larger(GROUPS, 1);
   static constexpr int CODE_BYTES = 64 * DEPTH * BITS / 8;
-  static constexpr int SCALE_BYTES = 64 * GROUPS * sizeof(Stored);
+  static constexpr int SCALE_SIZE = sizeof(Stored), SCALE_BYTES = 64 * GROUPS * SCALE_SIZE;
   static constexpr int ZERO_BYTES = 64 * GROUPS * HAS_ZEROS;
   static constexpr int PIECE_BYTES = CODE_BYTES + SCALE_BYTES + ZERO_BYTES;
 };

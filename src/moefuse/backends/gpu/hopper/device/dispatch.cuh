@@ -54,16 +54,17 @@ inline int list_tiles(const int* counts, int experts, const Schedule& schedule) 
       in_earlier_blocks += block < blockIdx.x ? each[block] : 0;
     }
   }
-  const Tiling tiling(tokens, schedule.widest);
-  const auto [first_tile, start] = sums_before({tiling.tiles, tiling.padded_tokens()});
+  const int turns = schedule.rule.turns(tokens), team = schedule.rule.team;
+  const auto [first_turn, start] = sums_before({turns, Tiling{tokens, turns * team}.padded_tokens()});
   cluster_arrive_relaxed();  // no block may leave while another still reads its counts
-  for (int tile = blockIdx.x; tile < tiling.tiles; tile += gridDim.x) {
-    schedule.bands[first_tile + tile] = tiling.band(tile, expert, first_tile, start);
-    schedule.counters[FINISHED_STRIPS + first_tile + tile] = 0;
+  for (int turn = first_turn + blockIdx.x; turn < first_turn + turns; turn += gridDim.x) {
+    schedule.spans[turn] = {uint32(expert), uint32(turns), first_turn, start, tokens};
+    int* finished = schedule.counters + FINISHED_STRIPS + turn * team;
+    finished[0] = finished[team - 1] = 0;
   }
   if (blockIdx.x == 0 && expert == experts - 1) {
     schedule.counters[NEXT_ITEM] = 0;
-    schedule.counters[TILE_COUNT] = first_tile + tiling.tiles;
+    schedule.counters[TURN_COUNT] = first_turn + turns;
   }
   return start + in_earlier_blocks;
 }
@@ -82,20 +83,28 @@ inline void dispatch(const DispatchArguments& arguments) {
   const auto claim = [&](int expert) {
     return expert < 0 ? -1 : expert << RANK_BITS | atomicAdd(counts + expert, 1);
   };
-  // A thread's first claim stays in a register; any others wait in `positions`.
-  int first_slot = slots, first_claim;
+  // A thread's first claims stay in registers; any others wait in `positions`.
+  constexpr int HELD = Source::ROUTES ? 1 : 6;
+  int first_slot = slots, claims[HELD];
   if constexpr (Source::ROUTES) {
     const int token = warp_index() * gridDim.x + blockIdx.x;
     if (token < choices.tokens) {
       Source::choose(choices, token, [&](int place, int expert, float weight) {
-        first_slot = token * Source::TOP_K + place, first_claim = claim(expert);
+        first_slot = token * Source::TOP_K + place, claims[0] = claim(expert);
         arguments.weights[first_slot] = weight;
       });
     }
   } else {
     first_slot = blockIdx.x * blockDim.x + threadIdx.x;
-    if (first_slot < slots) first_claim = claim(Source::expert(choices, first_slot));
-    for (int slot = first_slot + threads; slot < slots; slot += threads) {
+#pragma unroll
+    for (int each = 0; each < HELD; ++each) {
+      claims[each] = Source::expert(choices, min(first_slot + each * threads, slots - 1));
+    }
+#pragma unroll
+    for (int each = 0; each < HELD; ++each) {
+      if (first_slot + each * threads < slots) claims[each] = claim(claims[each]);
+    }
+    for (int slot = first_slot + HELD * threads; slot < slots; slot += threads) {
       arguments.positions[slot] = claim(Source::expert(choices, slot));
     }
   }
@@ -105,13 +114,19 @@ inline void dispatch(const DispatchArguments& arguments) {
   starts[threadIdx.x] = list_tiles(counts, choices.experts, arguments.schedule);
   __syncthreads();
 
-  for (int slot = first_slot; slot < slots; slot += threads) {
-    int position = slot == first_slot ? first_claim : arguments.positions[slot];
+  const auto settle = [&](int slot, int position) {
     if (position >= 0) {
       position = starts[position >> RANK_BITS] + position % (1 << RANK_BITS);
       arguments.schedule.sorted_tokens[position] = slot / Source::TOP_K;
     }
     arguments.positions[slot] = position;
+  };
+#pragma unroll
+  for (int each = 0; each < HELD; ++each) {
+    if (first_slot + each * threads < slots) settle(first_slot + each * threads, claims[each]);
+  }
+  for (int slot = first_slot + HELD * threads; slot < slots; slot += threads) {
+    settle(slot, arguments.positions[slot]);
   }
   cluster_wait();
 }

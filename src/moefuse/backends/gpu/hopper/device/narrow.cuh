@@ -11,10 +11,9 @@
 
 #include "narrow_visits.cuh"
 #include "product.cuh"
+#include "warp_product.cuh"
 
-#ifndef NARROW_WARPS
-#define NARROW_WARPS 16
-#endif
+constexpr int NARROW_WARPS = 16;
 
 struct NarrowArguments {
   Choices choices;
@@ -32,8 +31,8 @@ template <class Format>
 struct NarrowStage {
   static constexpr int SCALES = Format::CODE_BYTES / 4;
   static constexpr int ZEROS = SCALES + Format::SCALE_BYTES / 4;
-  static constexpr int INPUT = ZEROS + Format::ZERO_BYTES / 4;
-  static constexpr int PITCH = 2 * Format::DEPTH + 16;  // keeps the rows in different banks
+  static constexpr int INPUT = ceil_divide(ZEROS + Format::ZERO_BYTES / 4, 128) * 128;
+  static constexpr int SLABS = Format::DEPTH / 64;
 };
 
 // Walks over a warp's pieces, and starts their copies.
@@ -49,7 +48,8 @@ class Feeder {
   const uint8* codes_;
   int to_groups_;  // from this lane's codes to its part of the scales and zeros
   const uint8* input_;
-  int columns_left_;  // none for a token that does not visit
+  int columns_left_;
+  uint32 visitors_;  // from this lane's token on
 
   void seek() {
     constexpr bool BY_VISIT = Product::ROLE != Role::down;
@@ -63,10 +63,10 @@ class Feeder {
     to_groups_ = Format::CODE_BYTES - within * 512 +
                  (lane < SCALE_LANES ? within * SCALE_LANES * 16
                                      : (3 * SCALE_LANES + within * ZERO_LANES) * 16);
-    const uint32 row = (BY_VISIT ? 0 : rank * arguments_.choices.tokens) + lane / 4;
-    const uint32 column = piece_ * Format::DEPTH + lane % 4 * 8;
+    const uint32 row = (BY_VISIT ? 0 : rank * arguments_.choices.tokens) + lane / 8;
+    const uint32 column = piece_ * Format::DEPTH + lane % 8 * 8;
     input_ = arguments_.input + 2 * (row * arguments_.columns + column);
-    columns_left_ = visit.tokens >> lane / 4 & 1 ? arguments_.columns - column : 0;
+    columns_left_ = arguments_.columns - column, visitors_ = visit.tokens >> lane / 8;
   }
 
  public:
@@ -89,13 +89,19 @@ class Feeder {
     }
   }
 
-  // Four lanes copy each token's row.
+  // Eight lanes copy each token's rows.
   void copy_input(Shared stage) const {
-    if (lane_index() / 4 >= arguments_.choices.tokens) return;
-    stage += Stage::INPUT + lane_index() / 4 * Stage::PITCH + lane_index() % 4 * 16;
+    const int tokens = arguments_.choices.tokens;
 #pragma unroll
-    for (int column = 0; column < Format::DEPTH; column += 32) {
-      copy_vector_or_zero(stage + 2 * column, input_ + 2 * column, column < columns_left_);
+    for (int first = 0; first < NARROW_TOKENS; first += 4) {
+      if (first && first >= tokens) break;
+      const int token = first + lane_index() / 8, left = visitors_ >> first & 1 ? columns_left_ : 0;
+      const Shared to = stage + Stage::INPUT + swizzled(token, lane_index() % 8);
+      const uint8* from = input_ + 2 * first * arguments_.columns;
+#pragma unroll
+      for (int slab = 0; slab < Stage::SLABS; ++slab) {
+        if (token < tokens) copy_vector_or_zero(to + slab * tokens * 128, from + slab * 128, slab * 64 < left);
+      }
     }
   }
 
@@ -109,38 +115,19 @@ class Feeder {
   }
 };
 
-// Scaling each group's sums, not each weight, saves a third of the decoding.
 template <class Product>
-inline void multiply_piece(float (&sums)[4], Shared stage, int tokens) {
+inline void multiply_stage(float (&sums)[4], Shared stage, int tokens) {
   using Format = typename Product::Format;
   using Stage = NarrowStage<Format>;
-  const int lane = lane_index(), groups = lane / 4 * Format::GROUPS;
-  // Columns past the last token repeat it, and are never stored.
-  const Shared input = stage + Stage::INPUT + min(lane % 8, tokens - 1) * Stage::PITCH + lane / 8 * 16;
-  Decoder<Format, typename Product::Input> decoder;
-  uint4 chunk;
-  uint32 left[4], right[4];
-  float partial[4];
-#pragma unroll
-  for (int step = 0; step < Format::STEPS; ++step) {
-    const int group = step / Format::GROUP_STEPS;
-    if (Format::GROUPS && step % Format::GROUP_STEPS == 0) {
-      decoder.start_group(stage + Stage::ZEROS + 2 * groups, group);
-      partial[0] = partial[1] = partial[2] = partial[3] = 0;
-    }
-    if (step % Format::CHUNK_STEPS == 0) {
-      chunk = load_vector(stage + step / Format::CHUNK_STEPS * 512 + lane * 16);
-    }
-    if (step % 2 == 0) load_matrices(right, input + step * 32);
-    decoder.decode(left, chunk, step % Format::CHUNK_STEPS);
-    Product::Input::multiply_tiles(Format::GROUPS ? partial : sums, left, right + step % 2 * 2);
-    if (Format::GROUPS && (step + 1) % Format::GROUP_STEPS == 0) {
-      const Shared at = stage + Stage::SCALES + 2 * sizeof(typename Format::Stored) * groups;
-      const float2 scales = decoder.scales(at, group);
-#pragma unroll
-      for (int each = 0; each < 4; ++each) sums[each] += partial[each] * (each < 2 ? scales.x : scales.y);
-    }
-  }
+  const int lane = lane_index(), groups = lane / 4 * 2 * Format::GROUPS;
+  const int token = min(lane % 8, tokens - 1);  // columns past the last token are never stored
+  const Weights weights = {stage + lane * 16, stage + Stage::SCALES + groups * Format::SCALE_SIZE,
+                           stage + Stage::ZEROS + groups};
+  const auto load_input = [&](uint32 (&right)[4], int step, int) {
+    const Shared slab = stage + Stage::INPUT + step / 4 * tokens * 128;
+    load_matrices(right, slab + swizzled(token, step % 4 * 2 + lane / 8));
+  };
+  multiply_in_warp<Format, typename Product::Input, 512>(sums, weights, load_input);
 }
 
 template <class Product, class Source>
@@ -195,7 +182,7 @@ template <class Product, class Source>
 inline void narrow_product(const NarrowArguments& arguments) {
   using Stage = NarrowStage<typename Product::Format>;
   constexpr bool DOWN = Product::ROLE == Role::down;
-  extern __shared__ uint4 rings[];
+  extern __shared__ __align__(128) uint4 rings[];
   __shared__ Visits<Source> visits;
   __shared__ float4 leftovers[NARROW_WARPS][32];  // of a unit that an earlier warp began
   const int warp = warp_index(), tokens = arguments.choices.tokens, stages = arguments.stages;
@@ -215,7 +202,7 @@ inline void narrow_product(const NarrowArguments& arguments) {
   const int share = ceil_divide(pieces, NARROW_WARPS), begin = warp * share;
   int unread = max(0, min(share, pieces - begin)), uncopied = unread;
 
-  const int stage_bytes = Stage::INPUT + tokens * Stage::PITCH;
+  const int stage_bytes = Stage::INPUT + tokens * Stage::SLABS * 128;
   const Shared ring = shared_address(rings) + warp * stages * stage_bytes;
   Feeder<Product> feeder(arguments, visits.list, DOWN ? visits.count : quarters,
                          unread ? first_unit * depth + begin : 0);
@@ -245,7 +232,7 @@ inline void narrow_product(const NarrowArguments& arguments) {
     const int run = min(unread, depth - done);
     for (int piece = 0; piece < run; ++piece) {
       wait_for_oldest_stage(stages);
-      multiply_piece<Product>(sums, stage, tokens);
+      multiply_stage<Product>(sums, stage, tokens);
       __syncwarp();
       refill(stage, true);
       stage += stage_bytes;

@@ -25,7 +25,7 @@ struct BFloat16 {
     return a;
   }
   // sums [16, 8] += a [16, 16] times b [16, 8], across a warp.
-  static void multiply_tiles(float (&sums)[4], const uint32 (&a)[4], const uint32* b) {
+  static void multiply_tiles(float* sums, const uint32 (&a)[4], const uint32* b) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -57,7 +57,7 @@ struct Float16 {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
   }
-  static void multiply_tiles(float (&sums)[4], const uint32 (&a)[4], const uint32* b) {
+  static void multiply_tiles(float* sums, const uint32 (&a)[4], const uint32* b) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -65,13 +65,13 @@ struct Float16 {
   }
 };
 
+inline float to_float(float value) { return value; }
+inline float to_float(BFloat16 value) { return BFloat16::widen(value.bits).x; }
+inline float to_float(Float16 value) { return Float16::widen(value.bits).x; }
+
 template <class Type>
 inline float load_float(const void* values, int64 index) {
-  if constexpr (sizeof(Type) == 2) {
-    return Type::widen(static_cast<const uint16*>(values)[index]).x;
-  } else {
-    return static_cast<const Type*>(values)[index];
-  }
+  return to_float(static_cast<const Type*>(values)[index]);
 }
 
 template <class Type>

@@ -14,36 +14,47 @@ inline int key_of(float value) {
 
 inline float value_of(int key) { return __int_as_float(key ^ (key >> 31 & 0x7fffffff)); }
 
+// The sum over the first `LANES` lanes, for those lanes. The others must hold zero.
+template <int LANES = 32>
 inline float warp_sum(float value) {
 #pragma unroll
-  for (int distance = 16; distance; distance /= 2) {
+  for (int distance = 1; distance < min(LANES, 32); distance *= 2) {
     value += __shfl_xor_sync(ALL_LANES, value, distance);
   }
   return value;
 }
 
-struct Winner {
-  int lane;
-  int index;  // meaningful in that lane
-};
+// A lane's experts, with the best `SORTED` in order at the front. Earlier ones win ties.
+template <int COUNT, int SORTED>
+struct Candidates {
+  int keys[COUNT], experts[COUNT];
 
-// Finds the warp's best key and strikes it out. The lowest lane, then index, wins a tie.
-template <int COUNT>
-inline Winner take_best(int (&keys)[COUNT]) {
-  int best = keys[0], index = 0;
+  void sort() {
 #pragma unroll
-  for (int each = 1; each < COUNT; ++each) best = max(best, keys[each]);
-  const int overall = __reduce_max_sync(ALL_LANES, best);
+    for (int front = 0; front < SORTED; ++front) {
 #pragma unroll
-  for (int each = COUNT - 1; each >= 0; --each) index = keys[each] == best ? each : index;
-  const uint32 tied = __ballot_sync(ALL_LANES, best == overall);
-  const bool won = (tied & -tied) == 1u << lane_index();
-#pragma unroll
-  for (int each = 0; each < COUNT; ++each) {
-    keys[each] = won && each == index ? UNAVAILABLE : keys[each];
+      for (int later = COUNT - 1; later > front; --later) {
+        const int key = keys[later], expert = experts[later], before = later - 1;
+        const bool rises = key > keys[before];
+        keys[later] = min(key, keys[before]), keys[before] = max(key, keys[before]);
+        experts[later] = rises ? experts[before] : expert;
+        experts[before] = rises ? expert : experts[before];
+      }
+    }
   }
-  return {__ffs(tied) - 1, index};
-}
+
+  // Removes the warp's best expert, and gives it to every lane. The lowest lane wins a tie.
+  int take_best() {
+    const uint32 tied = __ballot_sync(ALL_LANES, keys[0] == __reduce_max_sync(ALL_LANES, keys[0]));
+    const int best = __shfl_sync(ALL_LANES, experts[0], __ffs(tied) - 1);
+    if ((tied & -tied) == 1u << lane_index()) {
+#pragma unroll
+      for (int each = 1; each < SORTED; ++each) keys[each - 1] = keys[each], experts[each - 1] = experts[each];
+      keys[SORTED - 1] = UNAVAILABLE;
+    }
+    return best;
+  }
+};
 
 // `Rule` has EXPERTS, TOP_K, GROUPS, TOP_GROUPS, SOFTMAX, SUMS_TWO, RENORMALIZE, BIASED and Logit.
 // Lanes hold the experts in order: several lanes to a group, or several groups to a lane.
@@ -65,24 +76,45 @@ class Router {
     return group_of(index) < Rule::GROUPS && member_of(index) < GROUP_SIZE;
   }
 
-  static void score(float (&scores)[VALUES], const float (&logits)[VALUES]) {
-    if constexpr (Rule::SOFTMAX) {
-      float largest = logits[0], total = 0;
+  // A lane's part of a row, which starts on 16 bytes, in the widest loads that its place allows.
+  template <class Type>
+  static void load(float (&values)[VALUES], const Type* row, float missing) {
+    constexpr int BYTES = (MEMBERS | GROUP_SIZE) * sizeof(Type) | 16;
+    constexpr int LENGTH = (BYTES & -BYTES) / sizeof(Type);
+    struct alignas(LENGTH * sizeof(Type)) Vector {
+      Type values[LENGTH];
+    };
 #pragma unroll
-      for (int index = 1; index < VALUES; ++index) largest = fmaxf(largest, logits[index]);
-      largest = value_of(__reduce_max_sync(ALL_LANES, key_of(largest)));
+    for (int first = 0; first < VALUES; first += LENGTH) {
+      const bool real = is_real(first);
+      const Vector vector = *reinterpret_cast<const Vector*>(row + (real ? expert_of(first) : 0));
 #pragma unroll
-      for (int index = 0; index < VALUES; ++index) {
-        total += scores[index] = __expf(logits[index] - largest);
+      for (int each = 0; each < LENGTH; ++each) {
+        values[first + each] = real ? to_float(vector.values[each]) : missing;
       }
-      const float inverse = __fdividef(1, warp_sum(total));
-#pragma unroll
-      for (int index = 0; index < VALUES; ++index) scores[index] *= inverse;
-    } else {
-#pragma unroll
-      for (int index = 0; index < VALUES; ++index) scores[index] = sigmoid(logits[index]);
     }
   }
+
+  // Turns any of one token's logits into its score.
+  struct Scorer {
+    float largest, inverse;
+
+    explicit Scorer(const float (&logits)[VALUES]) {
+      if constexpr (Rule::SOFTMAX) {
+        float total = 0;
+        largest = logits[0];
+#pragma unroll
+        for (int index = 1; index < VALUES; ++index) largest = fmaxf(largest, logits[index]);
+        largest = value_of(__reduce_max_sync(ALL_LANES, key_of(largest)));
+#pragma unroll
+        for (int index = 0; index < VALUES; ++index) total += __expf(logits[index] - largest);
+        inverse = __fdividef(1, warp_sum(total));
+      }
+    }
+    float operator()(float logit) const {
+      return Rule::SOFTMAX ? __expf(logit - largest) * inverse : sigmoid(logit);
+    }
+  };
 
   static int group_strength(const int* keys) {
     int first = UNAVAILABLE, second = UNAVAILABLE;
@@ -128,44 +160,39 @@ class Router {
   // Calls `emit(place, expert, weight)` in lane `place % 32`, for each of the token's choices.
   template <class Emit>
   static void route(const void* all_logits, const float* bias, float scale, int token, Emit emit) {
-    float logits[VALUES], biases[VALUES], scores[VALUES];
-    int keys[VALUES];
-#pragma unroll
-    for (int index = 0; index < VALUES; ++index) {
-      const int64 at = int64(token) * Rule::EXPERTS + expert_of(index);
-      logits[index] =
-          is_real(index) ? load_float<typename Rule::Logit>(all_logits, at) : MINUS_INFINITY;
-      biases[index] = Rule::BIASED && is_real(index) ? bias[expert_of(index)] : 0;
-    }
-    score(scores, logits);
+    const auto* row = static_cast<const typename Rule::Logit*>(all_logits) + int64(token) * Rule::EXPERTS;
+    float logits[VALUES], biases[VALUES] = {};
+    load(logits, row, MINUS_INFINITY);
+    if constexpr (Rule::BIASED) load(biases, bias, 0);
+    const Scorer score(logits);
+    Candidates<VALUES, (VALUES < Rule::TOP_K ? VALUES : Rule::TOP_K)> candidates;
 #pragma unroll
     for (int index = 0; index < VALUES; ++index) {
       // Where logits rank as the scores do, they also tell apart scores that round to one value.
       const bool by_score = Rule::BIASED || Rule::GROUPS > 1;
-      const float ranking = by_score ? scores[index] + biases[index] : logits[index];
-      keys[index] = is_real(index) ? key_of(ranking) : UNAVAILABLE;
+      const float ranking = by_score ? score(logits[index]) + biases[index] : logits[index];
+      candidates.keys[index] = is_real(index) ? key_of(ranking) : UNAVAILABLE;
+      candidates.experts[index] = expert_of(index);
     }
-    if constexpr (Rule::GROUPS > 1) drop_groups(keys);
+    if constexpr (Rule::GROUPS > 1) drop_groups(candidates.keys);
+    candidates.sort();
 
     constexpr int ROUNDS = ceil_divide(Rule::TOP_K, 32);
     int experts[ROUNDS];
-    float weights[ROUNDS], total = 1e-20f;
+    float weights[ROUNDS], total = 0;
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
+      const int places = min(32, Rule::TOP_K - 32 * round);
+      experts[round] = 0;
 #pragma unroll(Rule::TOP_K <= 16 ? 16 : 1)
-      for (int place = 0; place < min(32, Rule::TOP_K - 32 * round); ++place) {
-        const Winner winner = take_best(keys);
-        float weight = scores[0];
-#pragma unroll
-        for (int index = 1; index < VALUES; ++index) {
-          weight = index == winner.index ? scores[index] : weight;
-        }
-        const int expert = __shfl_sync(ALL_LANES, expert_of(winner.index), winner.lane);
-        total += weight = __shfl_sync(ALL_LANES, weight, winner.lane);
-        if (place == lane_index()) experts[round] = expert, weights[round] = weight;
+      for (int place = 0; place < places; ++place) {
+        const int best = candidates.take_best();
+        if (place == lane_index()) experts[round] = best;
       }
+      // Reading a chosen logit again costs less than carrying every score through the sort.
+      total += weights[round] = lane_index() < places ? score(to_float(row[experts[round]])) : 0;
     }
-    if constexpr (Rule::RENORMALIZE) scale = __fdividef(scale, total);
+    if constexpr (Rule::RENORMALIZE) scale = __fdividef(scale, warp_sum<Rule::TOP_K>(total) + 1e-20f);
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       const int place = 32 * round + lane_index();

@@ -4,45 +4,53 @@
 #include "ptx.cuh"
 
 constexpr int MAX_WIDTH = 128;
-// Tiles that take turns with one weight while it is in the L2 cache. Their tokens stay there too.
-constexpr int BAND_TILES = 16;
 
 // The narrowest product that holds this many tokens.
 constexpr int width_for(int tokens) { return tokens <= 8 ? 8 : (tokens + 15) / 16 * 16; }
 
-// A run of one expert's tiles. The table of tiles repeats it for each of them.
-struct alignas(16) Band {
-  uint16 expert;
-  uint8 width;  // of each tile but the expert's last, which may be narrower
-  uint8 tiles;
-  int first_tile;
-  int start;   // among the sorted slots
-  int tokens;  // from there to the expert's last
+// A *team* is one block, or two that share a copy of the weights. It takes its tiles in one *turn*.
+struct TileRule {
+  int widest;  // 32 or more
+  int team;
+
+  int turns(int tokens) const { return uint32(tokens + widest * team - 1) / (widest * team); }
 };
 
-// Even tiles: one that is nearly empty would still cost the decoding of a whole weight.
-struct Tiling {
-  int tokens, tiles, width;
+struct Tile {
+  int start, tokens, width;
+};
 
-  Tiling(int tokens, int widest) : tokens(tokens), tiles(ceil_divide(tokens, widest)) {
-    width = width_for(ceil_divide(tokens, max(tiles, 1)));
-  }
+// Several tiles are cut evenly, since a nearly empty one would still decode a whole weight. None
+// of them is under 32 wide: narrower products round differently, and which tile a token falls in
+// varies from run to run.
+struct Tiling {
+  int tokens, tiles;
+
   int padded_tokens() const {
-    return tiles ? (tiles - 1) * width + width_for(tokens - (tiles - 1) * width) : 0;
+    return tiles == 1 ? width_for(tokens) : max((tokens + 15) & ~15, 32 * tiles);
   }
-  // The band of this expert's tile `tile`, given where the expert's tiles and slots start.
-  Band band(int tile, int expert, int first_tile, int start) const {
-    const int before = tile / BAND_TILES * BAND_TILES;
-    return {uint16(expert),      uint8(width),           uint8(min(BAND_TILES, tiles - before)),
-            first_tile + before, start + before * width, tokens - before * width};
+  Tile tile(int index) const {
+    if (tiles == 1) return {0, tokens, width_for(tokens)};
+    const uint32 units = padded_tokens() / 16, least = units / tiles;
+    const int wider = units - least * tiles;
+    const int start = 16 * (index * least + min(index, wider)), width = 16 * (least + (index < wider));
+    return {start, max(0, min(width, tokens - start)), width};
   }
+};
+
+// One expert's part of the sorted slots. The table repeats it for each of the expert's turns.
+struct alignas(16) Span {
+  uint32 expert : 10, turns : 22;
+  int first_turn;
+  int start;
+  int tokens;
 };
 
 // What the dispatch kernel leaves for the wide kernel.
 struct Schedule {
-  int* counters;  // the next work item, the number of tiles, then each tile's finished strips
-  Band* bands;
+  int* counters;  // the next work item, the number of turns, then each tile's finished strips
+  Span* spans;
   int* sorted_tokens;
-  int widest;
+  TileRule rule;
 };
-constexpr int NEXT_ITEM = 0, TILE_COUNT = 1, FINISHED_STRIPS = 2;
+constexpr int NEXT_ITEM = 0, TURN_COUNT = 1, FINISHED_STRIPS = 2;

@@ -32,19 +32,19 @@ inline void wide_products(const WideArguments& arguments) {
   Pipeline& pipeline = dynamic_shared[0];
   const int warp = warp_index();
   if (warp == 1) warm_cache<FirstFormat>(arguments);
-  pipeline.initialize();
+  pipeline.initialize(arguments.schedule.rule.team);
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
-  Turn turn;
+  Place place;
   if (warp < 4 * CONSUMERS) {
     claim_registers<112>();
     pipeline.for_each_item(pipeline.posted, [&](const Item& item, int) {
       const int width = __shfl_sync(ALL_LANES, item.width, 0);
       if (DENSE || __shfl_sync(ALL_LANES, item.phase, 0) == 0) {
-        multiply_any_item<First, SLOT_BYTES>(pipeline, arguments, item, width, turn);
+        multiply_any_item<First, SLOT_BYTES>(pipeline, arguments, item, width, place);
       } else if constexpr (!DENSE) {
-        multiply_any_item<Second, SLOT_BYTES>(pipeline, arguments, item, width, turn);
+        multiply_any_item<Second, SLOT_BYTES>(pipeline, arguments, item, width, place);
       }
     });
   } else {
@@ -54,17 +54,17 @@ inline void wide_products(const WideArguments& arguments) {
     } else if (warp == 4 * CONSUMERS + 1) {
       pipeline.for_each_item(pipeline.posted, [&](const Item& item, int) {
         if (DENSE || item.phase == 0) {
-          copy_weights<FirstFormat, SLOT_BYTES>(pipeline, arguments, arguments.phases[0], item, turn);
+          copy_weights<FirstFormat, SLOT_BYTES>(pipeline, arguments, arguments.phases[0], item, place);
         } else {
-          copy_weights<SecondFormat, SLOT_BYTES>(pipeline, arguments, arguments.phases[1], item, turn);
+          copy_weights<SecondFormat, SLOT_BYTES>(pipeline, arguments, arguments.phases[1], item, place);
         }
       });
     } else {
       pipeline.for_each_item(pipeline.unlocked, [&](const Item& item, int slot) {
         if (DENSE || item.phase == 0) {
-          gather_tokens<FirstFormat>(pipeline, arguments, item, pipeline.row_offsets[slot], turn);
+          gather_tokens<FirstFormat>(pipeline, arguments, item, pipeline.row_offsets[slot], place);
         } else {
-          copy_hidden<SecondFormat>(pipeline, arguments, item, turn);
+          copy_hidden<SecondFormat>(pipeline, arguments, item, place);
         }
       });
     }

@@ -2,11 +2,15 @@
 // by the tile in shared memory; while one decodes, the others keep the tensor cores busy.
 #pragma once
 
+#include "warp_product.cuh"
 #include "wgmma.cuh"
 #include "wide_pipeline.cuh"
 
-#ifndef BATCH
-#define BATCH 4
+#ifndef WARP_WIDTH
+#define WARP_WIDTH 16
+#endif
+#ifndef LONG_WIDTH
+#define LONG_WIDTH 64
 #endif
 
 // Consumers are the block's first warpgroups.
@@ -16,6 +20,7 @@ inline void synchronize_consumer(int consumer) { synchronize(1 + consumer, 128);
 // wgmma's description of the input for one step of a piece.
 template <Role ROLE, int WIDTH>
 inline uint64 input_descriptor(Shared piece, int step) {
+  piece %= 1 << 18;  // the higher bits name a block of the cluster
   if constexpr (ROLE == Role::down) {  // 8-by-8 blocks: 128 bytes apart by token, then by row
     return uint64(128 / 16) << 32 | ((WIDTH << 16 | piece / 16) + step * 2 * WIDTH);
   } else {  // swizzled rows of 128 bytes
@@ -25,12 +30,10 @@ inline uint64 input_descriptor(Shared piece, int step) {
 }
 
 template <class Product, int WIDTH>
-inline void multiply_piece(float (&sums)[WIDTH / 2], Shared weights, Shared input) {
+inline void multiply_in_warpgroup(float (&sums)[WIDTH / 2], const Weights& weights, Shared input) {
   using Format = typename Product::Format;
   using Type = typename Product::Input;
-  const int thread = threadIdx.x % 128, groups = thread / 4 * Format::GROUPS;
-  const Shared scales_at = weights + Format::CODE_BYTES + 2 * sizeof(typename Format::Stored) * groups;
-  const Shared zeros_at = weights + Format::CODE_BYTES + Format::SCALE_BYTES + 2 * groups;
+  constexpr int BATCH = WIDTH <= LONG_WIDTH ? Format::STEPS : 4;  // as the registers allow
   Decoder<Format, Type> decoder;
   uint4 chunk;
   uint32 scales[2];
@@ -41,11 +44,11 @@ inline void multiply_piece(float (&sums)[WIDTH / 2], Shared weights, Shared inpu
     for (int each = 0; each < BATCH; ++each) {
       const int step = first + each;
       if (step % Format::CHUNK_STEPS == 0) {
-        chunk = load_vector(weights + step / Format::CHUNK_STEPS * 2048 + thread * 16);
+        chunk = load_vector(weights.codes + step / Format::CHUNK_STEPS * 2048);
       }
       if (Format::GROUPS && step % Format::GROUP_STEPS == 0) {
-        decoder.start_group(zeros_at, step / Format::GROUP_STEPS);
-        const float2 wide = decoder.scales(scales_at, step / Format::GROUP_STEPS);
+        decoder.start_group(weights.zeros, step / Format::GROUP_STEPS);
+        const float2 wide = decoder.scales(weights.scales, step / Format::GROUP_STEPS);
         scales[0] = Type::pair(wide.x, wide.x), scales[1] = Type::pair(wide.y, wide.y);
       }
       decoder.decode(operands[each], chunk, step % Format::CHUNK_STEPS);
@@ -65,6 +68,27 @@ inline void multiply_piece(float (&sums)[WIDTH / 2], Shared weights, Shared inpu
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
     for (float& sum : sums) asm volatile("" : "+f"(sum));  // they are valid only from here
+  }
+}
+
+template <class Product, int WIDTH>
+inline void multiply_piece(float (&sums)[WIDTH / 2], Shared piece, Shared input) {
+  using Format = typename Product::Format;
+  const int thread = threadIdx.x % 128, lane = lane_index(), groups = thread / 4 * 2 * Format::GROUPS;
+  const Weights weights = {piece + thread * 16,
+                           piece + Format::CODE_BYTES + groups * Format::SCALE_SIZE,
+                           piece + Format::CODE_BYTES + Format::SCALE_BYTES + groups};
+  if constexpr (Format::GROUPS && WIDTH <= WARP_WIDTH) {
+    const auto load_input = [&](uint32 (&right)[4], int step, int tile) {
+      if constexpr (Product::ROLE == Role::down) {
+        load_transposed(right, input + (2 * step + lane / 8) * 16 * WIDTH + tile * 128 + lane % 8 * 16);
+      } else {
+        load_matrices(right, input + (step / 4 * WIDTH + tile * 8) * 128 + swizzled(lane % 8, step % 4 * 2 + lane / 8));
+      }
+    };
+    multiply_in_warp<Format, typename Product::Input, 2048>(sums, weights, load_input);
+  } else {
+    multiply_in_warpgroup<Product, WIDTH>(sums, weights, input);
   }
 }
 
@@ -148,7 +172,7 @@ inline void store_rows(const float (&sums)[WIDTH / 2], Pipeline& pipeline,
 
 template <class Product, int SLOT_BYTES, int WIDTH>
 inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
-                          Turn& turn) {
+                          Place& place) {
   const Phase& phase = arguments.phases[Product::ROLE == Role::down];
   const int consumer = consumer_index(), split = 2 * WIDTH > MAX_WIDTH ? 1 : phase.split;
   const int own_strip = consumer >> (split >> 1), own_piece = consumer & (split - 1);
@@ -157,15 +181,15 @@ inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, co
     const int strip = first + own_strip;
     const int own_end = strip < item.end_strip ? phase.matrix.pieces - own_piece : 0;
     float sums[WIDTH / 2] = {};
-    for (int piece = 0; piece < phase.matrix.pieces; piece += split, turn.advance(arguments.stages)) {
-      pipeline.filled[turn.index].wait(turn.parity);
+    for (int piece = 0; piece < phase.matrix.pieces; piece += split, place.advance(arguments.stages)) {
+      pipeline.filled[place.index].wait(place.parity);
       if (piece < own_end) {
         multiply_piece<Product, WIDTH>(
-            sums, pipeline.weights<SLOT_BYTES>(arguments, turn.index, consumer),
-            pipeline.input(arguments, turn.index) + own_piece * 2 * Product::Format::DEPTH * WIDTH);
+            sums, pipeline.weights<SLOT_BYTES>(arguments, place.index, consumer),
+            pipeline.input(arguments, place.index) + own_piece * 2 * Product::Format::DEPTH * WIDTH);
       }
       __syncwarp();
-      if (lane_index() == 0) pipeline.emptied[turn.index].arrive();
+      if (lane_index() == 0) pipeline.emptied[place.index].arrive();
     }
     if (strip >= item.end_strip) continue;
     if (split > 1) join_split<WIDTH>(sums, pipeline, consumer, split);
@@ -196,10 +220,10 @@ inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, co
 // A product's width is part of its instruction, so each width has its own copy of the loop.
 template <class Product, int SLOT_BYTES, int WIDTH = 8>
 inline void multiply_any_item(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
-                              int width, Turn& turn) {
+                              int width, Place& place) {
   if (WIDTH == MAX_WIDTH || width == WIDTH) {
-    multiply_item<Product, SLOT_BYTES, WIDTH>(pipeline, arguments, item, turn);
+    multiply_item<Product, SLOT_BYTES, WIDTH>(pipeline, arguments, item, place);
   } else if constexpr (WIDTH < MAX_WIDTH) {
-    multiply_any_item<Product, SLOT_BYTES, width_for(WIDTH + 1)>(pipeline, arguments, item, width, turn);
+    multiply_any_item<Product, SLOT_BYTES, width_for(WIDTH + 1)>(pipeline, arguments, item, width, place);
   }
 }

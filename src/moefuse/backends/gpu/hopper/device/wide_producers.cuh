@@ -3,49 +3,71 @@
 
 #include "wide_pipeline.cuh"
 
-// The item with this number. Within a band, the tile changes fastest.
+// Stages left in an item when the next is drawn. On an H200, 1 was up to 2% slower, 6 no faster.
+constexpr int LEAD_STAGES = 3;
+
+// This block's part of the item with this number. A *band* of an expert's turns takes each weight
+// in succession, while it is in the L2 cache; the band's tokens stay there too.
 template <bool DENSE>
-inline Item find_item(const WideArguments& arguments, int number, int tiles) {
-  const int first_items = tiles * arguments.phases[0].row_items;
+inline Item find_item(const WideArguments& arguments, int number, int turns) {
+  const int first_items = turns * arguments.phases[0].row_items, team = arguments.schedule.rule.team;
   const int which = !DENSE && number >= first_items;
   const Phase& phase = arguments.phases[which];
   number -= which * first_items;
-  const int near_tile = uint32(number) / phase.row_items;
-  if (near_tile >= tiles) return {};
-  const Band band = DENSE ? Tiling(arguments.tokens, arguments.schedule.widest).band(near_tile, 0, 0, 0)
-                          : arguments.schedule.bands[near_tile];
-  const uint32 within = number - band.first_tile * phase.row_items;
-  const int tile = within % band.tiles, strip = within / band.tiles * phase.item_strips;
-  const int tokens = min(band.width, band.tokens - tile * band.width);
-  return {.width = width_for(tokens),
+  int turn = uint32(number) / phase.row_items;
+  if (turn >= turns) return {};
+  const Span span = DENSE ? Span{0, uint32(turns), 0, 0, arguments.tokens} : arguments.schedule.spans[turn];
+  uint32 row_item = number - turn * phase.row_items;
+  if (span.turns > 1) {
+    const int before = (turn - span.first_turn) / arguments.band * arguments.band;
+    const uint32 band = min(arguments.band, int(span.turns) - before);
+    const uint32 within = number - (span.first_turn + before) * phase.row_items;
+    turn = span.first_turn + before + within % band, row_item = within / band;
+  }
+  const int index = turn * team + (blockIdx.x & (team - 1)), strip = row_item * phase.item_strips;
+  const Tile tile = Tiling{span.tokens, int(span.turns) * team}.tile(index - span.first_turn * team);
+  return {.width = tile.width,
           .phase = which,
-          .expert = band.expert,
-          .tile = band.first_tile + tile,
-          .start = band.start + tile * band.width,
-          .tokens = tokens,
+          .expert = int(span.expert),
+          .tile = index,
+          .start = span.start + tile.start,
+          .tokens = tile.tokens,
           .first_strip = strip,
           .end_strip = min(strip + phase.item_strips, phase.strips),
-          .shares_weights = band.tiles > 1};
+          .shares_weights = span.turns > 1};
 }
 
 // Items are drawn in order from one counter, and an item waits only for earlier ones. Those belong
 // to running blocks, so the kernel cannot deadlock even when it has just part of the device.
+inline int draw_number(Pipeline& pipeline, const Schedule& schedule, const Place& place) {
+  int* mailbox = pipeline.numbers + place.index;
+  Barrier& sent = pipeline.number_sent[place.index];
+  int number;
+  if (lane_index() == 0) {
+    if (blockIdx.x & (schedule.rule.team - 1)) {
+      sent.arrive_expecting(sizeof(int));
+      sent.wait(place.parity);
+      number = *mailbox;
+    } else {
+      number = atomicAdd(schedule.counters + NEXT_ITEM, 1);
+      if (schedule.rule.team == 2) send_to_block(mailbox, number, sent, 1);
+    }
+  }
+  return __shfl_sync(ALL_LANES, number, 0);
+}
+
 template <bool DENSE>
 inline void schedule_items(Pipeline& pipeline, const WideArguments& arguments) {
   const Schedule& schedule = arguments.schedule;
   const int lane = lane_index();
-  const int tiles =
-      DENSE ? ceil_divide(arguments.tokens, schedule.widest) : schedule.counters[TILE_COUNT];
-  Turn turn;
-  for (int round = 0;; ++round, turn.advance(QUEUED_ITEMS)) {
-    int number = blockIdx.x + round * gridDim.x;
-    if constexpr (!DENSE) {
-      if (lane == 0) number = atomicAdd(schedule.counters + NEXT_ITEM, 1);
-      number = __shfl_sync(ALL_LANES, number, 0);
-    }
-    const Item item = find_item<DENSE>(arguments, number, tiles);
-    pipeline.retired[turn.index].wait(turn.parity ^ 1);
-    if (lane == 0) pipeline.items[turn.index] = item, pipeline.posted[turn.index].arrive();
+  const int turns = DENSE ? schedule.rule.turns(arguments.tokens) : schedule.counters[TURN_COUNT];
+  Place place;
+  for (int round = 0;; ++round, place.advance(QUEUED_ITEMS)) {
+    pipeline.retired[place.index].wait(place.parity ^ 1);
+    const int number = DENSE ? (blockIdx.x + round * gridDim.x) >> (schedule.rule.team - 1)
+                             : draw_number(pipeline, schedule, place);
+    const Item item = find_item<DENSE>(arguments, number, turns);
+    if (lane == 0) pipeline.items[place.index] = item, pipeline.posted[place.index].arrive();
 
     if (item.phase == 0) {
       int tokens[MAX_WIDTH / 32];
@@ -56,45 +78,51 @@ inline void schedule_items(Pipeline& pipeline, const WideArguments& arguments) {
       }
 #pragma unroll
       for (int each = 0; each < MAX_WIDTH / 32; ++each) {
-        pipeline.row_offsets[turn.index][32 * each + lane] = 2 * tokens[each] * arguments.columns;
+        pipeline.row_offsets[place.index][32 * each + lane] = 2 * tokens[each] * arguments.columns;
       }
     } else {
       const int* finished = schedule.counters + FINISHED_STRIPS + item.tile;
       while (load_acquiring(finished) < arguments.phases[0].strips) continue;
     }
-    pipeline.unlocked[turn.index].arrive();
+    pipeline.unlocked[place.index].arrive();
     if (item.width == 0) return;
     // An item drawn early could wait here while another block has nothing to do.
     pipeline.running_out.wait(round & 1);
   }
 }
 
-// Each of the first lanes copies one consumer's piece.
+// Each of the first lanes copies one consumer's piece. In a team, each block copies half for both.
 template <class Format, int SLOT_BYTES>
 inline void copy_weights(Pipeline& pipeline, const WideArguments& arguments, const Phase& phase,
-                         const Item& item, Turn& turn) {
+                         const Item& item, Place& place) {
   const int lane = lane_index(), pieces = phase.matrix.pieces, end_strip = item.end_strip;
   const int own_strip = lane >> (phase.split >> 1), own_piece = lane & (phase.split - 1);
   const uint8* expert = phase.matrix.data + item.expert * phase.matrix.expert_bytes;
-  const uint64 policy = item.shares_weights || arguments.flags & 1 ? EVICT_NORMALLY : EVICT_FIRST;
+  const uint64 policy = item.shares_weights ? EVICT_NORMALLY : EVICT_FIRST;
   int left = ceil_divide(end_strip - item.first_strip, phase.side_by_side()) *
              ceil_divide(pieces, phase.split);
-  const int lead = min(left, arguments.lead);
+  const int lead = min(left, LEAD_STAGES);
   for (int strip = item.first_strip; strip < end_strip; strip += phase.side_by_side()) {
     const uint8* from = expert + int64((strip + own_strip) * pieces + own_piece) * Format::PIECE_BYTES;
-    for (int piece = 0; piece < pieces; piece += phase.split, turn.advance(arguments.stages)) {
+    for (int piece = 0; piece < pieces; piece += phase.split, place.advance(arguments.stages)) {
       if (left-- == lead && lane == 0) pipeline.running_out.arrive();
       const bool copies =
           lane < CONSUMERS && strip + own_strip < end_strip && piece + own_piece < pieces;
       const int count = __popc(__ballot_sync(ALL_LANES, copies));
-      Barrier& filled = pipeline.filled[turn.index];
-      pipeline.emptied[turn.index].wait(turn.parity ^ 1);
+      Barrier& filled = pipeline.filled[place.index];
+      pipeline.emptied[place.index].wait(place.parity ^ 1);
       if (lane == 0) filled.arrive_expecting(count * Format::PIECE_BYTES);
       __syncwarp();
-      if (copies) {
-        copy_bulk(pipeline.weights<SLOT_BYTES>(arguments, turn.index, lane),
-                  from + piece * Format::PIECE_BYTES, Format::PIECE_BYTES, filled, policy);
+      const Shared to = pipeline.weights<SLOT_BYTES>(arguments, place.index, lane);
+      const uint8* source = from + piece * Format::PIECE_BYTES;
+      if (arguments.schedule.rule.team == 1) {
+        if (copies) copy_bulk(to, source, Format::PIECE_BYTES, filled, policy);
+        continue;
       }
+      const int member = blockIdx.x % 2;
+      if (lane == 0) arrive_in_block(pipeline.partner_emptied[place.index], member ^ 1);
+      pipeline.partner_emptied[place.index].wait(place.parity);
+      if (copies && lane % 2 == member) copy_bulk_to_pair(to, source, Format::PIECE_BYTES, filled, policy);
     }
   }
 }
@@ -102,14 +130,14 @@ inline void copy_weights(Pipeline& pipeline, const WideArguments& arguments, con
 // Copies the tile's rows of x as slabs of 64 columns, in the 128-byte swizzle that wgmma reads.
 template <class Format>
 inline void gather_tokens(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
-                          const uint32* row_offsets, Turn& turn) {
+                          const uint32* row_offsets, Place& place) {
   const Phase& phase = arguments.phases[0];
   const int first_row = threadIdx.x % GATHERERS / 8, vector = threadIdx.x % 8;
   const int tokens = item.tokens, slab_bytes = item.width * 128, pieces = phase.matrix.pieces;
   for (int strip = item.first_strip; strip < item.end_strip; strip += phase.side_by_side()) {
-    for (int first = 0; first < pieces; first += phase.split, turn.advance(arguments.stages)) {
-      pipeline.emptied[turn.index].wait(turn.parity ^ 1);
-      Shared slab = pipeline.input(arguments, turn.index) + (vector ^ first_row) * 16;
+    for (int first = 0; first < pieces; first += phase.split, place.advance(arguments.stages)) {
+      pipeline.emptied[place.index].wait(place.parity ^ 1);
+      Shared slab = pipeline.input(arguments, place.index) + (vector ^ first_row) * 16;
       for (int piece = first; piece < min(first + phase.split, pieces); ++piece) {
         const int column = piece * Format::DEPTH + vector * 8;
         const uint8* from = arguments.x + 2 * column;
@@ -124,7 +152,7 @@ inline void gather_tokens(Pipeline& pipeline, const WideArguments& arguments, co
         }
         slab += Format::DEPTH / 64 * slab_bytes;
       }
-      pipeline.filled[turn.index].arrive_after_copies();
+      pipeline.filled[place.index].arrive_after_copies();
     }
   }
 }
@@ -132,20 +160,20 @@ inline void gather_tokens(Pipeline& pipeline, const WideArguments& arguments, co
 // Gate and up wrote each tile as wgmma reads it, so a stage's input is one run of bytes.
 template <class Format>
 inline void copy_hidden(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
-                        Turn& turn) {
+                        Place& place) {
   const Phase& phase = arguments.phases[1];
   const int piece_bytes = 2 * Format::DEPTH * item.width, pieces = phase.matrix.pieces;
   const uint8* tile = arguments.hidden + 2 * int64(item.start) * arguments.hidden_rows;
   const bool copies = threadIdx.x % GATHERERS == 0;
   if (copies) order_before_bulk_copies();
   for (int strip = item.first_strip; strip < item.end_strip; strip += phase.side_by_side()) {
-    for (int piece = 0; piece < pieces; piece += phase.split, turn.advance(arguments.stages)) {
-      Barrier& filled = pipeline.filled[turn.index];
-      pipeline.emptied[turn.index].wait(turn.parity ^ 1);
+    for (int piece = 0; piece < pieces; piece += phase.split, place.advance(arguments.stages)) {
+      Barrier& filled = pipeline.filled[place.index];
+      pipeline.emptied[place.index].wait(place.parity ^ 1);
       if (copies) {
         const int bytes = min(phase.split, pieces - piece) * piece_bytes;
         filled.arrive_expecting(bytes);
-        copy_bulk(pipeline.input(arguments, turn.index), tile + piece * piece_bytes, bytes, filled,
+        copy_bulk(pipeline.input(arguments, place.index), tile + piece * piece_bytes, bytes, filled,
                   EVICT_NORMALLY);
       } else {
         filled.arrive();
