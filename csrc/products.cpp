@@ -128,13 +128,17 @@ void project_up(const Processor& processor, const Bank& bank, const Schedule& sc
   const Kernels& kernels = processor.kernels;
   const Index tiles = bank.gate_up.layout.tiles, parts = bank.gate_up.layout.parts;
   const auto token_of = [&](Index slot) { return schedule.slots[slot].token; };
-  processor.team.for_each(std::ssize(schedule.runs) * tiles, [&](Index task, int) {
+  const Index tasks = std::ssize(schedule.runs) * tiles;
+  processor.team.for_each(tasks, [&](Index task, int) {
     const Schedule::Run& run = schedule.runs[task / tiles];
+    const Index following = std::min(task + 1, tasks - 1);
+    const Tile next{bank.gate_up, schedule.runs[following / tiles].expert, following % tiles};
     for_each_piece(run.slots, batch_tokens, [&](Range batch) {
       alignas(64) TileRow sums[2][batch_tokens];
       for (Index part = 0; part < parts; ++part) {
         const Tile tile{bank.gate_up, run.expert, task % tiles, part};
-        multiply(kernels, tile, tile.end(), x, batch, token_of, sums[part]);
+        const Byte* next_tile = part + 1 < parts ? tile.end() : next.data();
+        multiply(kernels, tile, next_tile, x, batch, token_of, sums[part]);
       }
       for (Index position = 0; position < batch.size(); ++position) {
         float* gate = sums[0][position];

@@ -10,6 +10,7 @@ namespace moefuse::avx2 {
 
 constexpr int sum_registers = 12;
 constexpr int register_tokens = 6;
+constexpr int streaming_tokens = 4;
 constexpr bool has_narrow_sums = true;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {

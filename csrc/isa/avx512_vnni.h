@@ -17,6 +17,7 @@ namespace moefuse::avx512_vnni {
 
 constexpr int sum_registers = 24;
 constexpr int register_tokens = 6;
+constexpr int streaming_tokens = 5;
 constexpr bool has_narrow_sums = false;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {

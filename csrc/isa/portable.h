@@ -10,6 +10,8 @@ namespace moefuse::portable {
 // How many vectors of sums a kernel may keep in registers, and for at most how many tokens.
 constexpr int sum_registers = 8;
 constexpr int register_tokens = 2;
+// For at most how many tokens there are also registers left to decode the weights in.
+constexpr int streaming_tokens = 2;
 
 // Whether `dot_bytes` sums in 16 bits, and so takes codes four bits at a time.
 constexpr bool has_narrow_sums = true;

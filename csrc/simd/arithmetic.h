@@ -34,6 +34,7 @@ struct Block {
 
 struct FloatArithmetic {
   using Weights = Floats;
+  static constexpr int widest_bits = 32;
   static constexpr int step_vectors = step_columns;
   static constexpr int most_steps = 4;
 
@@ -52,6 +53,7 @@ struct FloatArithmetic {
     Floats sums[tokens][vectors] = {};
 #pragma GCC unroll 1
     for (int step = 0; step < most_steps; ++step) {
+      unrolled<vectors>([&](int v) { source.start_step(step, first + v); });
       unrolled<step_columns>([&](int column) {
         Floats weights[vectors];
         unrolled<vectors>([&](int v) { weights[v] = source.at(step, column, first + v); });
@@ -76,6 +78,7 @@ struct FloatArithmetic {
 template <int bits>
 struct IntegerArithmetic {
   using Weights = Words;
+  static constexpr int widest_bits = 8;
   static constexpr int digits = has_narrow_sums ? bits / 4 : 1;
   static constexpr int centre = !has_narrow_sums ? 0 : digits == 1 ? 0x8 : 0x88;
   static constexpr int quads = step_columns / 4;
@@ -107,6 +110,7 @@ struct IntegerArithmetic {
       });
       int step = 0;
       do {
+        if (digit == 0) unrolled<vectors>([&](int v) { source.start_step(step, first + v); });
         unrolled<quads>([&](int quad) {
           Words codes[vectors];
           unrolled<vectors>(

@@ -17,9 +17,9 @@ struct CachedRows {
     }
   }
 
-  MOEFUSE_INLINE void prefetch(int row, Index bytes) const {
+  MOEFUSE_INLINE void prefetch_row(int row, Index bytes) const {
     for (Index offset = 0; offset < bytes; offset += cache_line) {
-      __builtin_prefetch(rows[row] + offset);
+      prefetch(rows[row] + offset);
     }
   }
 };
@@ -58,7 +58,7 @@ struct TokenBlock {
   MOEFUSE_INLINE void run(const float* query, float* sums, PartialSoftmax* softmaxes) {
     constexpr int rows = lanes / queries;
     for (int first = 0; first < count; first += rows) {
-      unrolled<rows>([&](int row) { values.prefetch(first + row, width * float_bytes(type)); });
+      unrolled<rows>([&](int row) { values.prefetch_row(first + row, width * float_bytes(type)); });
       float scores[lanes];
       store(scores, dot_block<type, queries>(keys.rows + first, query, width));
       unrolled<queries>(
@@ -81,7 +81,7 @@ struct TokenBlock {
         unrolled<vectors>([&](int v) {
           const Index offset = (column + v * lanes) * float_bytes(type);
           if (v * lanes * float_bytes(type) % cache_line == 0) {
-            __builtin_prefetch(next_keys.rows[key] + offset);
+            prefetch(next_keys.rows[key] + offset);
           }
           const Floats value = load_floats(values.rows[key] + offset, type);
           unrolled<queries>([&](int q) {

@@ -11,6 +11,14 @@ constexpr float rounding_shift = 0x1.8p23f;
 
 MOEFUSE_INLINE int float_bytes(Element type) { return type == Element::float32 ? 4 : 2; }
 
+// Calls `body.operator()<type>()`, so that its loops need not test the type.
+template <class Body>
+MOEFUSE_INLINE void with_float_type(Element type, const Body& body) {
+  if (type == Element::float16) return body.template operator()<Element::float16>();
+  if (type == Element::bfloat16) return body.template operator()<Element::bfloat16>();
+  body.template operator()<Element::float32>();
+}
+
 MOEFUSE_INLINE Floats load_floats(const Byte* source, Element type) {
   if (type == Element::float32) return load<Floats>(source);
   return type == Element::float16 ? load_float16(source) : as<Floats>(load_shorts(source) << 16);
@@ -40,12 +48,16 @@ MOEFUSE_INLINE void convert(const Byte* source, Element from, Index count, Byte*
   __builtin_memcpy(target, tail, count * float_bytes(to));
 }
 
-inline void widen(const Byte* source, Element type, Index count, float* target) {
-  convert(source, type, count, reinterpret_cast<Byte*>(target), Element::float32);
+[[gnu::flatten]] inline void widen(const Byte* source, Element type, Index count, float* target) {
+  with_float_type(type, [&]<Element from>() {
+    convert(source, from, count, reinterpret_cast<Byte*>(target), Element::float32);
+  });
 }
 
-inline void narrow(const float* source, Index count, Byte* target, Element type) {
-  convert(reinterpret_cast<const Byte*>(source), Element::float32, count, target, type);
+[[gnu::flatten]] inline void narrow(const float* source, Index count, Byte* target, Element type) {
+  with_float_type(type, [&]<Element to>() {
+    convert(reinterpret_cast<const Byte*>(source), Element::float32, count, target, to);
+  });
 }
 
 template <int columns>

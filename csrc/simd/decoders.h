@@ -37,6 +37,7 @@ template <Element type>
 struct FloatDecoder {
   static constexpr int bits = bits_of(type);
   static constexpr bool has_scales = false;
+  static constexpr int middle_code = 0;
 
   MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints) {
     return load_floats(step + (index * panel_rows + row) * (bits / 8), type);

@@ -3,27 +3,86 @@
 // A few tokens decode the weights in registers as they stream in. More tokens decode each block
 // once, into the L1 cache. Both do the same arithmetic, so a token's bits do not depend on the
 // batch.
+//
+// Later blocks are prefetched a line at a time, among the arithmetic. In a burst, prefetches wait
+// for each other, and then memory idles while the arithmetic catches up.
 #pragma once
 
 #include "simd/arithmetic.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
-constexpr int streaming_tokens = 2;
-constexpr Index prefetch_distance = 1024;  // in each panel
+constexpr Index prefetch_distance = 2048;  // in each panel, at least
 
 MOEFUSE_INLINE int panel_of(int vector) { return vector / (panel_rows / lanes); }
 MOEFUSE_INLINE int row_of(int vector) { return vector % (panel_rows / lanes) * lanes; }
 
+// The bytes of one block in the first panel, with its group's header if it starts one.
+struct Stretch {
+  const Byte* begin;
+  Index bytes, panel_bytes;
+
+  // The `lines` lines from `offset` on, in the panel that `vector` is the first of, if any.
+  template <int lines>
+  MOEFUSE_INLINE void prefetch_at(Index offset, int vector) const {
+    if (row_of(vector) != 0) return;
+    const Byte* first = begin + panel_of(vector) * panel_bytes + offset;
+    unrolled<lines>([&](int line) { prefetch(first + line * cache_line); });
+  }
+
+  MOEFUSE_INLINE void prefetch_rest(Index offset) const {
+    for (; offset < bytes; offset += cache_line) {
+      unrolled<tile_vectors>([&](int vector) { prefetch_at<1>(offset, vector); });
+    }
+  }
+};
+
+// Walks a tile's blocks, and then those of the next tile.
+class Walk {
+ public:
+  MOEFUSE_INLINE Walk(const TileProduct& product, int columns)
+      : layout_(product.layout),
+        columns_(columns),
+        at_(product.tile),
+        end_(at_ + layout_.panel_bytes),
+        next_tile_(product.next_tile) {}
+
+  MOEFUSE_INLINE Stretch next() {
+    if (at_ == end_) {
+      at_ = next_tile_;
+      group_left_ = 0;
+    }
+    Stretch block{at_, columns_ * layout_.column_bytes, layout_.panel_bytes};
+    if (group_left_ == 0) {
+      block.bytes += layout_.header_bytes;
+      group_left_ = layout_.group_columns;
+    }
+    group_left_ -= columns_;
+    at_ += block.bytes;
+    return block;
+  }
+
+ private:
+  const Layout& layout_;
+  const int columns_;
+  const Byte *at_, *const end_, *const next_tile_;
+  Index group_left_ = 0;
+};
+
 template <class Arithmetic, class Decoder>
 struct PackedBlock {
+  static constexpr int step_bytes = step_columns * panel_rows * Decoder::bits / 8;
+
   const Byte* codes;  // in the first panel
-  Index panel_bytes;
   const Group& group;
+  const Stretch& ahead;
+
+  MOEFUSE_INLINE void start_step(int step, int vector) const {
+    ahead.prefetch_at<step_bytes / cache_line>(step * step_bytes, vector);
+  }
 
   MOEFUSE_INLINE auto at(int step, int index, int vector) const {
-    constexpr int step_bytes = step_columns * panel_rows * Decoder::bits / 8;
-    const Byte* bytes = codes + panel_of(vector) * panel_bytes + step * step_bytes;
+    const Byte* bytes = codes + panel_of(vector) * ahead.panel_bytes + step * step_bytes;
     return Arithmetic::template decode<Decoder>(bytes, row_of(vector), index, group.zeros[vector]);
   }
 };
@@ -42,9 +101,24 @@ struct DecodedBlock {
       });
     }
   }
+};
+
+// One run of tokens over a decoded block, which prefetches its share of a later block.
+template <class Arithmetic>
+struct DecodedRun {
+  // Two runs are enough for the widest elements that the arithmetic takes.
+  static constexpr int step_bytes = step_columns * panel_rows * Arithmetic::widest_bits / 8 / 2;
+
+  const DecodedBlock<Arithmetic>& decoded;
+  const Stretch& ahead;
+  Index offset;
+
+  MOEFUSE_INLINE void start_step(int step, int vector) const {
+    ahead.prefetch_at<step_bytes / cache_line>(offset + step * step_bytes, vector);
+  }
 
   MOEFUSE_INLINE auto at(int step, int index, int vector) const {
-    return weights[step][index][vector];
+    return decoded.weights[step][index][vector];
   }
 };
 
@@ -52,115 +126,110 @@ struct DecodedBlock {
 template <class Arithmetic, int tokens, class Source>
 MOEFUSE_INLINE void accumulate(const Source& source, const Group& group, const Block& block) {
   constexpr int vectors = 4 * tokens < sum_registers || sum_registers > 16 ? 4 : 2;
-#pragma GCC unroll 1
-  for (int first = 0; first < tile_vectors; first += vectors) {
-    Arithmetic::template accumulate<tokens, vectors>(source, group, block, first);
-  }
+  constexpr int passes = tile_vectors / vectors;
+  unrolled<passes>([&](int pass) {
+    Arithmetic::template accumulate<tokens, vectors>(source, group, block, pass * vectors);
+  });
 }
 
-// As many runs of `width` tokens as there are, and then one narrower run.
-template <class Arithmetic, int width, class Source>
-MOEFUSE_INLINE void accumulate_all(const Source& source, const Group& group, Block block,
-                                   int tokens) {
-  for (; tokens >= width; tokens -= width, block.activations += width, block.sums += width) {
-    unrolled<width>([&](int token) { __builtin_prefetch(block.of(token) + 2 * cache_line); });
-    accumulate<Arithmetic, width>(source, group, block);
-  }
-  if constexpr (width > 1) accumulate_all<Arithmetic, width - 1>(source, group, block, tokens);
+// Calls `body.operator()<count>()` for a count that is only known at run time.
+template <int most, class Body>
+MOEFUSE_INLINE void with_count(int count, const Body& body) {
+  if (count == most) return body.template operator()<most>();
+  if constexpr (most > 1) with_count<most - 1>(count, body);
 }
 
 // Not inlined, so that all decoders share it.
 template <class Arithmetic>
 [[gnu::noinline, gnu::flatten]] void accumulate_decoded(const DecodedBlock<Arithmetic>& source,
-                                                        const Group& group, const Block& block,
-                                                        int tokens) {
-  accumulate_all<Arithmetic, register_tokens>(source, group, block, tokens);
+                                                        const Group& group, Block block, int tokens,
+                                                        const Stretch ahead) {
+  const Index run_bytes = block.steps * DecodedRun<Arithmetic>::step_bytes;
+  Index prefetched = 0;
+  for (; tokens > 0; tokens -= register_tokens, prefetched += run_bytes) {
+    const DecodedRun<Arithmetic> run{source, ahead, prefetched < ahead.bytes ? prefetched : 0};
+    with_count<register_tokens>(smaller(tokens, register_tokens), [&]<int count>() {
+      unrolled<count>([&](int token) { prefetch(block.of(token) + 2 * cache_line); });
+      accumulate<Arithmetic, count>(run, group, block);
+    });
+    block.activations += register_tokens;
+    block.sums += register_tokens;
+  }
+  ahead.prefetch_rest(prefetched);
 }
 
 template <class Arithmetic, class Decoder>
 MOEFUSE_INLINE void read_group(const Layout& layout, const Byte* header, Group& group) {
-  const Index panel_bytes = layout.panel_bytes, scale_bytes = layout.scale_bytes;
-  const Format format = layout.format;
-  unrolled<tile_vectors>([&](int vector) {
-    if constexpr (Decoder::has_scales) {
-      const Byte* scales = header + panel_of(vector) * panel_bytes;
-      const Byte* zeros = scales + panel_rows * scale_bytes;
-      group.scales[vector] = load_floats(scales + row_of(vector) * scale_bytes, format.scale_type);
-      group.zeros[vector] = Arithmetic::prepare_zeros(
-          format.has_zeros ? load_bytes(zeros + row_of(vector)) : splat(Decoder::middle_code));
-    } else {
-      group.scales[vector] = splat(1.0f);
-      group.zeros[vector] = Ints{};
-    }
-  });
+  const Index panel_bytes = layout.panel_bytes;
+  if constexpr (Decoder::has_scales) {
+    with_float_type(layout.format.scale_type, [&]<Element type>() {
+      unrolled<tile_vectors>([&](int vector) {
+        const Byte* scales = header + panel_of(vector) * panel_bytes;
+        group.scales[vector] = load_floats(scales + row_of(vector) * float_bytes(type), type);
+      });
+    });
+    if (!layout.format.has_zeros) return;
+    const Byte* zeros = header + panel_rows * layout.scale_bytes;
+    unrolled<tile_vectors>([&](int vector) {
+      const Byte* source = zeros + panel_of(vector) * panel_bytes + row_of(vector);
+      group.zeros[vector] = Arithmetic::prepare_zeros(load_bytes(source));
+    });
+  }
 }
 
-// Runs ahead of the kernel in each of the four panels, and on into those of the next tile.
-class Prefetcher {
- public:
-  MOEFUSE_INLINE explicit Prefetcher(const TileProduct& product)
-      : product_(product), panel_bytes_(product.layout.panel_bytes) {}
-
-  MOEFUSE_INLINE void follow(Index offset) {
-    for (; ahead_ < offset + prefetch_distance; ahead_ += cache_line) {
-      const Byte* line = ahead_ < panel_bytes_ ? product_.tile + ahead_
-                                               : product_.next_tile + (ahead_ - panel_bytes_);
-      unrolled<tile_panels>(
-          [&](int panel) { __builtin_prefetch(line + panel * panel_bytes_, 0, 2); });
-    }
-  }
-
- private:
-  const TileProduct& product_;
-  Index panel_bytes_, ahead_ = prefetch_distance;
-};
-
-template <class Arithmetic, class Decoder>
-[[gnu::noinline, gnu::flatten]] void multiply_tile(const TileProduct& product) {
-  const Layout& layout = product.layout;
+// `tokens` is the product's number of them, or 0 to decode each block for any number.
+template <class Arithmetic, class Decoder, int tokens>
+[[gnu::noinline, gnu::flatten]] void multiply_tile(const TileProduct& given) {
+  // Copies, which the compiler knows that no store to the sums can change.
+  const Layout layout = given.layout;
+  const TileProduct product{layout,       given.tile,        given.next_tile, given.block_columns,
+                            given.tokens, given.activations, given.sums};
   const int columns = Arithmetic::block_columns(product);
+  const Index code_bytes = columns * layout.column_bytes;
   Block block{columns / step_columns, product.activations, 0, product.sums};
-  Prefetcher prefetcher(product);
+  Walk walk(product, columns), scout = walk;
+  for (Index lead = 0; lead < prefetch_distance;) lead += scout.next().bytes;
   Group group;
-  Index offset = 0, group_end = 0;
+  unrolled<tile_vectors>([&](int vector) {
+    group.scales[vector] = splat(1.0f);
+    group.zeros[vector] = Arithmetic::prepare_zeros(splat(Decoder::middle_code));
+  });
   for (Index column = 0; column < layout.padded_columns; column += columns) {
-    if (column == group_end) {
-      read_group<Arithmetic, Decoder>(layout, product.tile + offset, group);
-      offset += layout.header_bytes;
-      group_end += layout.group_columns;
-    }
-    const PackedBlock<Arithmetic, Decoder> packed{product.tile + offset, layout.panel_bytes, group};
-    offset += columns * layout.column_bytes;
-    prefetcher.follow(offset);
-    if (product.tokens <= streaming_tokens) {
-      accumulate_all<Arithmetic, streaming_tokens>(packed, group, block, product.tokens);
+    const Stretch here = walk.next(), ahead = scout.next();
+    if (here.bytes > code_bytes) read_group<Arithmetic, Decoder>(layout, here.begin, group);
+    const PackedBlock<Arithmetic, Decoder> packed{here.begin + here.bytes - code_bytes, group,
+                                                  ahead};
+    if constexpr (tokens > 0) {
+      accumulate<Arithmetic, tokens>(packed, group, block);
+      ahead.prefetch_rest(code_bytes);
     } else {
-      accumulate_decoded<Arithmetic>({packed, block.steps}, group, block, product.tokens);
+      accumulate_decoded<Arithmetic>({packed, block.steps}, group, block, product.tokens, ahead);
     }
     block.offset += Arithmetic::block_bytes(columns);
   }
 }
 
+template <class Arithmetic, class Decoder>
+void multiply_with(const TileProduct& product) {
+  if (product.tokens > streaming_tokens) return multiply_tile<Arithmetic, Decoder, 0>(product);
+  with_count<streaming_tokens>(
+      product.tokens, [&]<int tokens>() { multiply_tile<Arithmetic, Decoder, tokens>(product); });
+}
+
 template <int bits>
 void multiply_integers(const TileProduct& product) {
   using Decoder = IntegerDecoder<bits>;
-  if (product.block_columns) return multiply_tile<IntegerArithmetic<bits>, Decoder>(product);
-  multiply_tile<FloatArithmetic, Decoder>(product);
+  if (product.block_columns) return multiply_with<IntegerArithmetic<bits>, Decoder>(product);
+  multiply_with<FloatArithmetic, Decoder>(product);
 }
 
 inline void multiply(const TileProduct& product) {
-  switch (product.layout.format.element) {
-    case Element::int4:
-      return multiply_integers<4>(product);
-    case Element::int8:
-      return multiply_integers<8>(product);
-    case Element::float16:
-      return multiply_tile<FloatArithmetic, FloatDecoder<Element::float16>>(product);
-    case Element::bfloat16:
-      return multiply_tile<FloatArithmetic, FloatDecoder<Element::bfloat16>>(product);
-    case Element::float32:
-      return multiply_tile<FloatArithmetic, FloatDecoder<Element::float32>>(product);
-  }
+  const Element element = product.layout.format.element;
+  if (element == Element::int4) return multiply_integers<4>(product);
+  if (element == Element::int8) return multiply_integers<8>(product);
+  with_float_type(element, [&]<Element type>() {
+    multiply_with<FloatArithmetic, FloatDecoder<type>>(product);
+  });
 }
 
 }  // namespace moefuse::MOEFUSE_ISA

@@ -19,14 +19,6 @@ MOEFUSE_INLINE float sum_of(Floats vector) {
   return vector[0];
 }
 
-// Calls `body.operator()<type>()`, so that its loops need not test the type.
-template <class Body>
-MOEFUSE_INLINE void with_float_type(Element type, const Body& body) {
-  if (type == Element::float16) return body.template operator()<Element::float16>();
-  if (type == Element::bfloat16) return body.template operator()<Element::bfloat16>();
-  body.template operator()<Element::float32>();
-}
-
 // The products of `lanes / inputs` rows with each of `inputs` consecutive rows of `x`.
 template <Element type, int inputs>
 MOEFUSE_INLINE Floats dot_block(const Byte* const* rows, const float* x, Index width) {

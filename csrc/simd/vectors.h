@@ -53,6 +53,12 @@ MOEFUSE_INLINE Value larger(Value a, Value b) {
   return a > b ? a : b;
 }
 
+MOEFUSE_INLINE void prefetch(const void* line) {
+  __builtin_prefetch(line);
+  // Without this GCC finds that a lambda which only prefetches has no effect, and drops its calls.
+  asm volatile("");
+}
+
 // Calls `body(0)` to `body(count - 1)` with no loop left, so that arrays it indexes are registers.
 template <int count, class Body>
 MOEFUSE_INLINE void unrolled(const Body& body) {
