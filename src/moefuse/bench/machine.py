@@ -37,7 +37,6 @@ def _gpu(device: torch.device) -> Machine:
     words = torch.randint(1 << 30, (1 << 29,), dtype=torch.int32, device=device)
     size = 8192
     left, right = torch.randn(2, size, size, dtype=torch.bfloat16, device=device)
-    left @ right.T  # cuBLAS cannot start up inside a graph
     return Machine(
         torch.cuda.get_device_name(device),
         _rate(words.nbytes, lambda: largest_of_each_run(words), device, 4),

@@ -19,7 +19,7 @@ from moefuse.engines.graph.stock_step import StockStep
 # Steps that wait on the GPU while the host handles a token; an answer's end wastes as many.
 _STEPS_AHEAD = 3
 _MASK_ALIGNMENT = 16  # PyTorch's fused attention copies a mask of any other length
-# 16-bit rounding gives about 0.01, and a step that computes something else 0.3 or more.
+# Rounding to bfloat16 gave up to 0.012 on random models of 48 layers, and 0.023 on Granite.
 _LARGEST_DISTANCE = 0.1
 # Leaves out cuDNN, which builds a plan for every new prompt length.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

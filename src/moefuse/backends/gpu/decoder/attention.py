@@ -53,26 +53,72 @@ class _Sizes:
 
 
 @triton.jit
-def _rotated(
-    heads_at: tl.tensor,
-    real: tl.tensor,
-    gain_at: tl.tensor,
-    cosine: tl.tensor,
-    sine: tl.tensor,
-    epsilon: tl.float32,
-    SIZES: tl.constexpr,
-) -> tl.tensor:
-    """The heads that start at `heads_at` [heads, 1], normalized if there is a gain, and turned."""
+def _with_partners(heads_at: tl.tensor, real: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
+    """The heads that start at `heads_at` [heads, 1], and the same with their halves swapped."""
     column = tl.arange(0, SIZES.padded_width)[None, :]
     half: tl.constexpr = SIZES.width // 2
     partner = tl.where(column < half, column + half, column - half)
-    own = tl.load(heads_at + column, real, 0.0).to(tl.float32)
-    other = tl.load(heads_at + partner, real, 0.0).to(tl.float32)
+    return tl.load(heads_at + column, real, 0.0), tl.load(heads_at + partner, real, 0.0)
+
+
+@triton.jit
+def _factors(rotation_at: tl.tensor, gain_at: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
+    """What a head and its swapped twin are multiplied by: the rotation, times the norm's gain."""
+    column = tl.arange(0, SIZES.padded_width)[None, :]
+    inside = column < SIZES.width
+    cosine = tl.load(rotation_at + column, inside, 0.0)
+    sine = tl.load(rotation_at + SIZES.width + column, inside, 0.0)
     if gain_at is not None:
-        shrink = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZES.width + epsilon)
-        own *= shrink * tl.load(gain_at + column, column < SIZES.width, 0.0).to(tl.float32)
-        other *= shrink * tl.load(gain_at + partner, column < SIZES.width, 0.0).to(tl.float32)
-    return own * cosine + tl.where(column < half, -other, other) * sine
+        own, other = _with_partners(gain_at, inside, SIZES)
+        cosine, sine = cosine * own.to(tl.float32), sine * other.to(tl.float32)
+    return cosine, tl.where(2 * column < SIZES.width, -sine, sine)
+
+
+@triton.jit
+def _rotated(
+    heads: tl.tuple,
+    factors: tl.tuple,
+    epsilon: tl.float32,
+    NORMED: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> tl.tensor:
+    own, other = heads[0].to(tl.float32), heads[1].to(tl.float32)
+    turned = own * factors[0] + other * factors[1]
+    if NORMED:
+        turned *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZES.width + epsilon)
+    return turned
+
+
+@triton.jit
+def _cached_block(
+    head_at: tl.tensor, begin: tl.tensor, end: tl.tensor, SIZES: tl.constexpr
+) -> tl.tensor:
+    token = begin + tl.arange(0, SIZES.block)[:, None]
+    column = tl.arange(0, SIZES.padded_width)[None, :]
+    filled = (token < end) & (column < SIZES.width)
+    return tl.load(head_at + token * SIZES.width + column, filled, 0.0)
+
+
+@triton.jit
+def _absorb(
+    scores: tl.tensor,
+    values: tl.tensor,
+    count: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    ARCHITECTURE: tl.constexpr,
+) -> tl.tuple:
+    """Add a block's first `count` tokens to a running softmax, which is kept relative to `peak`."""
+    scores = tl.where(tl.arange(0, scores.shape[1])[None, :] < count, scores, float("-inf"))
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    fade, weights = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
+    total = tl.dot(
+        operand(weights, values.dtype, ARCHITECTURE),
+        operand(values, values.dtype, ARCHITECTURE),
+        total * fade[:, None],
+    )
+    return higher, mass * fade + tl.sum(weights, 1), total
 
 
 @triton.jit
@@ -121,7 +167,6 @@ def _attention_kernel(
     ARCHITECTURE: tl.constexpr,
 ) -> None:
     TYPE: tl.constexpr = projected_at.dtype.element_ty
-    follow_previous_kernel(ARCHITECTURE)
     head, split = tl.program_id(0), tl.program_id(1)
     position = tl.load(position_at).to(tl.int32)
     oldest = tl.maximum(position + 1 - window, 0)
@@ -133,15 +178,26 @@ def _attention_kernel(
     member = tl.arange(0, SIZES.rows)[:, None]
     column = tl.arange(0, SIZES.padded_width)[None, :]
     inside = column < SIZES.width
-    rotation_at += position * (2 * SIZES.width) + column
-    cosine = tl.load(rotation_at, inside, 0.0)
-    sine = tl.load(rotation_at + SIZES.width, inside, 0.0)
+    rotation_at += position * (2 * SIZES.width)
+    query_factors = _factors(rotation_at, query_gain_at, SIZES)
+    key_factors = _factors(rotation_at, key_gain_at, SIZES)
+    keys_at += head.to(tl.int64) * capacity * SIZES.width
+    values_at += head.to(tl.int64) * capacity * SIZES.width
+    begin = oldest + split * share
+    end = tl.minimum(begin + share, position)
+    keys = _cached_block(keys_at, begin, end, SIZES)
+    values = _cached_block(values_at, begin, end, SIZES)
+    # All of the above dates from earlier steps, so it may arrive while the projection still runs.
+    follow_previous_kernel(ARCHITECTURE)
+
     queries_at = projected_at + (head * SIZES.group + member) * SIZES.width
     key_at = projected_at + (SIZES.keys * SIZES.group + head) * SIZES.width
-    real = (member < SIZES.group) & inside
-    queries = _rotated(queries_at, real, query_gain_at, cosine, sine, epsilon, SIZES)
-    key = _rotated(key_at, inside, key_gain_at, cosine, sine, epsilon, SIZES)
+    # The loads come before the sums, whose barriers would keep them from overlapping.
+    plain_key = _with_partners(key_at, inside, SIZES)
     value = tl.load(key_at + SIZES.keys * SIZES.width + column, inside, 0.0)
+    plain_queries = _with_partners(queries_at, (member < SIZES.group) & inside, SIZES)
+    queries = _rotated(plain_queries, query_factors, epsilon, query_gain_at is not None, SIZES)
+    key = _rotated(plain_key, key_factors, epsilon, key_gain_at is not None, SIZES)
 
     # The first split starts from the new token, so no program reads what another one writes.
     first = split == 0
@@ -149,25 +205,17 @@ def _attention_kernel(
     mass = tl.zeros_like(peak) + first.to(tl.float32)
     total = mass[:, None] * value.to(tl.float32)
 
-    start = head.to(tl.int64) * capacity * SIZES.width
-    keys_at, values_at = keys_at + start + column, values_at + start + column
     queries = operand(queries, TYPE, ARCHITECTURE)
-    begin = oldest + split * share
-    end = tl.minimum(begin + share, position)
-    for block in range(begin, end, SIZES.block):
-        token = block + tl.arange(0, SIZES.block)
-        offset, filled = token[:, None] * SIZES.width, (token[:, None] < end) & inside
-        keys = operand(tl.load(keys_at + offset, filled, 0.0), TYPE, ARCHITECTURE)
-        values = operand(tl.load(values_at + offset, filled, 0.0), TYPE, ARCHITECTURE)
-        scores = tl.dot(queries, tl.trans(keys)) * scale
-        scores = tl.where(token[None, :] < end, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        fade, weights = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
-        total = tl.dot(operand(weights, TYPE, ARCHITECTURE), values, total * fade[:, None])
-        peak, mass = higher, mass * fade + tl.sum(weights, 1)
+    scores = tl.dot(queries, operand(tl.trans(keys), TYPE, ARCHITECTURE)) * scale
+    peak, mass, total = _absorb(scores, values, end - begin, peak, mass, total, ARCHITECTURE)
+    for block in range(begin + SIZES.block, end, SIZES.block):
+        keys = _cached_block(keys_at, block, end, SIZES)
+        values = _cached_block(values_at, block, end, SIZES)
+        scores = tl.dot(queries, operand(tl.trans(keys), TYPE, ARCHITECTURE)) * scale
+        peak, mass, total = _absorb(scores, values, end - block, peak, mass, total, ARCHITECTURE)
     if first:
-        store_rounded(keys_at + position * SIZES.width, key, inside, ARCHITECTURE)
-        tl.store(values_at + position * SIZES.width, value, inside)
+        store_rounded(keys_at + position * SIZES.width + column, key, inside, ARCHITECTURE)
+        tl.store(values_at + position * SIZES.width + column, value, inside)
 
     partials_at += head * (SIZES.splits * SIZES.padded_group * SIZES.padded_width)
     masses_at += head * (SIZES.splits * SIZES.padded_group)
@@ -211,6 +259,8 @@ class Attention:
         `projected` [1, (queries + 2 * keys) * width] holds its queries, keys and values. `cache`
         is keys and values, each [1, keys, positions, width]. `gains` are the weights of the query
         and key norms. A token sees the last `window` tokens, itself among them.
+
+        Only `projected` may come from a kernel that lets its successor start early.
         """
         spec, capacity = self._spec, cache[0].shape[2]
         out = projected.new_empty(1, spec.query_heads * spec.head_width)
