@@ -1,16 +1,14 @@
 """Decode speed of moefuse beside stock transformers in each dtype, in one run.
 
-    python benchmarks/decode.py ibm-granite/granite-3.1-1b-a400m-instruct --quantize int4
-
-The contenders take turns, so that a busy machine slows them alike.
+python benchmarks/decode.py ibm-granite/granite-3.1-1b-a400m-instruct --quantize int4
 """
 
 import argparse
 import statistics
-from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.utils import logging
 
 from moefuse import engines
 from moefuse.checkpoints import Checkpoint
@@ -30,29 +28,37 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def time_rounds(
+    name: str, completer: engines.Completer, prompt: list[int], tokens: int, rounds: int
+) -> list[float]:
+    answers = [completer.complete(prompt, tokens, to_limit=True) for _ in range(1 + rounds)]
+    speeds = [1 / statistics.mean(answer.gaps) for answer in answers[1:]]  # the first warms up
+    spread = f"{min(speeds):.1f} to {max(speeds):.1f}"
+    print(f"{name:24}{statistics.median(speeds):7.1f} tokens/s ({spread})", flush=True)
+    return speeds
+
+
 def main() -> None:
     arguments = parse_arguments()
+    logging.disable_progress_bar()
     device = use_device(arguments.device, arguments.threads)
     checkpoint = Checkpoint(arguments.model, None)
     prompt = engines.encode_prompt(engines.load_tokenizer(checkpoint), arguments.prompt)
-    options = engines.Options(device=device, quantize=arguments.quantize)
-    ours = engines.load_checkpoint(checkpoint, options)
-    label = f"moefuse {arguments.quantize}"
-    contenders = {label: engines.Completer(ours, len(prompt) + arguments.tokens)}
+    work = prompt, arguments.tokens, arguments.rounds
+
+    model = engines.load_checkpoint(
+        checkpoint, engines.Options(device=device, quantize=arguments.quantize)
+    )
+    print(f"{engines.describe_kernels(model)}, {torch.get_num_threads()} CPU threads")
+    completer = engines.Completer(model, len(prompt) + arguments.tokens)
+    ours = statistics.median(time_rounds(f"moefuse {arguments.quantize}", completer, *work))
+    best = 0.0
     for dtype in arguments.stock_dtypes:
-        stock: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
-        contenders[f"transformers {dtype}"] = engines.Completer(stock.to(device), None)
-
-    speeds: dict[str, list[Any]] = {name: [] for name in contenders}
-    for count in (4, *[arguments.tokens] * arguments.rounds):  # the first round warms up
-        for name, completer in contenders.items():
-            speeds[name].append(completer.complete(prompt, count, to_limit=True).tokens_per_second)
-
-    print(f"{engines.describe_kernels(ours)}, {torch.get_num_threads()} CPU threads")
-    medians = {name: statistics.median(rounds[1:]) for name, rounds in speeds.items()}
-    for name, (_, *rounds) in speeds.items():
-        print(f"{name:24}{medians[name]:7.1f} tokens/s ({min(rounds):.1f} to {max(rounds):.1f})")
-    print(f"{medians.pop(label) / max(medians.values()):.2f}x the best of transformers")
+        del model, completer  # one model in memory at a time
+        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device)
+        completer = engines.Completer(model, None)
+        best = max(best, *time_rounds(f"transformers {dtype}", completer, *work))
+    print(f"moefuse's median is {ours / best:.2f}x transformers' best round")
 
 
 if __name__ == "__main__":

@@ -132,7 +132,7 @@ def test_a_hub_model_is_fetched_at_one_commit_and_no_further_than_needed(tmp_pat
     source, snapshot, revisions = FIXTURES / "awq_mixtral_g32_sharded", tmp_path / "0a1b2c", []
     snapshot.mkdir()
 
-    def download(hub_id, revision, allow_patterns, ignore_patterns):
+    def download(hub_id, revision, allow_patterns, **options):
         revisions.append(revision)
         for path in (path for pattern in allow_patterns for path in source.glob(pattern)):
             (snapshot / path.name).write_bytes(path.read_bytes())

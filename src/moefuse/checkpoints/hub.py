@@ -2,9 +2,10 @@
 
 import glob
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, snapshot_download
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import tqdm, validate_repo_id
 
 from moefuse.checkpoints.config import SIDE_FILES
 from moefuse.checkpoints.errors import CheckpointError, one_line
@@ -24,6 +25,11 @@ _SMALL_FILES = [
 ]
 
 
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
 def is_hub_id(name: str) -> bool:
     try:
         validate_repo_id(name)
@@ -34,7 +40,7 @@ def is_hub_id(name: str) -> bool:
 
 def download_small_files(hub_id: str, revision: str | None) -> Path:
     """Enough to refuse a model, or to tokenize for it, before its weights are fetched."""
-    return _download(hub_id, revision, _SMALL_FILES)
+    return _download(hub_id, revision, _SMALL_FILES, tqdm_class=_NoBar)
 
 
 def download_weights(hub_id: str, snapshot: Path) -> None:
@@ -43,18 +49,12 @@ def download_weights(hub_id: str, snapshot: Path) -> None:
     if not all((snapshot / name).exists() for name in names):
         _download(hub_id, commit, [glob.escape(name) for name in names | {SINGLE_FILE}])
     if names == {SINGLE_FILE} and not (snapshot / SINGLE_FILE).exists():
-        _download(hub_id, commit, ["*.safetensors"], ignored=["*/*"])
+        _download(hub_id, commit, ["*.safetensors"], ignore_patterns=["*/*"])
 
 
-def _download(
-    hub_id: str, revision: str | None, wanted: list[str], ignored: list[str] | None = None
-) -> Path:
+def _download(hub_id: str, revision: str | None, wanted: list[str], **options: Any) -> Path:
     try:
-        return Path(
-            snapshot_download(
-                hub_id, revision=revision, allow_patterns=wanted, ignore_patterns=ignored
-            )
-        )
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=wanted, **options))
     except errors.GatedRepoError as error:
         raise CheckpointError(
             f"{hub_id} is gated; accept its terms on the hub, then run `hf auth login`"

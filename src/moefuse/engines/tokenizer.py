@@ -46,7 +46,7 @@ class TextStream(TextStreamer):
     """Turns tokens into text for `write`, never splitting a character. `end` gives the rest."""
 
     def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_special_tokens=True)
+        super().__init__(tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         self._write = write
 
     def take(self, token: int) -> None:
