@@ -56,6 +56,8 @@ def main() -> None:
     for dtype in arguments.stock_dtypes:
         del model, completer  # one model in memory at a time
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device)
+        for parameter in model.parameters():  # out of the mapped file, whose pages can be dropped
+            parameter.data = parameter.data.clone()
         completer = engines.Completer(model, None)
         best = max(best, *time_rounds(f"transformers {dtype}", completer, *work))
     print(f"moefuse's median is {ours / best:.2f}x transformers' best round")
