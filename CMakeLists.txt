@@ -18,6 +18,8 @@ add_library(moefuse_core STATIC
 target_include_directories(moefuse_core PUBLIC csrc)
 target_compile_options(moefuse_core PRIVATE ${core_options})
 
+find_package(Threads REQUIRED)
+target_link_libraries(moefuse_core PRIVATE Threads::Threads)
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(moefuse_core PRIVATE OpenMP::OpenMP_CXX)

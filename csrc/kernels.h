@@ -15,11 +15,12 @@ struct BlockHeader {
   std::int16_t centring[2];   // -8 times the sums of columns 0, 1 and of columns 2, 3, modulo 4
 };
 
-// Adds the products of one tile with several tokens to `sums`.
+// Sets `sums` to a bias plus the products of one tile with several tokens.
 struct TileProduct {
   const Layout& layout;
   const Byte* tile;
   const Byte* next_tile;  // only prefetched, so it may be any address
+  const float* bias;      // [tile_rows] or null
   int block_columns;      // of int8 activations, or 0 for float32 ones
   int tokens;
   const Byte* const* activations;  // of each token

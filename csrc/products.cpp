@@ -44,8 +44,9 @@ void multiply(const Kernels& kernels, const Tile& tile, const Byte* next_tile, c
               Range batch, const RowOf& row_of, TileRow* sums) {
   const Matrix& matrix = tile.matrix;
   const Layout& layout = matrix.layout;
-  TileRow bias = {};
+  TileRow bias;
   if (matrix.bias.data) {
+    std::ranges::fill(bias, 0);
     const Index first = (tile.expert * layout.parts + tile.part) * layout.rows + tile.first_row();
     kernels.widen((matrix.bias + first).data, matrix.bias.type, tile.rows(), bias);
   }
@@ -53,10 +54,9 @@ void multiply(const Kernels& kernels, const Tile& tile, const Byte* next_tile, c
   const int tokens = static_cast<int>(batch.size());
   for (int token = 0; token < tokens; ++token) {
     activations[token] = x.row(row_of(batch.begin + token));
-    std::memcpy(sums[token], bias, sizeof bias);
   }
-  kernels.multiply(
-      {layout, tile.data(), next_tile, Operand::block_columns(matrix), tokens, activations, sums});
+  kernels.multiply({layout, tile.data(), next_tile, matrix.bias.data ? bias : nullptr,
+                    Operand::block_columns(matrix), tokens, activations, sums});
 }
 
 void write(const Kernels& kernels, const Tile& tile, Range tokens, const TileRow* sums,

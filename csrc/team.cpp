@@ -1,9 +1,9 @@
 #include "team.h"
 
-#include <chrono>
 #include <exception>
 #include <limits>
 #include <thread>
+#include <vector>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -14,10 +14,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Most waits are shorter than a system call. A longer one first offers the core to any thread
-// that is queued for it, and then leaves it idle, so that the scheduler moves a queued one there.
+// Most waits are shorter than a system call. A longer one offers the core to any thread that is
+// queued for it, and at last sleeps. The leader sleeps soon, so that the scheduler moves a worker
+// that has lost its core to the idle one. Workers outwait the Python between two tokens.
 constexpr auto spin_time = 30us;
-constexpr auto yield_time = 300us;
+constexpr auto leader_patience = 200us, worker_patience = 2000us;
 
 #if defined(__x86_64__)
 void relax() { __builtin_ia32_pause(); }
@@ -37,6 +38,10 @@ void on_each_thread(int threads, const Work& work) {
 #pragma omp parallel num_threads(threads)
   work(omp_get_thread_num());
 }
+
+// New threads would inherit a bound leader's single core.
+bool can_add_threads() { return omp_get_proc_bind() == omp_proc_bind_false; }
+void set_region_threads(int threads) { omp_set_num_threads(threads); }
 #else
 constexpr bool has_openmp = false;
 
@@ -44,6 +49,9 @@ template <class Work>
 void on_each_thread(int, const Work& work) {
   work(0);
 }
+
+bool can_add_threads() { return false; }
+void set_region_threads(int) {}
 #endif
 
 }  // namespace
@@ -51,11 +59,11 @@ void on_each_thread(int, const Work& work) {
 const bool is_threaded = has_openmp;
 
 template <class Condition>
-void Team::Signal::await(const Condition& holds) {
+void Team::Signal::await(std::chrono::microseconds patience, const Condition& holds) {
   if (holds()) return;
   using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
-  for (Clock::duration waited{}; waited < yield_time; waited = Clock::now() - start) {
+  for (Clock::duration waited{}; waited < patience; waited = Clock::now() - start) {
     if (waited > spin_time) std::this_thread::yield();
     for (int turn = 0; turn < 32; ++turn) {
       if (holds()) return;
@@ -85,7 +93,42 @@ Index Team::Share::claim(bool from_front) {
   return -1;
 }
 
+class Team::Crew {
+ public:
+  explicit Crew(int threads) : team(threads) {}
+  ~Crew() {
+    team.dismiss();
+    for (std::thread& worker : workers) worker.join();
+  }
+
+  Team team;
+  std::vector<std::thread> workers;
+};
+
+thread_local std::unique_ptr<Team::Crew> Team::crew_;
+
+void Team::hire_crew(int threads) {
+  if (crew_ || threads == 1 || !can_add_threads()) return;
+  auto crew = std::make_unique<Crew>(threads);
+  for (int worker = 1; worker < threads; ++worker) {
+    crew->workers.emplace_back(&Team::stand_by, &crew->team, worker);
+  }
+  crew_ = std::move(crew);
+  set_region_threads(1);
+}
+
+void Team::dismiss_crew() {
+  if (crew_) set_region_threads(crew_->team.size());
+  crew_.reset();
+}
+
+void Team::dismiss() {
+  batches_ = -1;
+  posted_.announce();
+}
+
 void Team::gather(int threads, const std::function<void(Team&)>& lead) {
+  if (crew_) return lead(crew_->team);
   Team team(threads);
   if (threads == 1) return lead(team);
   std::exception_ptr failure;
@@ -96,8 +139,7 @@ void Team::gather(int threads, const std::function<void(Team&)>& lead) {
     } catch (...) {
       failure = std::current_exception();
     }
-    team.batches_ = -1;
-    team.posted_.announce();
+    team.dismiss();
   });
   if (failure) std::rethrow_exception(failure);
 }
@@ -121,7 +163,7 @@ void Team::post(Index count, Run run, const void* context) {
   ++batches_;
   posted_.announce();
   work(0);
-  finished_.await([&] { return unfinished_ == 0; });
+  finished_.await(leader_patience, [&] { return unfinished_ == 0; });
 }
 
 // A thread's own tasks have consecutive weights, which are already on their way from memory. It
@@ -137,7 +179,7 @@ void Team::work(int worker) {
 
 void Team::stand_by(int worker) {
   for (Index seen = 0;;) {
-    posted_.await([&] { return batches_ != seen; });
+    posted_.await(worker_patience, [&] { return batches_ != seen; });
     if ((seen = batches_) < 0) return;
     work(worker);
   }

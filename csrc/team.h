@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <memory>
@@ -25,6 +26,12 @@ class Team {
  public:
   // Calls `lead` on this thread, with `threads - 1` others standing by.
   static void gather(int threads, const std::function<void(Team&)>& lead);
+
+  // Until `dismiss_crew`, this thread's teams are one lasting crew of their own threads, and its
+  // OpenMP regions run on it alone. A region ends only when every thread has had its turn on a
+  // core, so beside a busy process each one, however small, can cost a time slice.
+  static void hire_crew(int threads);
+  static void dismiss_crew();
 
   int size() const { return size_; }
 
@@ -55,7 +62,7 @@ class Team {
   class Signal {
    public:
     template <class Condition>
-    void await(const Condition& holds);
+    void await(std::chrono::microseconds patience, const Condition& holds);
     void announce();
 
    private:
@@ -74,11 +81,15 @@ class Team {
     Index claim(bool from_front);  // negative if none is left
   };
 
+  class Crew;
+  static thread_local std::unique_ptr<Crew> crew_;
+
   explicit Team(int size) : size_(size), shares_(new Share[size]) {}
 
   void post(Index count, Run run, const void* context);
   void work(int worker);
   void stand_by(int worker);
+  void dismiss();
 
   const int size_;
   const std::unique_ptr<Share[]> shares_;

@@ -39,6 +39,8 @@ struct Range {
 
 template <class Body>
 void for_each_piece(Range range, Index longest, const Body& body) {
+  // Usually there is one piece, and then no need for three divisions.
+  if (0 < range.size() && range.size() <= longest) return body(range);
   const Index count = divide_up(range.size(), longest);
   for (Index index = 0; index < count; ++index) body(range.piece(index, count));
 }

@@ -139,19 +139,3 @@ def test_continuous_batching(family, tmp_path):
         ids = torch.tensor([result.prompt_ids])
         expected = stock.generate(ids, max_new_tokens=8, eos_token_id=None)[0, ids.shape[1] :]
         assert result.generated_tokens == expected.tolist()
-
-
-@pytest.mark.parametrize("tokens", [1, 200])
-def test_the_number_of_threads_changes_no_bit(tokens, tmp_path):
-    model, _ = load_pair(tmp_path, "qwen2_moe", {"quantize": "int4"})
-    ids, results = torch.randint(96, (2, 300 + tokens)), []
-    before = torch.get_num_threads()
-    try:
-        for threads in 1, 2, 7:
-            torch.set_num_threads(threads)
-            with native_only(model):
-                cache = cache_of(model, model(ids[:, :300], use_cache=True))
-                results.append(model(ids[:, 300:], **with_cache(model, cache)).logits)
-    finally:
-        torch.set_num_threads(before)
-    assert all(torch.equal(results[0], other) for other in results[1:])

@@ -158,8 +158,6 @@ void call_step(const HeldDecoder& self, const HeldCache& cache, nb::handle embed
   require(cache.layers.size() == decoder.layers.size() && cache.heads == rule.heads.keys &&
               cache.width == rule.heads.width,
           "the cache does not fit the decoder");
-  require(self.tensors.are_in_place() && cache.tensors.are_in_place(),
-          "a tensor of the decoder or of its cache has been given other memory");
   const Tensor input("embeddings", embeddings);
   const Index tokens = input.rows_of(rule.hidden);
   Step step;

@@ -1,4 +1,5 @@
-// Tensors whose addresses the core keeps from one call to the next.
+// Tensors whose addresses the core keeps from one call to the next. Holding their storages keeps
+// those addresses valid even if a tensor is given other memory.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +20,7 @@ class HeldTensors {
     }
   }
 
-  // Casting a module, or resizing a tensor, gives the same object other memory.
+  // Casting a module gives the same object other memory.
   bool are_in_place() const {
     return std::ranges::all_of(
         held_, [](const Held& each) { return address_of(each.tensor) == each.address; });

@@ -40,8 +40,8 @@ struct Stretch {
 // Walks a tile's blocks, and then those of the next tile.
 class Walk {
  public:
-  MOEFUSE_INLINE Walk(const TileProduct& product, int columns)
-      : layout_(product.layout),
+  MOEFUSE_INLINE Walk(const Layout& layout, const TileProduct& product, int columns)
+      : layout_(layout),
         columns_(columns),
         at_(product.tile),
         end_(at_ + layout_.panel_bytes),
@@ -182,12 +182,16 @@ template <class Arithmetic, class Decoder, int tokens>
 [[gnu::noinline, gnu::flatten]] void multiply_tile(const TileProduct& given) {
   // Copies, which the compiler knows that no store to the sums can change.
   const Layout layout = given.layout;
-  const TileProduct product{layout,       given.tile,        given.next_tile, given.block_columns,
-                            given.tokens, given.activations, given.sums};
+  const TileProduct product = given;
+  for (int token = 0; token < product.tokens; ++token) {
+    for (int row = 0; row < tile_rows; row += lanes) {
+      store(product.sums[token] + row, product.bias ? load<Floats>(product.bias + row) : Floats{});
+    }
+  }
   const int columns = Arithmetic::block_columns(product);
   const Index code_bytes = columns * layout.column_bytes;
   Block block{columns / step_columns, product.activations, 0, product.sums};
-  Walk walk(product, columns), scout = walk;
+  Walk walk(layout, product, columns), scout = walk;
   for (Index lead = 0; lead < prefetch_distance;) lead += scout.next().bytes;
   Group group;
   unrolled<tile_vectors>([&](int vector) {

@@ -69,6 +69,8 @@ class Places:
 
 
 Cache = _core.Cache
+# Between these, this thread's kernels run on lasting threads and PyTorch on one; see csrc/team.h.
+hire_crew, dismiss_crew = _core.hire_crew, _core.dismiss_crew
 
 
 class NativeDecoder:

@@ -119,14 +119,14 @@ class _SlidingStandIn(_StandIn, DynamicSlidingWindowLayer):
 
 
 _CONTENTS = ("keys", "values", "is_initialized", "cumulative_length")
-_STAND_INS = {DynamicLayer: _StandIn, DynamicSlidingWindowLayer: _SlidingStandIn}
+_STAND_INS: dict[type, type] = {DynamicLayer: _StandIn, DynamicSlidingWindowLayer: _SlidingStandIn}
 
 
 def store_behind(cache: Any, decoder: NativeDecoder, batch: int, types: Types) -> Store:
     """The store that holds this cache's contents. If none does, a new one takes them over."""
     if type(cache) is not DynamicCache or cache.offloading:
         raise Obstacle(f"it takes a DynamicCache or a paged cache, not this {type(cache).__name__}")
-    layers = cache.layers
+    layers: list[Any] = cache.layers
     if not layers:
         layers += [DynamicLayer() for _ in range(decoder.layer_count)]
     stores = {vars(layer).get("_store") for layer in layers}

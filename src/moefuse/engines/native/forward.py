@@ -2,15 +2,41 @@
 
 import functools
 import inspect
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from moefuse.backends.cpu.decoder import dismiss_crew, hire_crew
 from moefuse.engines import internals
 from moefuse.engines.native import parity, watch, weights
 from moefuse.engines.native.obstacle import Obstacle, report_once
 from moefuse.engines.native.step import Step
 from moefuse.spec import Decoder
+
+
+@dataclass
+class _Generation:
+    """One call of `generate`, which looks for changes to the model only when a hook is added.
+
+    With the processor's caches just flushed by the weights, a look costs 4% of a token.
+    """
+
+    model: Any
+    options: dict[str, Any]
+    step: Step | None = None
+    hooks_made: int = -1
+
+    def needs_one_thread_between_steps(self, ids: torch.Tensor | None) -> bool:
+        """PyTorch gains from more only by sorting several rows of logits, or in another model."""
+        if ids is None or self.options.get("assistant_model") is not None:
+            return False
+        config = self.options.get("generation_config") or self.model.generation_config
+        return ids.shape[0] == 1 or not self.options.get("do_sample", config.do_sample)
+
+
+_generation: ContextVar[_Generation | None] = ContextVar("generation", default=None)
 
 
 class _CurrentStep:
@@ -23,7 +49,19 @@ class _CurrentStep:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_made": None}  # a copy of the model has other tensors
 
-    def of(self, model: Any) -> Step:
+    def answer(self, model: Any, given: dict[str, Any]) -> Any:
+        generation = _generation.get()
+        if generation is None or generation.model is not model:
+            return self._checked(model)(model, given)
+        if generation.step is None or generation.hooks_made != watch.hooks_made():
+            generation.step = self._checked(model)
+            generation.hooks_made = watch.hooks_made()
+        output = generation.step(model, given)
+        if generation.needs_one_thread_between_steps(given.get("input_ids")):
+            hire_crew()
+        return output
+
+    def _checked(self, model: Any) -> Step:
         made = self._made
         if made is None or not _is_current(*made):
             made = self._made = watch.Snapshot(model), self._make(model)
@@ -67,9 +105,20 @@ def _native_class(stock: Any) -> type:
             named = dict(zip(names, arguments, strict=False), **options)
             given = {name: value for name, value in named.items() if value is not None}
             try:
-                return model._native_step.of(model)(model, given)
+                return model._native_step.answer(model, given)
             except Obstacle as obstacle:
+                dismiss_crew()
                 report_once(str(obstacle))
         return stock.forward(model, *arguments, **options)
 
-    return type(stock.__name__, (stock,), {"forward": forward, "__module__": stock.__module__})
+    @functools.wraps(stock.generate)
+    def generate(model: Any, *arguments: Any, **options: Any) -> Any:
+        outer = _generation.set(_Generation(model, options))
+        try:
+            return stock.generate(model, *arguments, **options)
+        finally:
+            dismiss_crew()
+            _generation.reset(outer)
+
+    members = {"forward": forward, "generate": generate, "__module__": stock.__module__}
+    return type(stock.__name__, (stock,), members)

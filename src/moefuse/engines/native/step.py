@@ -45,7 +45,7 @@ class Step:
         if is_paged:
             logits = self._run_paged(embeddings, given, cache, kept)
         else:
-            if cache is None and given.get("use_cache", config.use_cache):
+            if cache is None and _setting(config, given, "use_cache"):
                 cache = DynamicCache(config=config)
             logits = self._run_dense(embeddings, given, cache, kept)
         logits = logits.view(batch, len(kept) // batch, logits.shape[1])
@@ -53,7 +53,7 @@ class Step:
         if "labels" in given:
             loss = model.loss_function(logits, given["labels"], vocab_size=config.vocab_size)
         output = MoeCausalLMOutputWithPast(loss=loss, logits=logits, **{self._cache_keyword: cache})
-        return output if given.get("return_dict", config.return_dict) else output.to_tuple()
+        return output if _setting(config, given, "return_dict") else output.to_tuple()
 
     def _run_paged(
         self, embeddings: Tensor, given: dict[str, Any], cache: Any, kept: Tensor
@@ -85,12 +85,16 @@ class Step:
         return logits
 
 
+def _setting(config: Any, given: dict[str, Any], name: str) -> Any:
+    return given[name] if name in given else getattr(config, name, None)
+
+
 def _check_request(model: Any, given: dict[str, Any], is_paged: bool) -> None:
     config = model.config
     if unknown := given.keys() - _UNDERSTOOD - (paged_cache.ARGUMENTS if is_paged else set()):
         raise Obstacle(f"it does not take the argument {min(unknown)}")
     for name in RECORDINGS:
-        if given.get(name, getattr(config, name, False)):
+        if _setting(config, given, name):
             raise Obstacle(f"{name} is set")
     if model.training:
         raise Obstacle("the model is in training mode")

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from moefuse.engines import internals
 from moefuse.engines.native.obstacle import Obstacle
@@ -31,12 +32,17 @@ def check_unaltered(model: Any, loaded_classes: dict[str, type]) -> None:
             raise Obstacle(f"{name} has a forward hook")
 
 
+def hooks_made() -> int:
+    """In the whole process."""
+    return RemovableHandle.next_id
+
+
 def _global_hooks() -> tuple[dict[int, Any], ...]:
     return nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 
 
 class Snapshot:
-    """The children, tensors and hooks of a model. Compared each token, so with no Python loop."""
+    """The children, tensors and hooks of a model. Compared each call, so with no Python loop."""
 
     def __init__(self, model: Any) -> None:
         modules = list(bypassed_modules(model).values())

@@ -57,10 +57,10 @@ def _sparse(block: Any) -> Sparse:
     return Sparse(block.router.weight, fused.routing, bias, bank, fused._expert_map)
 
 
-def _dense(block: Any, gate: nn.Module | None) -> Dense:
+def _dense(block: Any, output_gate: nn.Module | None) -> Dense:
     _check_children(block, "gate_proj", "up_proj", "down_proj", "act_fn")
-    matrices = map(_packed, (block.gate_proj, block.up_proj, block.down_proj))
-    return Dense(*matrices, output_gate=_weight(gate))
+    gate, up, down = map(_packed, (block.gate_proj, block.up_proj, block.down_proj))
+    return Dense(gate, up, down, _weight(output_gate))
 
 
 def _weight(module: Any) -> Tensor | None:
