@@ -12,12 +12,36 @@ from tests.cases import INT4, Kind, Layer, tolerance, worst_row_error
 pytestmark = pytest.mark.gpu
 
 
-def uneven_call(layer, counts):
+def uneven_call(layer, counts, dtype=torch.bfloat16):
     """Expert e gets counts[e] tokens."""
     ids = torch.repeat_interleave(torch.tensor(counts)).cuda()
     ids = ids[torch.randperm(len(ids))].int()[:, None]
-    x, weights, _ = layer.inputs(len(ids), 1, torch.bfloat16)
+    x, weights, _ = layer.inputs(len(ids), 1, dtype)
     return x, weights, ids
+
+
+# Each width alone, full and not; then two tiles, three uneven ones, and more than one band.
+COUNTS = [1, 8, 9, 16, 17, 33, 49, 64, 65, 81, 97, 113, 128, 0, 129, 270, 2200]
+HOPPER_KINDS = [INT4, Kind("int4", 32), Kind("int8", 64, True), Kind("bfloat16"), Kind("float16")]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", HOPPER_KINDS, ids=str)
+def test_each_hopper_width_and_split(force_backend, monkeypatch, kind, dtype):
+    force_backend("hopper")
+    from moefuse.backends.gpu.hopper import backend, plan
+
+    # 9 and 5 blocks deep, and 18 strips for down: no split and no pass divides them evenly.
+    layer = Layer(kind, (len(COUNTS), 1100, 600), "cuda")
+    x, weights, ids = uneven_call(layer, COUNTS, dtype)
+    expected = layer.expected(x, weights, ids)
+    for splits in itertools.product((1, 2, 4), repeat=2):
+        monkeypatch.setattr(plan, "choose_split", lambda *_, last, splits=splits: splits[last])
+        backend._layer_launcher.cache_clear()
+        y = moefuse.fused_experts(x, layer.experts, weights, ids)
+        assert worst_row_error(y, expected) < tolerance(dtype), splits
+        assert torch.equal(y, moefuse.fused_experts(x, layer.experts, weights, ids)), splits
+    backend._layer_launcher.cache_clear()
 
 
 @pytest.mark.parametrize("kind", [INT4, Kind("bfloat16")], ids=str)

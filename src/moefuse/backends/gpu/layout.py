@@ -9,6 +9,9 @@ tokens. A lane holds rows `lane / 4` and `lane / 4 + 8` (a *pair*) of its warp's
 columns those at `lane % 4 * 2` plus 0, 1, 8 and 9. Neighbouring columns sit 16 bits apart in a
 word, so one mask gives the two halves of an operand register. Gate and up alternate every 8 rows,
 which makes each pair one gate row and its up row.
+
+16-bit elements need no decoding, so a warp's 512 bytes are instead the four 8-by-8 matrices
+[row / 8][column / 8] that Hopper's tensor cores read straight from shared memory.
 """
 
 import dataclasses
@@ -89,8 +92,8 @@ def _shuffles(sizes: Geometry, bits: int) -> tuple[_Shuffle, _Shuffle]:
     # Rows are (warp, half, lane / 4); columns are (chunk, step, +8, lane % 4, neighbour).
     steps = 16 // bits
     shape = (4, 2, 8, sizes.blocks * 8 // steps, steps, 2, 4, 2)
-    within_lane = {4: (5, 8, 6, 2), 8: (5, 6, 8, 2), 16: (5, 6, 2, 8)}[bits]
-    values = _Shuffle(shape, (4, 1, 3, 7, *within_lane))
+    within_warp = {4: (3, 7, 5, 8, 6, 2), 8: (3, 7, 5, 6, 8, 2), 16: (5, 2, 6, 3, 7, 8)}[bits]
+    values = _Shuffle(shape, (4, 1, *within_warp))
     groups = _Shuffle((4, 2, 8, sizes.blocks, sizes.groups), (4, 1, 3, 5, 2))
     return values, groups
 

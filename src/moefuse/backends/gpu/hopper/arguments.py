@@ -19,12 +19,8 @@ class Matrix(Structure):
     _fields_ = _fields((c_void_p, "data bias"), (c_int64, "expert_bytes"), (c_int, "rows pieces"))
 
 
-class TileRule(Structure):
-    _fields_ = _fields((c_int, "widest team"))
-
-
 class Schedule(Structure):
-    _fields_ = _fields((c_void_p, "counters spans sorted_tokens"), (TileRule, "rule"))
+    _fields_ = _fields((c_void_p, "counters spans sorted_tokens"), (c_int, "widest"))
 
 
 class Phase(Structure):
@@ -50,7 +46,7 @@ class NarrowArguments(Structure):
         (Choices, "choices"),
         (Matrix, "matrix"),
         (c_void_p, "input output"),
-        (c_int, "columns pitch stages warm_bytes"),
+        (c_int, "columns pitch stages"),
     )
 
 
@@ -60,7 +56,7 @@ class WideArguments(Structure):
         (Schedule, "schedule"),
         (c_void_p, "x hidden y"),
         (c_int, "tokens columns hidden_rows pitch stages input_bytes warm_strips warm_bytes"),
-        (c_int, "band"),
+        (c_int, "spares_cache"),
     )
 
 

@@ -61,15 +61,16 @@ class LayerLauncher:
     def __init__(self, layer: sources.Layer, experts: int, device: driver.Device) -> None:
         self._device, self._experts, self._top_k = device, experts, layer.top_k
         self._shapes = Shape.of(layer.gate_up.layout), Shape.of(layer.down.layout)
-        self._routed = layer.choices.experts if isinstance(layer.choices, sources.Rule) else 0
+        self._routes = isinstance(layer.choices, sources.Rule)
         self._kernels = device.load(sources.layer_kernels(layer))
+        self._narrow_tokens = plan.narrow_tokens(self._shapes, layer.top_k, experts)
         self._narrow_plans = functools.lru_cache(_PLANS_KEPT)(self._plan_narrow)
         self._wide_plans = functools.lru_cache(_PLANS_KEPT)(self._plan_wide)
 
     def __call__(self, x: Tensor, bank: Bank, choices: tuple[Any, ...], out: Tensor) -> None:
         """`choices` holds the fields of `arguments.Choices`."""
         x = _vector_input(x)
-        if plan.is_narrow(x.shape[0], self._top_k):
+        if x.shape[0] <= self._narrow_tokens:
             self._run_narrow(x, bank, choices, out)
             return
         result = _vector_output(out)
@@ -79,8 +80,8 @@ class LayerLauncher:
 
     def _plan_narrow(self, tokens: int) -> tuple[int, plan.Narrow, plan.Narrow]:
         visits, card = min(self._experts, tokens * self._top_k), self._device.card
-        first = plan.plan_narrow(self._shapes[0], tokens, visits, card)
-        return visits, first, plan.plan_narrow(self._shapes[1], tokens, 1, card)
+        first = plan.plan_narrow(self._shapes[0], tokens, visits, card, leads=True)
+        return visits, first, plan.plan_narrow(self._shapes[1], tokens, 1, card, leads=False)
 
     def _run_narrow(self, x: Tensor, bank: Bank, choices: tuple[Any, ...], out: Tensor) -> None:
         (tokens, columns), width = x.shape, round_up(self._shapes[0].rows, 8)
@@ -113,8 +114,8 @@ class LayerLauncher:
             2 * wide.padded_slots * pitch,
         ]
         *offsets, total = itertools.accumulate((round_up(size, 256) for size in sizes), initial=0)
-        fused = self._routed and plan.routes_in_dispatch(tokens, self._top_k, self._routed)
-        dispatch = plan.plan_dispatch(tokens, self._top_k, self._experts, bool(fused))
+        fused = self._routes and plan.routes_in_dispatch(tokens, self._top_k)
+        dispatch = plan.plan_dispatch(tokens, self._top_k, self._experts, fused)
         return wide, offsets, total, fused, dispatch, plan.plan_combine(tokens, pitch // 8)
 
     def _run_wide(self, x: Tensor, bank: Bank, choices: tuple[Any, ...], out: Tensor) -> None:
@@ -123,8 +124,8 @@ class LayerLauncher:
         scratch = x.new_empty(total, dtype=torch.uint8)
         base = scratch.data_ptr()
         *tables, positions, weights, ids, hidden, y = [base + offset for offset in offsets]
-        schedule, steps = (*tables, wide.rule), []
-        if not self._routed:
+        schedule, steps = (*tables, wide.widest), []
+        if not self._routes:
             weights = choices[1]
         elif not fused:
             logits, bias, *rest = choices
@@ -140,7 +141,7 @@ class LayerLauncher:
             phases, schedule, x.data_ptr(), hidden, y,
             tokens, columns, down.pieces * down.depth, columns,
             wide.stages, wide.input_bytes, wide.warm_strips, wide.warm_bytes,
-            wide.band,
+            wide.spares_cache,
         )  # fmt: skip
         combine = arguments.CombineArguments(
             y, positions, weights, out.data_ptr(), columns // 8, tokens
@@ -160,8 +161,8 @@ class DenseLauncher:
         self._plans = functools.lru_cache(_PLANS_KEPT)(self._plan)
 
     def _plan(self, tokens: int) -> plan.Narrow | plan.Wide:
-        if plan.is_narrow(tokens, 1):
-            return plan.plan_narrow(self._shape, tokens, 1, self._device.card)
+        if tokens <= plan.narrow_tokens((self._shape,), 1, 1):
+            return plan.plan_narrow(self._shape, tokens, 1, self._device.card, leads=True)
         return plan.plan_wide((self._shape,), tokens, 1, 1, self._device.card)
 
     def __call__(self, x: Tensor, weight: Packed, out: Tensor) -> None:
@@ -171,15 +172,15 @@ class DenseLauncher:
         if isinstance(chosen, plan.Narrow):
             narrow = arguments.NarrowArguments(
                 arguments.Choices(tokens=tokens), matrix, x.data_ptr(), out.data_ptr(),
-                columns, self._shape.rows, chosen.stages, chosen.warm_bytes,
+                columns, self._shape.rows, chosen.stages,
             )  # fmt: skip
             self._device.run((self._kernels["dense"], chosen.launch, narrow))
             return
         result = _vector_output(out)
         wide = arguments.WideArguments(
-            ((matrix, *chosen.cuts[0]),), arguments.Schedule(rule=chosen.rule),
+            ((matrix, *chosen.cuts[0]),), arguments.Schedule(widest=chosen.widest),
             x.data_ptr(), None, result.data_ptr(), tokens, columns, 0, result.shape[1],
-            chosen.stages, chosen.input_bytes, chosen.warm_strips, chosen.warm_bytes, chosen.band,
+            chosen.stages, chosen.input_bytes, chosen.warm_strips, chosen.warm_bytes, chosen.spares_cache,
         )  # fmt: skip
         self._device.run((self._kernels["wide"], chosen.launch, wide))
         if result is not out:

@@ -1,4 +1,7 @@
-"""Pure functions from a layer's sizes and a token count to grids, tiles and shared memory."""
+"""Pure functions from a layer's sizes and a token count to grids, tiles and shared memory.
+
+Thresholds come from timing the five layers of docs/performance.md with one choice forced at a time.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +17,15 @@ WIDE_THREADS, PIPELINE_BYTES = 640, 19456
 MAX_FUSED_TOP_K = 32  # a lane for each choice
 _CONSUMERS, _MAX_STAGES, _MAX_CLUSTER = 4, 12, 8
 
-KNOBS: dict = {}
+# The narrow kernel starts 3 to 6 µs sooner, but deals its work out in advance. On an H200 the two
+# drew level between 350 and 500 million int4 weights; at a billion the wide one led by 9%.
+_NARROW_WEIGHTS = 4e8
+# Prefetching this much during routing saved up to 2%; twice as much saved nothing more.
+_WARM_BYTES = 8 << 20
+# With 11 MB of activations, evicting weights first gained 2%; with 19 MB and more it lost 2%.
+_CACHED_ACTIVATION_BYTES = 16 << 20
+# Drawing an item takes about 1 µs. With no minimum, a width of 256 ran 4% slower.
+_ITEM_STAGES = 8
 
 
 class Card(NamedTuple):
@@ -53,24 +64,38 @@ class Shape:
         return Shape(layout.rows, layout.parts, sizes.strips, pieces, depth, piece_bytes)
 
 
+def _busy_experts(tokens: int, top_k: int, experts: int) -> float:
+    """How many get a token, if all are equally popular."""
+    return experts * (1 - (1 - min(1, top_k / experts)) ** tokens)
+
+
+def narrow_tokens(shapes: tuple[Shape, ...], top_k: int, experts: int) -> int:
+    """The most tokens that go to the narrow kernel."""
+    if top_k > MAX_FUSED_TOP_K:
+        return 0
+    weights = sum(STRIP_ROWS * shape.strips * shape.pieces * shape.depth for shape in shapes)
+    # 16-bit weights drew level at a third as many.
+    limit = _NARROW_WEIGHTS if shapes[0].depth == BLOCK_COLUMNS else _NARROW_WEIGHTS / 3
+    counts = range(1, NARROW_TOKENS + 1)
+    return sum(_busy_experts(tokens, top_k, experts) * weights < limit for tokens in counts)
+
+
 class Narrow(NamedTuple):
     launch: Launch
     stages: int
-    warm_bytes: int
 
 
-def is_narrow(tokens: int, top_k: int) -> bool:
-    return tokens <= KNOBS.get("narrow", NARROW_TOKENS) and top_k <= MAX_FUSED_TOP_K
-
-
-def plan_narrow(shape: Shape, tokens: int, visits: int, card: Card) -> Narrow:
-    """`visits` is the most experts whose rows are separate units."""
+def plan_narrow(shape: Shape, tokens: int, visits: int, card: Card, *, leads: bool) -> Narrow:
+    """`visits` is the most experts whose rows are separate units. Only down does not lead."""
+    fixed_bytes = 8192  # at least: the kernel's own arrays
+    half = card.shared_bytes // 2 - fixed_bytes
     stage_bytes = NARROW_WARPS * (round_up(shape.piece_bytes // 4, 128) + tokens * 2 * shape.depth)
-    stages = max(2, min(4, (card.shared_bytes // 2 - 10240) // stage_bytes))
-    stages = KNOBS.get("narrow_stages", stages)
-    blocks = min(card.multiprocessors * KNOBS.get("narrow_waves", 1), visits * math.ceil(shape.rows * shape.parts / 16))
-    warm_bytes = min(shape.strips * shape.pieces * shape.piece_bytes, KNOBS.get("dense_warm", 0)) // blocks // 16 * 16
-    return Narrow(Launch(blocks, 32 * NARROW_WARPS, stages * stage_bytes), stages, warm_bytes)
+    stages = max(2, min(4, (half - 5120) // stage_bytes))
+    # A leader asks for just over half of a multiprocessor, and down for the rest. Otherwise two of
+    # its blocks may land on one, which made Mixtral's gate and up take 75 µs in place of 50.
+    shared_bytes = max(stages * stage_bytes, half + 1024 if leads else 0)
+    blocks = min(card.multiprocessors, visits * math.ceil(shape.rows * shape.parts / 16))
+    return Narrow(Launch(blocks, 32 * NARROW_WARPS, shared_bytes), stages)
 
 
 class Cut(NamedTuple):
@@ -85,83 +110,106 @@ class Cut(NamedTuple):
 class Wide(NamedTuple):
     launch: Launch
     cuts: tuple[Cut, ...]
-    rule: tuple[int, int]  # the widest tile, and the blocks in a team
-    band: int
+    widest: int
     stages: int
     input_bytes: int
     warm_strips: int
     warm_bytes: int
+    spares_cache: bool
     tiles: int  # an upper bound, as is the next: the counts stay on the device
     padded_slots: int
+
+
+def choose_split(shape: Shape, waves: float, busiest: float, *, last: bool) -> int:
+    """Warpgroups to a strip, given the items per multiprocessor without a split.
+
+    Shorter items fill the device and end more evenly, but must share the stage's room for tokens.
+    Joining their sums cost int4 about half a stage, and memory-bound 16-bit weights nothing.
+    """
+    split = 1
+    while split < _CONSUMERS and 2 * split * busiest <= WIDTHS[-1]:
+        stages = shape.pieces / (2 * split)
+        starved = waves * split < 0.75 and stages >= 1
+        if shape.depth == BLOCK_COLUMNS:
+            uneven = last and waves * split < 1.5 and stages >= 16
+        else:
+            uneven = waves * split < 8 and stages >= 4
+        if not (starved or uneven):
+            break
+        split *= 2
+    return split
+
+
+def _cut(shape: Shape, tiles: float, busiest: float, card: Card, *, last: bool) -> Cut:
+    # Down reads all of gate and up's padding, but nothing reads its own.
+    strips = math.ceil(shape.rows / STRIP_ROWS) if last else shape.strips
+    waves = tiles * strips / _CONSUMERS / card.multiprocessors
+    split = choose_split(shape, waves, busiest, last=last)
+    passes = max(1, min(_ITEM_STAGES * split // shape.pieces, int(waves * split / 3)))
+    item_strips = passes * _CONSUMERS // split
+    return Cut(strips, split, item_strips, math.ceil(strips / item_strips))
+
+
+def _dense_width(shape: Shape, tokens: int, widest: int, card: Card) -> int:
+    """A dense layer may be so small that only narrower, split tiles can fill the device."""
+    for split in 1, 2, 4:
+        width = min(widest, WIDTHS[-1] // split)
+        if math.ceil(tokens / width) * shape.strips * split / _CONSUMERS > card.multiprocessors / 3:
+            break
+    return width
 
 
 def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, card: Card) -> Wide:
     slots = tokens * top_k
     load = slots / experts
-    busy = experts * (1 - (1 - min(1, top_k / experts)) ** tokens)
     widest = next((width for width in WIDTHS if width >= max(32, tokens)), WIDTHS[-1])
-    splits = []
-    for index, shape in enumerate(shapes):
-        split = 1
-        while (
-            split < _CONSUMERS
-            and max(busy, slots / widest) * shape.strips * split / _CONSUMERS < 0.75 * card.multiprocessors
-            and min(tokens, 1.5 * load) * 2 * split <= WIDTHS[-1]
-            and shape.pieces >= 2 * split
-        ):
-            split *= 2
-        splits.append(KNOBS.get(f"split{index}", split))
-    widest = min(widest, WIDTHS[-1] // max(splits), KNOBS.get("widest", 128))
-    cuts = []
-    for index, (shape, split) in enumerate(zip(shapes, splits, strict=True)):
-        last = index == len(shapes) - 1
-        strips = math.ceil(shape.rows / STRIP_ROWS) if last else shape.strips
-        side_by_side = _CONSUMERS // split
-        passes = max(1, KNOBS.get("item_stages", 8) * split // shape.pieces)
-        single = max(busy, slots / widest) * strips / side_by_side
-        passes = max(1, min(passes, int(single / (3 * card.multiprocessors))))
-        item_strips = side_by_side * passes
-        cuts.append(Cut(strips, split, item_strips, math.ceil(strips / item_strips)))
-    input_bytes = max(2 * widest * shape.depth * split for shape, split in zip(shapes, splits, strict=True))
-    stage_bytes = input_bytes + _CONSUMERS * max(shape.piece_bytes for shape in shapes)
-    stages = min(KNOBS.get("stages", _MAX_STAGES), (card.shared_bytes - PIPELINE_BYTES) // stage_bytes)
-    team = KNOBS.get("team", 2 if load > widest and shapes[0].piece_bytes >= 8192 else 1)
-    turns = slots // (widest * team) + min(experts, slots)
-    blocks = team * min(card.multiprocessors // team, turns * sum(cut.row_items for cut in cuts))
+    if len(shapes) == 1:
+        widest = _dense_width(shapes[0], tokens, widest, card)
+    likely_tiles = max(_busy_experts(tokens, top_k, experts), slots / widest)
+    cuts = tuple(
+        _cut(shape, likely_tiles, min(tokens, widest, 1.5 * load), card, last=index == len(shapes) - 1)
+        for index, shape in enumerate(shapes)
+    )
+    widest = min(widest, *(WIDTHS[-1] // cut.split for cut in cuts))
+    depth = max(shape.depth * cut.split for shape, cut in zip(shapes, cuts, strict=True))
+    stage_bytes = 2 * widest * depth + _CONSUMERS * max(shape.piece_bytes for shape in shapes)
+    stages = min(_MAX_STAGES, (card.shared_bytes - PIPELINE_BYTES) // stage_bytes)
+    tiles = slots // widest + min(experts, slots)
+    blocks = min(card.multiprocessors, tiles * sum(cut.row_items for cut in cuts))
+
     first = shapes[0]
-    warm_strips = min(experts * first.strips, blocks * _CONSUMERS // splits[0]) if load >= 0.5 else 0
-    warm_pieces = min(first.pieces, KNOBS.get("warm", 8 << 20) // max(1, warm_strips * first.piece_bytes))
+    warm_strips = min(experts * cuts[0].strips, blocks * _CONSUMERS // cuts[0].split)
+    warm_pieces = min(first.pieces, _WARM_BYTES // (warm_strips * first.piece_bytes))
     return Wide(
-        launch=Launch(blocks, WIDE_THREADS, PIPELINE_BYTES + stages * stage_bytes, team),
-        cuts=tuple(cuts),
-        rule=(widest, team),
-        band=KNOBS.get("band", 16) // team,
+        launch=Launch(blocks, WIDE_THREADS, PIPELINE_BYTES + stages * stage_bytes),
+        cuts=cuts,
+        widest=widest,
         stages=stages,
-        input_bytes=input_bytes,
-        warm_strips=warm_strips if warm_pieces else 0,
+        input_bytes=2 * widest * depth,
+        warm_strips=warm_strips if warm_pieces and load >= 0.5 else 0,  # else most would be idle
         warm_bytes=warm_pieces * first.piece_bytes,
-        tiles=turns * team,
-        padded_slots=slots + 64 * min(experts, slots),
+        spares_cache=2 * slots * sum(shape.rows for shape in shapes) < _CACHED_ACTIVATION_BYTES,
+        tiles=tiles,
+        padded_slots=slots + 31 * min(experts, slots),
     )
 
 
-def routes_in_dispatch(tokens: int, top_k: int, routed: int) -> bool:
-    few = tokens <= 32 * _MAX_CLUSTER and tokens * routed <= KNOBS.get("fused_route", 1 << 14)
-    return few and top_k <= MAX_FUSED_TOP_K
+def routes_in_dispatch(tokens: int, top_k: int) -> bool:
+    """It saves a launch, about 1 µs, for as long as the cluster has a warp for each token."""
+    return tokens <= 32 * _MAX_CLUSTER and top_k <= MAX_FUSED_TOP_K
 
 
 def plan_dispatch(tokens: int, top_k: int, experts: int, routes: bool) -> Launch:
     warps = tokens if routes else math.ceil(tokens * top_k / 32)
-    blocks = min(_MAX_CLUSTER, math.ceil(warps / KNOBS.get("dispatch_warps", 8 if routes else 32)))
+    # Routing is bound by instructions: 32 warps to a block were up to 2 µs slower than 4 or 8.
+    blocks = min(_MAX_CLUSTER, math.ceil(warps / (8 if routes else 32)))
     threads = max(32 * min(32, math.ceil(warps / blocks)), round_up(experts, 32))
     return Launch(blocks, threads, cluster=blocks)
 
 
 def plan_route(tokens: int) -> Launch:
-    warps = 4
-    return Launch(math.ceil(tokens / warps), 32 * warps)
+    return Launch(math.ceil(tokens / 4), 128)
 
 
 def plan_combine(tokens: int, vectors: int) -> Launch:
-    threads = KNOBS.get("combine_threads", 128)
-    return Launch(math.ceil(tokens * vectors / threads), threads)
+    return Launch(math.ceil(tokens * vectors / 128), 128)

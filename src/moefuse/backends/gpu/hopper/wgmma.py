@@ -3,23 +3,29 @@
 from moefuse.backends.gpu.hopper.plan import WIDTHS
 
 
-def _overload(type_name: str, suffix: str, width: int) -> str:
+def _overloads(type_name: str, suffix: str, width: int) -> str:
     count = width // 2
     sums = ", ".join(f"%{index}" for index in range(count))
     left = ", ".join(f"%{count + index}" for index in range(4))
     outputs = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{suffix}.{suffix}"
     return f"""
 template <int TRANSPOSED>
 inline void wgmma({type_name}, float (&sums)[{count}], const uint32 (&a)[4], uint64 b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{suffix}.{suffix}"
-               " {{{sums}}}, {{{left}}}, %{count + 4}, 1, 1, 1, %{count + 5};"
+  asm volatile("{instruction} {{{sums}}}, {{{left}}}, %{count + 4}, 1, 1, 1, %{count + 5};"
                : {outputs}
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSED));
+}}
+template <int TRANSPOSED>
+inline void wgmma({type_name}, float (&sums)[{count}], uint64 a, uint64 b) {{
+  asm volatile("{instruction} {{{sums}}}, %{count}, %{count + 1}, 1, 1, 1, 0, %{count + 2};"
+               : {outputs}
+               : "l"(a), "l"(b), "n"(TRANSPOSED));
 }}"""
 
 
 def header() -> str:
-    """sums [64, width] += a [64, 16] in registers, times b [16, width] in shared memory."""
+    """sums [64, width] += a [64, 16] times b [16, width]; a uint64 describes shared memory."""
     types = ("BFloat16", "bf16"), ("Float16", "f16")
-    overloads = (_overload(*names, width) for names in types for width in WIDTHS)
+    overloads = (_overloads(*names, width) for names in types for width in WIDTHS)
     return '#pragma once\n#include "numbers.cuh"\n' + "\n".join(overloads) + "\n"

@@ -107,8 +107,8 @@ def _load_values(
         lower = tl.join(words >> 8 & 255, words >> 24 & 255)
         values = tl.join(upper, lower).permute(1, 7, 2, 0, 4, 5, 3, 6).to(tl.float32)
     else:
-        words = words.reshape(CHUNKS, WARPS, 8, 4, 2, 2)
-        values = _stored_floats(words, MATRIX, ARCHITECTURE).permute(1, 5, 2, 0, 4, 3, 6)
+        words = words.reshape(CHUNKS, WARPS, 2, 2, 8, 4)
+        values = _stored_floats(words, MATRIX, ARCHITECTURE).permute(1, 2, 4, 0, 3, 5, 6)
     return operand(values.reshape(TILES.rows, TILES.depth), TYPE, ARCHITECTURE)
 
 

@@ -60,6 +60,14 @@ class Decoder {
   }
 
  public:
+  // A thread's part of a chunk. `at` is 16 bytes a lane into its warp's 512.
+  static uint4 load_chunk(Shared at) {
+    if constexpr (Format::BITS < 16) return load_vector(at);
+    uint32 matrices[4];
+    load_matrices(matrices, at);
+    return {matrices[0], matrices[2], matrices[1], matrices[3]};
+  }
+
   // `zeros` holds the groups of the thread's pair of rows.
   void start_group(Shared zeros, int group) {
     const uint32 both =

@@ -23,7 +23,6 @@ struct NarrowArguments {
   int columns;  // of the input; a multiple of 8
   int pitch;    // of the output
   int stages;
-  int warm_bytes;  // of the weights, for each block to prefetch while earlier kernels finish
 };
 
 // A warp's share of one piece in shared memory: codes, scales, zeros, and a row for each token.
@@ -187,9 +186,6 @@ inline void narrow_product(const NarrowArguments& arguments) {
   __shared__ float4 leftovers[NARROW_WARPS][32];  // of a unit that an earlier warp began
   const int warp = warp_index(), tokens = arguments.choices.tokens, stages = arguments.stages;
 
-  if (Product::ROLE == Role::dense && threadIdx.x == 0 && arguments.warm_bytes) {
-    prefetch_to_cache(arguments.matrix.data + blockIdx.x * arguments.warm_bytes, arguments.warm_bytes);
-  }
   // Down starts once gate and up have waited, so it may read all but their result at once.
   if constexpr (!DOWN) wait_for_earlier_kernels(), let_next_kernel_start();
   visits.find(arguments.choices);
@@ -250,9 +246,13 @@ inline void narrow_product(const NarrowArguments& arguments) {
   }
   __syncthreads();
   if (!began_here || done == 0) return;
-  for (int later = warp + 1; later * share < (unit + 1) * depth; ++later) {
-    const float4 more = leftovers[later][lane_index()];
-    sums[0] += more.x, sums[1] += more.y, sums[2] += more.z, sums[3] += more.w;
+  const int end = (unit + 1) * depth;
+  for (int first = warp + 1; first * share < end; first += 5) {
+#pragma unroll
+    for (int later = first; later < first + 5; ++later) {  // several loads in flight
+      const float4 more = later * share < end ? leftovers[later][lane_index()] : float4{};
+      sums[0] += more.x, sums[1] += more.y, sums[2] += more.z, sums[3] += more.w;
+    }
   }
   store_unit<Product>(sums, first_unit + unit, quarters, visits, arguments);
 }

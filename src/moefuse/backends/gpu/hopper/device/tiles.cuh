@@ -8,14 +8,6 @@ constexpr int MAX_WIDTH = 128;
 // The narrowest product that holds this many tokens.
 constexpr int width_for(int tokens) { return tokens <= 8 ? 8 : (tokens + 15) / 16 * 16; }
 
-// A *team* is one block, or two that share a copy of the weights. It takes its tiles in one *turn*.
-struct TileRule {
-  int widest;  // 32 or more
-  int team;
-
-  int turns(int tokens) const { return uint32(tokens + widest * team - 1) / (widest * team); }
-};
-
 struct Tile {
   int start, tokens, width;
 };
@@ -38,19 +30,19 @@ struct Tiling {
   }
 };
 
-// One expert's part of the sorted slots. The table repeats it for each of the expert's turns.
+// One expert's part of the sorted slots. The table repeats it for each of the expert's tiles.
 struct alignas(16) Span {
-  uint32 expert : 10, turns : 22;
-  int first_turn;
+  uint32 expert : 10, tiles : 22;
+  int first_tile;
   int start;
   int tokens;
 };
 
 // What the dispatch kernel leaves for the wide kernel.
 struct Schedule {
-  int* counters;  // the next work item, the number of turns, then each tile's finished strips
+  int* counters;  // the next work item, the number of tiles, then each tile's finished strips
   Span* spans;
   int* sorted_tokens;
-  TileRule rule;
+  int widest;  // tile; 32 or more
 };
-constexpr int NEXT_ITEM = 0, TURN_COUNT = 1, FINISHED_STRIPS = 2;
+constexpr int NEXT_ITEM = 0, TILE_COUNT = 1, FINISHED_STRIPS = 2;

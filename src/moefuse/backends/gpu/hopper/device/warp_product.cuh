@@ -26,7 +26,7 @@ inline void multiply_in_warp(float (&sums)[SUMS], const Weights& weights, LoadIn
       for (float& sum : partial) sum = 0;
     }
     if (step % Format::CHUNK_STEPS == 0) {
-      chunk = load_vector(weights.codes + step / Format::CHUNK_STEPS * CHUNK_BYTES);
+      chunk = decoder.load_chunk(weights.codes + step / Format::CHUNK_STEPS * CHUNK_BYTES);
     }
     decoder.decode(left, chunk, step % Format::CHUNK_STEPS);
 #pragma unroll

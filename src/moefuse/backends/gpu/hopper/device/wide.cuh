@@ -32,13 +32,13 @@ inline void wide_products(const WideArguments& arguments) {
   Pipeline& pipeline = dynamic_shared[0];
   const int warp = warp_index();
   if (warp == 1) warm_cache<FirstFormat>(arguments);
-  pipeline.initialize(arguments.schedule.rule.team);
+  pipeline.initialize();
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
   Place place;
   if (warp < 4 * CONSUMERS) {
-    claim_registers<112>();
+    claim_registers<104>();
     pipeline.for_each_item(pipeline.posted, [&](const Item& item, int) {
       const int width = __shfl_sync(ALL_LANES, item.width, 0);
       if (DENSE || __shfl_sync(ALL_LANES, item.phase, 0) == 0) {
@@ -48,7 +48,7 @@ inline void wide_products(const WideArguments& arguments) {
       }
     });
   } else {
-    release_registers<32>();
+    release_registers<64>();
     if (warp == 4 * CONSUMERS) {
       schedule_items<DENSE>(pipeline, arguments);
     } else if (warp == 4 * CONSUMERS + 1) {

@@ -6,34 +6,48 @@
 #include "wgmma.cuh"
 #include "wide_pipeline.cuh"
 
-#ifndef WARP_WIDTH
-#define WARP_WIDTH 16
-#endif
-#ifndef LONG_WIDTH
-#define LONG_WIDTH 64
-#endif
-
 // Consumers are the block's first warpgroups.
 inline int consumer_index() { return warp_index() / 4; }
 inline void synchronize_consumer(int consumer) { synchronize(1 + consumer, 128); }
 
-// wgmma's description of the input for one step of a piece.
+// wgmma's description of an operand: 8-by-8 matrices, so many bytes apart in depth and across it.
+inline uint64 describe(Shared base, int offset, int depth_stride, int cross_stride) {
+  return uint64(cross_stride / 16) << 32 | ((depth_stride / 16 << 16 | base / 16) + offset / 16);
+}
+
 template <Role ROLE, int WIDTH>
-inline uint64 input_descriptor(Shared piece, int step) {
-  piece %= 1 << 18;  // the higher bits name a block of the cluster
-  if constexpr (ROLE == Role::down) {  // 8-by-8 blocks: 128 bytes apart by token, then by row
-    return uint64(128 / 16) << 32 | ((WIDTH << 16 | piece / 16) + step * 2 * WIDTH);
-  } else {  // swizzled rows of 128 bytes
-    const uint32 offset = step / 4 * WIDTH * 128 + step % 4 * 32;
-    return 1ull << 62 | uint64(1024 / 16) << 32 | ((1 << 16 | piece / 16) + offset / 16);
+inline uint64 describe_input(Shared piece, int step) {
+  constexpr uint64 SWIZZLED = 1ull << 62;
+  if constexpr (ROLE == Role::down) return describe(piece, step * 32 * WIDTH, 16 * WIDTH, 128);
+  return SWIZZLED | describe(piece, step / 4 * WIDTH * 128 + step % 4 * 32, 16, 1024);
+}
+
+inline void start_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+template <int COUNT>
+inline void finish_products(float (&sums)[COUNT]) {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum));  // they are valid only from here
+}
+
+// Weights of the input's type never pass through registers, which saves 11% of the cycles.
+template <class Product, int WIDTH>
+inline void multiply_in_place(float (&sums)[WIDTH / 2], Shared piece, Shared input) {
+  start_products();
+#pragma unroll
+  for (int step = 0; step < Product::Format::STEPS; ++step) {
+    wgmma<Product::ROLE == Role::down>(typename Product::Input{}, sums, describe(piece, step * 2048, 128, 256),
+                                       describe_input<Product::ROLE, WIDTH>(input, step));
   }
+  finish_products(sums);
 }
 
 template <class Product, int WIDTH>
 inline void multiply_in_warpgroup(float (&sums)[WIDTH / 2], const Weights& weights, Shared input) {
   using Format = typename Product::Format;
   using Type = typename Product::Input;
-  constexpr int BATCH = WIDTH <= LONG_WIDTH ? Format::STEPS : 4;  // as the registers allow
+  constexpr int BATCH = WIDTH <= 64 ? Format::STEPS : WIDTH < MAX_WIDTH ? 4 : 2;  // as the registers allow
   Decoder<Format, Type> decoder;
   uint4 chunk;
   uint32 scales[2];
@@ -44,7 +58,7 @@ inline void multiply_in_warpgroup(float (&sums)[WIDTH / 2], const Weights& weigh
     for (int each = 0; each < BATCH; ++each) {
       const int step = first + each;
       if (step % Format::CHUNK_STEPS == 0) {
-        chunk = load_vector(weights.codes + step / Format::CHUNK_STEPS * 2048);
+        chunk = decoder.load_chunk(weights.codes + step / Format::CHUNK_STEPS * 2048);
       }
       if (Format::GROUPS && step % Format::GROUP_STEPS == 0) {
         decoder.start_group(weights.zeros, step / Format::GROUP_STEPS);
@@ -59,15 +73,13 @@ inline void multiply_in_warpgroup(float (&sums)[WIDTH / 2], const Weights& weigh
         asm volatile("" : "+r"(operand));  // or it would sink below the fence
       }
     }
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    start_products();
 #pragma unroll
     for (int each = 0; each < BATCH; ++each) {
       wgmma<Product::ROLE == Role::down>(Type{}, sums, operands[each],
-                                         input_descriptor<Product::ROLE, WIDTH>(input, first + each));
+                                         describe_input<Product::ROLE, WIDTH>(input, first + each));
     }
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-    for (float& sum : sums) asm volatile("" : "+f"(sum));  // they are valid only from here
+    finish_products(sums);
   }
 }
 
@@ -78,7 +90,7 @@ inline void multiply_piece(float (&sums)[WIDTH / 2], Shared piece, Shared input)
   const Weights weights = {piece + thread * 16,
                            piece + Format::CODE_BYTES + groups * Format::SCALE_SIZE,
                            piece + Format::CODE_BYTES + Format::SCALE_BYTES + groups};
-  if constexpr (Format::GROUPS && WIDTH <= WARP_WIDTH) {
+  if constexpr (Format::GROUPS && WIDTH <= 16) {
     const auto load_input = [&](uint32 (&right)[4], int step, int tile) {
       if constexpr (Product::ROLE == Role::down) {
         load_transposed(right, input + (2 * step + lane / 8) * 16 * WIDTH + tile * 128 + lane % 8 * 16);
@@ -87,6 +99,8 @@ inline void multiply_piece(float (&sums)[WIDTH / 2], Shared piece, Shared input)
       }
     };
     multiply_in_warp<Format, typename Product::Input, 2048>(sums, weights, load_input);
+  } else if constexpr (!Format::GROUPS && same_type<typename Format::Stored, typename Product::Input>) {
+    multiply_in_place<Product, WIDTH>(sums, piece, input);
   } else {
     multiply_in_warpgroup<Product, WIDTH>(sums, weights, input);
   }

@@ -1,31 +1,34 @@
 // The wide kernel's loading warps: one takes work, one copies weights, two copy the input.
 #pragma once
 
+#include "warp_product.cuh"
 #include "wide_pipeline.cuh"
 
 // Stages left in an item when the next is drawn. On an H200, 1 was up to 2% slower, 6 no faster.
 constexpr int LEAD_STAGES = 3;
 
-// This block's part of the item with this number. A *band* of an expert's turns takes each weight
-// in succession, while it is in the L2 cache; the band's tokens stay there too.
+// An expert's tiles take each weight in succession, a *band* at a time, while it is in the L2 cache.
+// The band's tokens stay there too. On an H100, bands of 2 were 4% slower and of 4 no faster.
+constexpr int BAND_TILES = 16;
+
 template <bool DENSE>
-inline Item find_item(const WideArguments& arguments, int number, int turns) {
-  const int first_items = turns * arguments.phases[0].row_items, team = arguments.schedule.rule.team;
+inline Item find_item(const WideArguments& arguments, int number, int tiles) {
+  const int first_items = tiles * arguments.phases[0].row_items;
   const int which = !DENSE && number >= first_items;
   const Phase& phase = arguments.phases[which];
   number -= which * first_items;
-  int turn = uint32(number) / phase.row_items;
-  if (turn >= turns) return {};
-  const Span span = DENSE ? Span{0, uint32(turns), 0, 0, arguments.tokens} : arguments.schedule.spans[turn];
-  uint32 row_item = number - turn * phase.row_items;
-  if (span.turns > 1) {
-    const int before = (turn - span.first_turn) / arguments.band * arguments.band;
-    const uint32 band = min(arguments.band, int(span.turns) - before);
-    const uint32 within = number - (span.first_turn + before) * phase.row_items;
-    turn = span.first_turn + before + within % band, row_item = within / band;
+  int index = uint32(number) / phase.row_items;
+  if (index >= tiles) return {};
+  const Span span = DENSE ? Span{0, uint32(tiles), 0, 0, arguments.tokens} : arguments.schedule.spans[index];
+  uint32 row_item = number - index * phase.row_items;
+  if (span.tiles > 1) {
+    const int before = (index - span.first_tile) / BAND_TILES * BAND_TILES;
+    const uint32 band = min(BAND_TILES, int(span.tiles) - before);
+    const uint32 within = number - (span.first_tile + before) * phase.row_items;
+    index = span.first_tile + before + within % band, row_item = within / band;
   }
-  const int index = turn * team + (blockIdx.x & (team - 1)), strip = row_item * phase.item_strips;
-  const Tile tile = Tiling{span.tokens, int(span.turns) * team}.tile(index - span.first_turn * team);
+  const int strip = row_item * phase.item_strips;
+  const Tile tile = Tiling{span.tokens, int(span.tiles)}.tile(index - span.first_tile);
   return {.width = tile.width,
           .phase = which,
           .expert = int(span.expert),
@@ -34,47 +37,33 @@ inline Item find_item(const WideArguments& arguments, int number, int turns) {
           .tokens = tile.tokens,
           .first_strip = strip,
           .end_strip = min(strip + phase.item_strips, phase.strips),
-          .shares_weights = span.turns > 1};
+          .shares_weights = span.tiles > 1};
 }
 
 // Items are drawn in order from one counter, and an item waits only for earlier ones. Those belong
 // to running blocks, so the kernel cannot deadlock even when it has just part of the device.
-inline int draw_number(Pipeline& pipeline, const Schedule& schedule, const Place& place) {
-  int* mailbox = pipeline.numbers + place.index;
-  Barrier& sent = pipeline.number_sent[place.index];
-  int number;
-  if (lane_index() == 0) {
-    if (blockIdx.x & (schedule.rule.team - 1)) {
-      sent.arrive_expecting(sizeof(int));
-      sent.wait(place.parity);
-      number = *mailbox;
-    } else {
-      number = atomicAdd(schedule.counters + NEXT_ITEM, 1);
-      if (schedule.rule.team == 2) send_to_block(mailbox, number, sent, 1);
-    }
-  }
-  return __shfl_sync(ALL_LANES, number, 0);
-}
-
 template <bool DENSE>
 inline void schedule_items(Pipeline& pipeline, const WideArguments& arguments) {
   const Schedule& schedule = arguments.schedule;
   const int lane = lane_index();
-  const int turns = DENSE ? schedule.rule.turns(arguments.tokens) : schedule.counters[TURN_COUNT];
+  const int tiles = DENSE ? ceil_divide(arguments.tokens, schedule.widest) : schedule.counters[TILE_COUNT];
   Place place;
   for (int round = 0;; ++round, place.advance(QUEUED_ITEMS)) {
+    int number = blockIdx.x + round * gridDim.x;
+    if constexpr (!DENSE) {
+      if (lane == 0) number = atomicAdd(schedule.counters + NEXT_ITEM, 1);
+      number = __shfl_sync(ALL_LANES, number, 0);
+    }
+    const Item item = find_item<DENSE>(arguments, number, tiles);
     pipeline.retired[place.index].wait(place.parity ^ 1);
-    const int number = DENSE ? (blockIdx.x + round * gridDim.x) >> (schedule.rule.team - 1)
-                             : draw_number(pipeline, schedule, place);
-    const Item item = find_item<DENSE>(arguments, number, turns);
     if (lane == 0) pipeline.items[place.index] = item, pipeline.posted[place.index].arrive();
 
     if (item.phase == 0) {
-      int tokens[MAX_WIDTH / 32];
+      int tokens[MAX_WIDTH / 32] = {};
 #pragma unroll
       for (int each = 0; each < MAX_WIDTH / 32; ++each) {
-        const int row = 32 * each + lane, slot = item.start + row;
-        tokens[each] = DENSE || row >= item.tokens ? slot : schedule.sorted_tokens[slot];
+        const int slot = item.start + 32 * each + lane;
+        if (32 * each + lane < item.tokens) tokens[each] = DENSE ? slot : schedule.sorted_tokens[slot];
       }
 #pragma unroll
       for (int each = 0; each < MAX_WIDTH / 32; ++each) {
@@ -91,14 +80,14 @@ inline void schedule_items(Pipeline& pipeline, const WideArguments& arguments) {
   }
 }
 
-// Each of the first lanes copies one consumer's piece. In a team, each block copies half for both.
+// Each of the first lanes copies one consumer's piece.
 template <class Format, int SLOT_BYTES>
 inline void copy_weights(Pipeline& pipeline, const WideArguments& arguments, const Phase& phase,
                          const Item& item, Place& place) {
   const int lane = lane_index(), pieces = phase.matrix.pieces, end_strip = item.end_strip;
   const int own_strip = lane >> (phase.split >> 1), own_piece = lane & (phase.split - 1);
   const uint8* expert = phase.matrix.data + item.expert * phase.matrix.expert_bytes;
-  const uint64 policy = item.shares_weights ? EVICT_NORMALLY : EVICT_FIRST;
+  const uint64 policy = arguments.spares_cache && !item.shares_weights ? EVICT_FIRST : EVICT_NORMALLY;
   int left = ceil_divide(end_strip - item.first_strip, phase.side_by_side()) *
              ceil_divide(pieces, phase.split);
   const int lead = min(left, LEAD_STAGES);
@@ -113,44 +102,49 @@ inline void copy_weights(Pipeline& pipeline, const WideArguments& arguments, con
       pipeline.emptied[place.index].wait(place.parity ^ 1);
       if (lane == 0) filled.arrive_expecting(count * Format::PIECE_BYTES);
       __syncwarp();
-      const Shared to = pipeline.weights<SLOT_BYTES>(arguments, place.index, lane);
-      const uint8* source = from + piece * Format::PIECE_BYTES;
-      if (arguments.schedule.rule.team == 1) {
-        if (copies) copy_bulk(to, source, Format::PIECE_BYTES, filled, policy);
-        continue;
+      if (copies) {
+        copy_bulk(pipeline.weights<SLOT_BYTES>(arguments, place.index, lane),
+                  from + piece * Format::PIECE_BYTES, Format::PIECE_BYTES, filled, policy);
       }
-      const int member = blockIdx.x % 2;
-      if (lane == 0) arrive_in_block(pipeline.partner_emptied[place.index], member ^ 1);
-      pipeline.partner_emptied[place.index].wait(place.parity);
-      if (copies && lane % 2 == member) copy_bulk_to_pair(to, source, Format::PIECE_BYTES, filled, policy);
     }
   }
 }
 
-// Copies the tile's rows of x as slabs of 64 columns, in the 128-byte swizzle that wgmma reads.
+// Copies the tile's rows of x as swizzled slabs. A thread keeps its rows' places in registers:
+// with the tensor cores reading shared memory at full rate, looking them up starved the ring.
 template <class Format>
 inline void gather_tokens(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
                           const uint32* row_offsets, Place& place) {
+  constexpr int STRIDE = GATHERERS / 8, ROWS = MAX_WIDTH / STRIDE, SLABS = Format::DEPTH / 64;
   const Phase& phase = arguments.phases[0];
   const int first_row = threadIdx.x % GATHERERS / 8, vector = threadIdx.x % 8;
-  const int tokens = item.tokens, slab_bytes = item.width * 128, pieces = phase.matrix.pieces;
-  for (int strip = item.first_strip; strip < item.end_strip; strip += phase.side_by_side()) {
+  const int width = __shfl_sync(ALL_LANES, item.width, 0), pieces = phase.matrix.pieces;
+  const int passes = __shfl_sync(ALL_LANES, ceil_divide(item.end_strip - item.first_strip, phase.side_by_side()), 0);
+  const int rows = item.tokens - first_row;
+  for (int pass = 0; pass < passes; ++pass) {
+    const uint8* from[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      from[row] = arguments.x + (row_offsets[first_row + row * STRIDE] + vector * 16);
+    }
+    int columns_left = arguments.columns - vector * 8;
     for (int first = 0; first < pieces; first += phase.split, place.advance(arguments.stages)) {
       pipeline.emptied[place.index].wait(place.parity ^ 1);
-      Shared slab = pipeline.input(arguments, place.index) + (vector ^ first_row) * 16;
+      Shared to = pipeline.input(arguments, place.index) + swizzled(first_row, vector);
+#pragma unroll 1
       for (int piece = first; piece < min(first + phase.split, pieces); ++piece) {
-        const int column = piece * Format::DEPTH + vector * 8;
-        const uint8* from = arguments.x + 2 * column;
-#pragma unroll 2
-        for (int row = first_row; row < tokens; row += GATHERERS / 8) {
-          const uint8* source = from + row_offsets[row];
 #pragma unroll
-          for (int each = 0; each < Format::DEPTH / 64; ++each) {
-            copy_vector_or_zero(slab + each * slab_bytes + row * 128, source + each * 128,
-                                column + each * 64 < arguments.columns);
+        for (int row = 0; row < ROWS; ++row) {
+          if ((row == 2 || row == 8) && row * STRIDE >= width) break;  // few branches: each stalls
+#pragma unroll
+          for (int slab = 0; slab < SLABS; ++slab) {
+            if (row * STRIDE >= rows) continue;
+            copy_vector_or_zero(to + slab * width * 128 + row * STRIDE * 128, from[row] + slab * 128, slab * 64 < columns_left);
           }
+          from[row] += 2 * Format::DEPTH;
+          asm("" : "+l"(from[row]));  // or all rows would share one register, and wait for it
         }
-        slab += Format::DEPTH / 64 * slab_bytes;
+        to += SLABS * width * 128, columns_left -= Format::DEPTH;
       }
       pipeline.filled[place.index].arrive_after_copies();
     }
