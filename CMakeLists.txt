@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.18)
 project(moefuse LANGUAGES CXX)
 
+option(MOEFUSE_CORE_CHECK "Build tests/core/check.cpp in place of the Python module" OFF)
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -10,7 +12,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # Left to fuse products and sums as it likes, a compiler rounds each tile shape differently.
-set(core_options -Wall -Wextra -ffp-contract=off)
+set(core_options -Wall -Wextra -Wno-psabi -ffp-contract=off)
 
 add_library(moefuse_core STATIC
   csrc/attention.cpp csrc/decoder.cpp csrc/kernels.cpp csrc/layout.cpp csrc/products.cpp
@@ -41,11 +43,20 @@ endfunction()
 # Asks the compiler, because CMAKE_SYSTEM_PROCESSOR names the host in some cross builds.
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" MOEFUSE_X86)
+check_cxx_symbol_exists(__aarch64__ "" MOEFUSE_ARM)
 
 add_instruction_set(portable)
 if(MOEFUSE_X86)
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx512_vnni -mavx512f -mavx512bw -mavx512vl -mavx512vnni -mfma)
+elseif(MOEFUSE_ARM)
+  add_instruction_set(neon_dot -march=armv8.2-a+dotprod)
+endif()
+
+if(MOEFUSE_CORE_CHECK)
+  add_executable(check tests/core/check.cpp)
+  target_link_libraries(check PRIVATE moefuse_core)
+  return()
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

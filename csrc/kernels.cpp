@@ -2,6 +2,10 @@
 
 #include <string>
 
+#if defined(MOEFUSE_HAS_NEON_DOT) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace moefuse {
 
 namespace portable {
@@ -11,6 +15,9 @@ namespace avx2 {
 extern const Kernels kernels;
 }
 namespace avx512_vnni {
+extern const Kernels kernels;
+}
+namespace neon_dot {
 extern const Kernels kernels;
 }
 
@@ -42,8 +49,17 @@ constexpr InstructionSet with_avx512{"avx512-vnni", &avx512_vnni::kernels, has_a
 constexpr InstructionSet with_avx512{"avx512-vnni", nullptr, nullptr};
 #endif
 
+#if defined(MOEFUSE_HAS_NEON_DOT) && defined(__linux__)
+bool has_neon_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+constexpr InstructionSet with_neon_dot{"neon-dot", &neon_dot::kernels, has_neon_dot};
+#elif defined(MOEFUSE_HAS_NEON_DOT) && defined(__APPLE__)
+constexpr InstructionSet with_neon_dot{"neon-dot", &neon_dot::kernels, always};
+#else
+constexpr InstructionSet with_neon_dot{"neon-dot", nullptr, nullptr};
+#endif
+
 constexpr InstructionSet fastest_first[] = {
-    with_avx512, with_avx2, {"portable", &portable::kernels, always}};
+    with_avx512, with_avx2, with_neon_dot, {"portable", &portable::kernels, always}};
 
 }  // namespace
 

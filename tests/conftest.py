@@ -1,6 +1,7 @@
 """Fixtures that run a test once on each backend that this machine has."""
 
 import os
+import platform
 from dataclasses import dataclass
 
 import pytest
@@ -12,7 +13,8 @@ if not torch.cuda.is_available():
 from moefuse import backends
 from moefuse.dependencies import DependencyError
 
-CPU_BACKENDS = ["portable", "avx2", "avx512-vnni"]
+_IS_ARM = platform.machine() in ("aarch64", "arm64")
+CPU_BACKENDS = ["portable", "neon-dot"] if _IS_ARM else ["portable", "avx2", "avx512-vnni"]
 GPU_BACKENDS = ["hopper", "triton"]
 
 

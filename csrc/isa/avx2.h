@@ -12,6 +12,7 @@ constexpr int sum_registers = 12;
 constexpr int register_tokens = 6;
 constexpr int streaming_tokens = 4;
 constexpr bool has_narrow_sums = true;
+constexpr bool has_signed_codes = false;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);

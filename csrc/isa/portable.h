@@ -15,6 +15,8 @@ constexpr int streaming_tokens = 2;
 
 // Whether `dot_bytes` sums in 16 bits, and so takes codes four bits at a time.
 constexpr bool has_narrow_sums = true;
+// Whether it reads the bytes of `codes` as signed.
+constexpr bool has_signed_codes = false;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -23,7 +25,7 @@ MOEFUSE_INLINE Floats add_pairs(Floats a, Floats b) {
   return Floats{a[0], a[2], b[0], b[2]} + Floats{a[1], a[3], b[1], b[3]};
 }
 
-// Adds the products of unsigned `codes` and signed `values`: two to each 16-bit half of a lane,
+// Adds the products of `codes` and signed `values`: two to each 16-bit half of a lane,
 // wrapping around, if sums are narrow, and otherwise four to each lane.
 MOEFUSE_INLINE Ints dot_bytes(Ints sums, Words codes, Ints values) {
   const auto pairs = as<UnsignedShorts>(codes);

@@ -80,7 +80,9 @@ struct IntegerArithmetic {
   using Weights = Words;
   static constexpr int widest_bits = 8;
   static constexpr int digits = has_narrow_sums ? bits / 4 : 1;
-  static constexpr int centre = !has_narrow_sums ? 0 : digits == 1 ? 0x8 : 0x88;
+  // Flipping a byte's top bit and reading it as signed takes 128 from it.
+  static constexpr std::uint32_t flip = has_signed_codes && bits == 8 ? 0x80 : 0;
+  static constexpr int centre = !has_narrow_sums ? flip : digits == 1 ? 0x8 : 0x88;
   static constexpr int quads = step_columns / 4;
   static constexpr int step_vectors = digits * quads;
   static constexpr int most_steps = column_alignment / step_columns;
@@ -95,7 +97,7 @@ struct IntegerArithmetic {
   template <class Decoder>
   MOEFUSE_INLINE static Weights decode(const Byte* step, int row, int index, Ints) {
     const Words codes = Decoder::quad(step, row, index % quads);
-    return digits == 1 ? codes : codes >> (index / quads * 4) & 0x0F0F0F0F;
+    return digits == 1 ? codes ^ flip * 0x01010101 : codes >> (index / quads * 4) & 0x0F0F0F0F;
   }
 
   template <int tokens, int vectors, class Source>

@@ -17,7 +17,12 @@ from moefuse.formats import QuantizedWeight, Scheme, Weight
 from moefuse.formats.quantize import scale_type
 from moefuse.spec import Routing
 
-_DESCRIPTIONS = {"portable": "portable C++", "avx2": "AVX2", "avx512-vnni": "AVX-512 VNNI"}
+_DESCRIPTIONS = {
+    "portable": "portable C++",
+    "avx2": "AVX2",
+    "avx512-vnni": "AVX-512 VNNI",
+    "neon-dot": "NEON dot product",
+}
 
 
 def _tensors(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -1,0 +1,264 @@
+// Checks the core against plain double-precision loops, where PyTorch is not at hand: on another
+// architecture, under emulation.
+//
+//   check FASTEST [OTHER...]    the instruction sets that this CPU should offer
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "attention.h"
+#include "products.h"
+#include "rounding.h"
+
+using namespace moefuse;
+
+namespace {
+
+using Exact = std::vector<double>;
+
+std::mt19937 generator;
+int checks = 0, failures = 0;
+
+std::vector<float> random_floats(Index count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(generator);
+  return values;
+}
+
+void expect(const std::string& name, const std::vector<float>& actual, const Exact& expected,
+            double limit) {
+  double distance = 0, size = 0;
+  for (std::size_t index = 0; index < expected.size(); ++index) {
+    distance += std::pow(actual[index] - expected[index], 2);
+    size += std::pow(expected[index], 2);
+  }
+  ++checks;
+  if (std::sqrt(distance / size) < limit) return;
+  ++failures;
+  std::printf("%s: relative error %g\n", name.c_str(), std::sqrt(distance / size));
+}
+
+// Random floats of some type, between 1/16 and 1 in size, put together from their fields.
+struct Stored {
+  Stored(Element type, Index count) : type(type) {
+    const int fraction_bits = type == Element::float32 ? 23 : type == Element::float16 ? 10 : 7;
+    const int bits = bits_of(type), bias = type == Element::float16 ? 15 : 127;
+    while (std::ssize(values) < count) {
+      const std::uint32_t sign = generator() % 2, fraction = generator() % (1 << fraction_bits);
+      const int exponent = -1 - generator() % 4;
+      const std::uint32_t word = sign << (bits - 1) | (bias + exponent) << fraction_bits | fraction;
+      for (int shift = 0; shift < bits; shift += 8) bytes.push_back(word >> shift);
+      values.push_back(std::ldexp(1 + std::ldexp(fraction, -fraction_bits), exponent) *
+                       (sign ? -1 : 1));
+    }
+  }
+
+  Element type;
+  std::vector<Byte> bytes;
+  Exact values;
+};
+
+struct RandomMatrix {
+  RandomMatrix(Team& team, const Layout& layout, Index experts)
+      : layout(layout), experts(experts), data(experts * layout.expert_bytes) {
+    const Format& format = layout.format;
+    const Index rows = experts * layout.parts * layout.rows,
+                levels = 1 << bits_of(format.element) % 16;
+    if (!is_integer(format.element)) {
+      const Stored floats(format.element, rows * layout.columns);
+      pack(team, layout, experts, {floats.bytes.data(), nullptr, nullptr}, data.data());
+      values = floats.values;
+      return;
+    }
+    const Stored scales(format.scale_type, rows * layout.groups);
+    std::vector<Byte> codes(rows * layout.columns), zeros(rows * layout.groups, levels / 2);
+    for (Byte& zero : zeros) zero = format.has_zeros ? generator() % levels : zero;
+    for (Index index = 0; index < std::ssize(codes); ++index) {
+      const Index group =
+          index / layout.columns * layout.groups + index % layout.columns / layout.group_columns;
+      codes[index] = generator() % levels;
+      values.push_back((codes[index] - zeros[group]) * scales.values[group]);
+    }
+    pack(team, layout, experts, {codes.data(), scales.bytes.data(), zeros.data()}, data.data());
+  }
+
+  Matrix packed(bool int8_activations) const {
+    return {layout, data.data(), experts, {}, int8_activations};
+  }
+
+  // Of the matrix with this number, counting each expert's parts in turn.
+  template <class Value>
+  Exact product(Index number, const Value* x) const {
+    Exact y(layout.rows);
+    const double* weight = &values[number * layout.rows * layout.columns];
+    for (double& sum : y) {
+      for (Index column = 0; column < layout.columns; ++column) sum += *weight++ * x[column];
+    }
+    return y;
+  }
+
+  Layout layout;
+  Index experts;
+  std::vector<Byte> data;
+  Exact values;
+};
+
+void check_linear(const Processor& processor, Format format, bool int8_activations) {
+  constexpr Index rows = 75, columns = 200;
+  const RandomMatrix weight(processor.team, {format, 1, rows, columns}, 1);
+  for (const Index tokens : {1, 2, 3, 4, 5, 6, 13}) {
+    // Whole numbers with 127 in each block, which rounding to int8 leaves as they are.
+    std::vector<float> x(tokens * columns), y(tokens * rows);
+    for (Index index = 0; index < std::ssize(x); ++index) {
+      x[index] = index % columns % 32 ? generator() % 255 - 127.0f : 127;
+    }
+    Exact expected;
+    for (Index token = 0; token < tokens; ++token) {
+      for (double sum : weight.product(0, &x[token * columns])) expected.push_back(sum);
+    }
+    const Matrix matrix = weight.packed(int8_activations);
+    project(processor, {{matrix, output(y.data())}}, input(x.data()), tokens);
+    expect("linear of " + std::to_string(bits_of(format.element)) + " bits", y, expected, 1e-5);
+  }
+}
+
+void check_moe(const Processor& processor, bool int8_activations) {
+  constexpr Index experts = 4, hidden = 136, width = 72, tokens = 20;
+  const Format format{Element::int4, 32, Element::bfloat16, true};
+  const RandomMatrix gate_up(processor.team, {format, 2, width, hidden}, experts);
+  const RandomMatrix down(processor.team, {format, 1, hidden, width}, experts);
+  auto x = random_floats(tokens * hidden);
+  for (float& value : x) value /= 16;
+  const auto logits = random_floats(tokens * experts);
+  Exact expected(x.size());
+  for (Index token = 0; token < tokens; ++token) {
+    const float* own = &logits[token * experts];
+    Index ids[] = {0, 1, 2, 3};
+    std::ranges::sort(ids, [&](Index a, Index b) { return own[a] > own[b]; });
+    for (const Index id : {ids[0], ids[1]}) {
+      Exact gate = gate_up.product(2 * id, &x[token * hidden]);
+      const Exact up = gate_up.product(2 * id + 1, &x[token * hidden]);
+      for (Index row = 0; row < width; ++row) gate[row] *= up[row] / (1 + std::exp(-gate[row]));
+      const double share = std::exp(own[id]) / (std::exp(own[ids[0]]) + std::exp(own[ids[1]]));
+      const Exact y = down.product(id, gate.data());
+      for (Index row = 0; row < hidden; ++row) expected[token * hidden + row] += share * y[row];
+    }
+  }
+  const Bank bank{gate_up.packed(int8_activations),
+                  down.packed(int8_activations),
+                  {Activation::Kind::silu, INFINITY, 1},
+                  {}};
+  const Routing rule{2, Routing::Scoring::softmax, true, 1, 1, Routing::GroupScore::max, 1};
+  std::vector<float> y(x.size());
+  moe(processor, bank, {rule, experts, nullptr}, input(logits.data()), input(x.data()), tokens,
+      output(y.data()));
+  expect("MoE layer", y, expected, int8_activations ? 0.03 : 1e-5);
+}
+
+// The last `tokens` of a sequence, whose slots run backwards.
+void check_attention(const Processor& processor, Element type, Index tokens) {
+  constexpr Index length = 170, group = 3, width = 48;
+  Stored keys(type, length * width), values(type, length * width);
+  const auto queries = random_floats(tokens * group * width);
+  std::vector<Index> slots;
+  std::vector<Range> spans;
+  for (Index slot = length; slot--;) slots.push_back(slot);
+  Exact expected(queries.size());
+  for (Index query = 0; query < tokens * group; ++query) {
+    const Index end = length - tokens + query / group + 1;
+    if (query % group == 0) spans.push_back({0, end});
+    double total = 0, *sums = &expected[query * width];
+    for (const Index slot : std::span(slots).first(end)) {
+      double score = 0;
+      for (Index i = 0; i < width; ++i)
+        score += queries[query * width + i] * keys.values[slot * width + i];
+      for (Index i = 0; i < width; ++i)
+        sums[i] += std::exp(score) * values.values[slot * width + i];
+      total += std::exp(score);
+    }
+    for (Index i = 0; i < width; ++i) sums[i] /= total;
+  }
+  const auto view = [&](Stored& stored) {
+    return CacheView{stored.bytes.data(), type, width * bits_of(type) / 8, 0};
+  };
+  std::vector<float> out(queries.size());
+  attend(processor, {group, 1, width}, {view(keys), view(values), slots.data(), spans},
+         queries.data(), out.data());
+  expect("attention", out, expected, 1e-5);
+}
+
+void check_rows(const Kernels& kernels, Element type) {
+  constexpr Index width = 48, half = width / 2;
+  const Stored weight(type, width);
+  const Input gains{weight.bytes.data(), type};
+  const auto x = random_floats(width), rotation = random_floats(width);
+  double squares = 0, product = 0;
+  for (Index i = 0; i < width; ++i) squares += x[i] * x[i], product += x[i] * weight.values[i];
+  Exact normed(width), turned(width);
+  for (Index i = 0; i < width; ++i) {
+    normed[i] = x[i] * weight.values[i] / std::sqrt(squares / width + 0.5);
+    const double partner = i < half ? -x[i + half] : x[i - half];
+    turned[i] = 2 * (x[i] * rotation[i % half] + partner * rotation[half + i % half]);
+  }
+  std::vector<float> y(width);
+  kernels.normalize(x.data(), gains, 0.5f, width, y.data());
+  expect("norm", y, normed, 1e-5);
+  kernels.dot_rows(gains, 1, width, x.data(), 1, y.data(), 1);
+  expect("router", y, {product}, 1e-4);
+  kernels.rotate(rotation.data(), 2, width, (y = x).data());
+  expect("rotation", y, turned, 1e-5);
+  std::vector<Byte> narrowed(width * 4);
+  kernels.narrow(x.data(), width - 1, narrowed.data(), type);
+  kernels.widen(narrowed.data(), type, width - 1, y.data());
+  expect("narrowing", y, {x.begin(), x.end() - 1}, type == Element::bfloat16 ? 0x1p-8 : 0x1p-11);
+}
+
+// Values on a grid, which is the last of the candidates.
+void check_rounding(const Processor& processor) {
+  Rounding rule{15, true, Element::float16, true, {}};
+  for (int index = 0; index < rounding_candidates; ++index)
+    rule.fractions[index] = (index + 1.0f) / rounding_candidates;
+  std::vector<float> weights, actual;
+  for (int column = 0; column < 64; ++column) weights.push_back((column * 7 % 16 - 5) * 0.25f);
+  Byte codes[64], scale[2], zero;
+  round_weights(processor, rule, input(weights.data()), 1, 64, 64, {codes, scale, &zero});
+  float step;
+  processor.kernels.widen(scale, Element::float16, 1, &step);
+  for (const Byte code : codes) actual.push_back((code - zero) * step);
+  expect("rounding", actual, {weights.begin(), weights.end()}, 1e-9);
+}
+
+void check_all(const Processor& processor) {
+  for (const Element type : {Element::float16, Element::bfloat16, Element::float32}) {
+    check_linear(processor, {type, 0, type, false}, false);
+    for (const Element element : {Element::int4, Element::int8}) {
+      for (const Index group_size : {32, 128, 0}) {
+        for (const int variant : {0, 1, 2, 3}) {
+          check_linear(processor, {element, group_size, type, variant % 2 == 1}, variant >= 2);
+        }
+      }
+    }
+    for (const Index tokens : {1, 30}) check_attention(processor, type, tokens);
+    check_rows(processor.kernels, type);
+  }
+  for (const bool int8_activations : {false, true}) check_moe(processor, int8_activations);
+  check_rounding(processor);
+}
+
+}  // namespace
+
+int main(int count, char** names) {
+  if (count < 2 || std::string(names[1]) != fastest_kernels()) {
+    std::printf("the fastest instruction set here is %s\n", fastest_kernels());
+    return 1;
+  }
+  for (const char* name : std::span(names + 1, names + count)) {
+    Scratch scratch;
+    Team::gather(3, [&](Team& team) { check_all({kernels_named(name), team, scratch}); });
+    std::printf("%s: %d checks, %d failed so far\n", name, checks, failures);
+  }
+  return failures > 0;
+}
