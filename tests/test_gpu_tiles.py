@@ -1,5 +1,6 @@
 """Every tile that a planner can choose, forced in turn on a real GPU."""
 
+import copy
 import dataclasses
 import itertools
 
@@ -38,9 +39,10 @@ def test_each_hopper_width_and_split(force_backend, monkeypatch, kind, dtype):
     for splits in itertools.product((1, 2, 4), repeat=2):
         monkeypatch.setattr(plan, "choose_split", lambda *_, last, splits=splits: splits[last])
         backend._layer_launcher.cache_clear()
-        y = moefuse.fused_experts(x, layer.experts, weights, ids)
+        experts = copy.deepcopy(layer.experts)  # which has no launcher yet
+        y = moefuse.fused_experts(x, experts, weights, ids)
         assert worst_row_error(y, expected) < tolerance(dtype), splits
-        assert torch.equal(y, moefuse.fused_experts(x, layer.experts, weights, ids)), splits
+        assert torch.equal(y, moefuse.fused_experts(x, experts, weights, ids)), splits
     backend._layer_launcher.cache_clear()
 
 

@@ -1,5 +1,7 @@
 """A whole MoE layer: routing and experts in one call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -51,8 +53,10 @@ class FusedMoE(packing.PackedModule):
         """x is [..., H] and router_logits [..., E]; the result is shaped and typed like x."""
         if isinstance(x, Tensor) and isinstance(router_logits, Tensor) and x.ndim > 2:
             return self.forward(x.flatten(0, -2), router_logits.flatten(0, -2)).view(x.shape)
-        bias = packing.from_bits(self._bias)
-        return ops.run_moe(x, self.experts, router_logits, self.routing, bias, self._expert_map)
+        # As attributes, these three would take a tenth of a call's time on the host.
+        bias, expert_map = packing.from_bits(self._buffers["_bias"]), self._buffers["_expert_map"]
+        experts: Any = self._modules["experts"]
+        return ops.run_moe(x, experts, router_logits, self.routing, bias, expert_map)
 
     def extra_repr(self) -> str:
         return str(self.routing)

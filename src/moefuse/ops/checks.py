@@ -22,9 +22,8 @@ def check_tensor(
         raise TypeError(f"{name} must be {choices}, not {tensor.dtype}")
     actual = tensor.shape
     fits = len(actual) == len(shape)
-    for size, wanted in zip(actual, shape, strict=False):
-        if not isinstance(wanted, str) and size != wanted:
-            fits = False
+    for axis, wanted in enumerate(shape):
+        fits = fits and (type(wanted) is str or actual[axis] == wanted)
     if not fits:
         expected = ", ".join(str(size) for size in shape)
         raise ValueError(f"{name} must have the shape [{expected}], not {list(actual)}")

@@ -109,11 +109,12 @@ def _experts(
     expert_map: Tensor | None,
     out: Tensor | None = None,
 ) -> Tensor:
-    out = x.new_empty(x.shape) if out is None else out
+    x = x.contiguous()
+    out = torch.empty_like(x) if out is None else out
     if x.shape[0]:
         choices = weights.contiguous(), ids.contiguous()
         backend = backends.named(bank.down.layout.backend)
-        backend.experts(x.contiguous(), bank, *choices, _contiguous(expert_map), out)
+        backend.experts(x, bank, *choices, _contiguous(expert_map), out)
     return out
 
 
@@ -149,10 +150,11 @@ def _moe(
     bias: Tensor | None,
     expert_map: Tensor | None,
 ) -> Tensor:
-    out = x.new_empty(x.shape)
+    x = x.contiguous()
+    out = torch.empty_like(x)
     if x.shape[0]:
         backend = backends.named(bank.down.layout.backend)
-        backend.moe(x.contiguous(), bank, logits.contiguous(), routing, bias, expert_map, out)
+        backend.moe(x, bank, logits.contiguous(), routing, bias, expert_map, out)
     return out
 
 

@@ -1,7 +1,7 @@
 """What the GPU backends share: the layout, and cutting a long batch into chunks."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,10 +33,10 @@ class Unrouted:
     bias: Tensor | None
 
 
-def _chunks(values_per_token: int, *tensors: Tensor) -> Iterator[Any]:
-    step = max(1, CHUNK_BYTES // (2 * values_per_token))
+def _chunks(values_per_token: int, *tensors: Tensor) -> Iterable[Any]:
+    step = CHUNK_BYTES // (2 * values_per_token) or 1
     if tensors[0].shape[0] <= step:
-        return iter([tensors])
+        return (tensors,)
     return zip(*(tensor.split(step) for tensor in tensors), strict=True)
 
 

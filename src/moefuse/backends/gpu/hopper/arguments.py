@@ -1,73 +1,68 @@
 """The kernels' argument structures. Compilation checks each against its namesake in device/."""
 
-import ctypes
-from ctypes import Structure, c_float, c_int, c_int64, c_void_p
-from typing import Any
+import struct
 
 
-def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
-    return [(name, kind) for kind, names in runs for name in names.split()]
+class Record:
+    """A C structure. `pack` takes the numbers of all its fields in order, nested ones too.
+
+    That is several times quicker than ctypes, and a call has only microseconds to spare.
+    """
+
+    def __init__(self, name: str, **fields: "str | Record") -> None:
+        self.name = name
+        self.codes = ""  # as `struct` spells them
+        self._assertions: list[str] = []
+        for field, kind in fields.items():
+            codes = kind if isinstance(kind, str) else kind.codes
+            offset = struct.calcsize(f"{self.codes}0{codes[0]}")
+            self._assertions.append(f"__INTADDR__(&(({name}*)0)->{field}) == {offset}")
+            self._assertions += [] if isinstance(kind, str) else kind._assertions
+            self.codes += codes
+        self.codes += "0P"  # each starts with a pointer, and is padded to its alignment
+        self._assertions.append(f"sizeof({name}) == {struct.calcsize(self.codes)}")
+        self.pack = struct.Struct(self.codes).pack
+
+    def assertions(self) -> str:
+        """CUDA source that compiles only if the device's structure is laid out like this one."""
+        return "\n".join(f"static_assert({condition});" for condition in self._assertions)
 
 
-class Choices(Structure):
-    _fields_ = _fields(
-        (c_void_p, "source weights expert_map"), (c_float, "scale"), (c_int, "mapped experts tokens")
-    )
+def _each(code: str, names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), code)
 
 
-class Matrix(Structure):
-    _fields_ = _fields((c_void_p, "data bias"), (c_int64, "expert_bytes"), (c_int, "rows pieces"))
+_CHOICES = Record(
+    "Choices",
+    **_each("P", "source weights expert_map"),
+    scale="f",
+    **_each("i", "mapped experts tokens"),
+)
+_MATRIX = Record("Matrix", data="P", bias="P", expert_bytes="q", rows="i", pieces="i")
+_SCHEDULE = Record("Schedule", **_each("P", "counters spans sorted_tokens"), widest="i")
+_PHASE = Record("Phase", matrix=_MATRIX, **_each("i", "strips split item_strips row_items"))
 
-
-class Schedule(Structure):
-    _fields_ = _fields((c_void_p, "counters spans sorted_tokens"), (c_int, "widest"))
-
-
-class Phase(Structure):
-    _fields_ = _fields((Matrix, "matrix"), (c_int, "strips split item_strips row_items"))
-
-
-class RouteArguments(Structure):
-    _fields_ = _fields((c_void_p, "logits bias weights ids"), (c_float, "scale"), (c_int, "tokens"))
-
-
-class DispatchArguments(Structure):
-    _fields_ = _fields(
-        (Choices, "choices"), (Schedule, "schedule"), (c_void_p, "positions weights")
-    )
-
-
-class CombineArguments(Structure):
-    _fields_ = _fields((c_void_p, "y positions weights out"), (c_int, "vectors tokens"))
-
-
-class NarrowArguments(Structure):
-    _fields_ = _fields(
-        (Choices, "choices"),
-        (Matrix, "matrix"),
-        (c_void_p, "input output"),
-        (c_int, "columns pitch stages"),
-    )
-
-
-class WideArguments(Structure):
-    _fields_ = _fields(
-        (Phase * 2, "phases"),
-        (Schedule, "schedule"),
-        (c_void_p, "x hidden y"),
-        (c_int, "tokens columns hidden_rows pitch stages input_bytes warm_strips warm_bytes"),
-        (c_int, "spares_cache"),
-    )
-
-
-def assertions(structure: type[Structure]) -> str:
-    """CUDA source that compiles only if the device's structure is laid out like this one."""
-    name = structure.__name__
-    lines = [f"static_assert(sizeof({name}) == {ctypes.sizeof(structure)});"]
-    for field, kind, *_ in structure._fields_:
-        offset = getattr(structure, field).offset
-        lines.append(f"static_assert(__INTADDR__(&(({name}*)0)->{field}) == {offset});")
-        inner = kind._type_ if issubclass(kind, ctypes.Array) else kind
-        if issubclass(inner, Structure):
-            lines.append(assertions(inner))
-    return "\n".join(lines)
+ROUTE = Record("RouteArguments", **_each("P", "logits bias weights ids"), scale="f", tokens="i")
+DISPATCH = Record(
+    "DispatchArguments", choices=_CHOICES, schedule=_SCHEDULE, positions="P", weights="P"
+)
+COMBINE = Record(
+    "CombineArguments", **_each("P", "y positions weights out"), vectors="i", tokens="i"
+)
+NARROW = Record(
+    "NarrowArguments",
+    choices=_CHOICES,
+    input="P",
+    output="P",
+    matrix=_MATRIX,
+    **_each("i", "columns pitch stages"),
+)
+WIDE = Record(
+    "WideArguments",
+    schedule=_SCHEDULE,
+    **_each("P", "x hidden y"),
+    first=_PHASE,
+    second=_PHASE,
+    **_each("i", "tokens columns hidden_rows pitch stages input_bytes"),
+    **_each("i", "warm_strips warm_bytes spares_cache"),
+)

@@ -1,6 +1,7 @@
-"""Finds the launcher for a call's kind of layer."""
+"""Finds the launcher for a call's weights and types."""
 
 import functools
+import weakref
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from moefuse.backends.gpu.hopper.launchers import (
     address,
 )
 from moefuse.backends.interface import Bank, Packed
-from moefuse.spec import Activation, Routing
+from moefuse.spec import Routing
 
 
 def _dtype(tensor: Tensor | None) -> Any:
@@ -40,27 +41,27 @@ def _dense_launcher(product: tuple[Any, ...], index: int) -> DenseLauncher:
 
 
 @functools.cache
-def _layer_launcher(
-    products: tuple[tuple[Any, ...], tuple[Any, ...]],
-    activation: Activation,
-    choices: tuple[Any, ...],
-    map_type: Any,
-    experts: int,
-    index: int,
-) -> LayerLauncher:
-    gate_up, down = (sources.Product(*fields) for fields in products)
-    kind, *fields = choices
-    layer = sources.Layer(gate_up, down, activation, kind(*fields), map_type)
+def _layer_launcher(layer: sources.Layer, experts: int, index: int) -> LayerLauncher:
     return LayerLauncher(layer, experts, driver.device(index))
 
 
-def _product(weight: Packed, x: Tensor) -> tuple[Any, ...]:
-    return weight.layout, x.dtype, _dtype(weight.bias)
+def _find_launcher(bank: Bank, call: tuple[Any, ...]) -> LayerLauncher:
+    token_type, map_type, kind, *fields = call
+    gate_up, down = (
+        sources.Product(weight.layout, token_type, _dtype(weight.bias))
+        for weight in (bank.gate_up, bank.down)
+    )
+    layer = sources.Layer(gate_up, down, bank.activation, kind(*fields), map_type)
+    return _layer_launcher(layer, len(bank.down.data), bank.down.data.get_device())
 
 
 class HopperBackend(GpuBackend):
     name = "hopper"
     description = "CUDA for Hopper"
+
+    def __init__(self) -> None:
+        # A bank is found by its identity, which saves describing it again on each call.
+        self._known: weakref.WeakKeyDictionary[Bank, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         rule = routing, logits.shape[1], logits.dtype, bias is not None
@@ -77,18 +78,21 @@ class HopperBackend(GpuBackend):
         kind: tuple[Any, ...]
         if isinstance(choices, Unrouted):
             source, weights = _aligned(choices.logits), _aligned(choices.bias)
-            scale = choices.routing.routed_scale
-            kind = sources.Rule, choices.routing, source.shape[1], source.dtype, weights is not None
+            (tokens, routed), scale = source.shape, choices.routing.routed_scale
+            kind = sources.Rule, choices.routing, routed, source.dtype, weights is not None
         else:
-            source, weights, scale = choices.ids, choices.weights, 1
-            kind = sources.Given, source.shape[1], source.dtype, weights.dtype
-        products, experts = (_product(bank.gate_up, x), _product(bank.down, x)), bank.down.data.shape[0]
-        launcher = _layer_launcher(
-            products, bank.activation, kind, _dtype(expert_map), experts, x.get_device()
-        )
+            source, weights = choices.ids, choices.weights
+            (tokens, top_k), scale = source.shape, 1
+            kind = sources.Given, top_k, source.dtype, weights.dtype
+        call = x.dtype, _dtype(expert_map), *kind
+        try:
+            launcher = self._known[bank][call]
+        except KeyError:
+            launcher = self._known.setdefault(bank, {})[call] = _find_launcher(bank, call)
         mapped = 0 if expert_map is None else expert_map.shape[0]
         pointers = source.data_ptr(), address(weights), address(expert_map)
-        launcher(x, bank, (*pointers, scale, mapped, experts, x.shape[0]), out)
+        launcher(x, out, (*pointers, scale, mapped, launcher.experts, tokens), bank)
 
     def _linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
-        _dense_launcher(_product(weight, x), x.get_device())(x, weight, out)
+        product = weight.layout, x.dtype, _dtype(weight.bias)
+        _dense_launcher(product, x.get_device())(x, out, weight)

@@ -1,7 +1,9 @@
 """Loading machine code and launching it on torch's current stream, through CUDA's driver."""
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,9 +13,11 @@ from cuda.bindings import driver as cuda
 from moefuse.backends.gpu.hopper import compiler
 from moefuse.backends.gpu.hopper.plan import Card, Launch
 
+_SUCCESS = cuda.CUresult.CUDA_SUCCESS
+
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != cuda.CUresult.CUDA_SUCCESS:
+    if result[0] != _SUCCESS:
         raise RuntimeError(f"CUDA's driver answered {result[0].name}")
     return result[-1]
 
@@ -44,7 +48,7 @@ class Device:
     """One GPU, and the kernels loaded on it."""
 
     def __init__(self, index: int) -> None:
-        properties = torch.cuda.get_device_properties(index)
+        properties: Any = torch.cuda.get_device_properties(index)
         if (properties.major, properties.minor) != (9, 0):
             raise ValueError(
                 f"the hopper backend cannot run on {properties.name}; use MOEFUSE_BACKEND=triton"
@@ -59,13 +63,10 @@ class Device:
         new = list({source for source in sources.values() if source not in self._modules})
         with ThreadPoolExecutor() as pool:
             codes = list(pool.map(compiler.machine_code, new))
-        _checked(cuda.cuCtxPushCurrent(self._context))
-        try:
+        with self._current():
             for source, code in zip(new, codes, strict=True):
                 self._modules[source] = _checked(cuda.cuModuleLoadData(code))
             return {name: self._kernel(name, source) for name, source in sources.items()}
-        finally:
-            cuda.cuCtxPopCurrent()
 
     def _kernel(self, name: str, source: str) -> Any:
         symbol = f"moefuse_{name}".encode()
@@ -80,16 +81,25 @@ class Device:
             _checked(cuda.cuFuncSetAttribute(kernel, attribute, value))
         return kernel
 
-    def run(self, *steps: tuple[Any, Launch, ctypes.Structure]) -> None:
+    def run(self, *steps: tuple[Any, Launch, bytes]) -> None:
         """Launch each kernel in turn. Each may start early, and waits itself for the one before."""
+        if int(cuda.cuCtxGetCurrent()[1]) != int(self._context):  # another device, or a new thread
+            with self._current():
+                return self.run(*steps)
         # The public spelling builds a Stream object, which takes as long as a launch.
         stream = torch._C._cuda_getCurrentRawStream(self.index)
+        for kernel, launch, arguments in steps:
+            pointer = ctypes.c_char_p(arguments)
+            configuration = _configuration(launch, stream)
+            result = cuda.cuLaunchKernelEx(configuration, kernel, ctypes.addressof(pointer), 0)
+            if result[0] != _SUCCESS:
+                _checked(result)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
         _checked(cuda.cuCtxPushCurrent(self._context))
         try:
-            for kernel, launch, arguments in steps:
-                pointer = ctypes.c_void_p(ctypes.addressof(arguments))
-                configuration = _configuration(launch, stream)
-                _checked(cuda.cuLaunchKernelEx(configuration, kernel, ctypes.addressof(pointer), 0))
+            yield
         finally:
             cuda.cuCtxPopCurrent()
 

@@ -1,43 +1,55 @@
-"""A kind of layer on a device: its compiled kernels, and the launches that make one call."""
+"""A kind of layer on a device: its compiled kernels, and the launches that make one call.
+
+All that depends only on the token count is worked out once, and kept in a closure.
+"""
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moefuse.backends.gpu.hopper import arguments, driver, plan, sources
+from moefuse.backends.gpu.hopper import driver, plan, sources
+from moefuse.backends.gpu.hopper.arguments import COMBINE, DISPATCH, NARROW, ROUTE, WIDE
 from moefuse.backends.gpu.hopper.plan import Shape, round_up
 from moefuse.backends.interface import Bank, Packed
 
-_PLANS_KEPT = 512
+Choices = tuple[Any, ...]  # the fields of Choices in device/choices.cuh
+_Call = Callable[[Tensor, Tensor, Choices, Bank], None]
+_COUNTS_KEPT = 1024
 
 
-def address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
-def _matrix(weight: Packed, shape: Shape) -> tuple[Any, ...]:
-    expert_bytes = shape.strips * shape.pieces * shape.piece_bytes
-    return weight.data.data_ptr(), address(weight.bias), expert_bytes, shape.rows, shape.pieces
+def _pointers(weight: Packed) -> tuple[int, int]:
+    """With `_sizes`, the fields of Matrix in device/product.cuh."""
+    return weight.data.data_ptr(), 0 if weight.bias is None else weight.bias.data_ptr()
 
 
-def _is_vectorized(rows: Tensor) -> bool:
-    """Whether kernels can move these rows 16 bytes at a time."""
-    return rows.shape[1] % 8 == 0 and rows.data_ptr() % 16 == 0
+def _sizes(shape: Shape) -> tuple[int, int, int]:
+    return shape.strips * shape.pieces * shape.piece_bytes, shape.rows, shape.pieces
 
 
-def _vector_input(x: Tensor) -> Tensor:
-    if _is_vectorized(x):
-        return x
-    padded = x.new_zeros((x.shape[0], round_up(x.shape[1], 8)))
-    padded[:, : x.shape[1]] = x
-    return padded
+def _stage_fields(wide: plan.Wide) -> tuple[int, ...]:
+    return wide.stages, wide.input_bytes, wide.warm_strips, wide.warm_bytes, wide.spares_cache
 
 
-def _vector_output(out: Tensor) -> Tensor:
-    return out if _is_vectorized(out) else out.new_empty((len(out), round_up(out.shape[1], 8)))
+def _run_on_vectors(run: Callable[..., None], x: Tensor, out: Tensor, *rest: Any) -> None:
+    """Kernels move rows 16 bytes at a time. Rows that do not allow it go through a copy."""
+    (tokens, columns), rows = x.shape, out.shape[1]
+    if columns % 8 or x.data_ptr() % 16:
+        x, ragged = x.new_zeros((tokens, round_up(columns, 8))), x
+        x[:, :columns] = ragged
+    if rows % 8 or out.data_ptr() % 16:
+        padded = out.new_empty((tokens, round_up(rows, 8)))
+        run(x, padded, *rest)
+        out.copy_(padded[:, :rows])
+    else:
+        run(x, out, *rest)
 
 
 class RouteLauncher:
@@ -50,7 +62,7 @@ class RouteLauncher:
         weights = logits.new_empty((tokens, self._routing.top_k), dtype=torch.float32)
         ids = torch.empty_like(weights, dtype=torch.int32)
         pointers = logits.data_ptr(), address(bias), weights.data_ptr(), ids.data_ptr()
-        values = arguments.RouteArguments(*pointers, self._routing.routed_scale, tokens)
+        values = ROUTE.pack(*pointers, self._routing.routed_scale, tokens)
         self._device.run((self._kernel, plan.plan_route(tokens), values))
         return weights, ids
 
@@ -59,129 +71,115 @@ class LayerLauncher:
     """Compiles the kernels for every token count at once, so that none stalls a later call."""
 
     def __init__(self, layer: sources.Layer, experts: int, device: driver.Device) -> None:
-        self._device, self._experts, self._top_k = device, experts, layer.top_k
+        self.experts, self._top_k, self._device = experts, layer.top_k, device
         self._shapes = Shape.of(layer.gate_up.layout), Shape.of(layer.down.layout)
+        self._columns = round_up(layer.down.layout.rows, 8)
         self._routes = isinstance(layer.choices, sources.Rule)
         self._kernels = device.load(sources.layer_kernels(layer))
-        self._narrow_tokens = plan.narrow_tokens(self._shapes, layer.top_k, experts)
-        self._narrow_plans = functools.lru_cache(_PLANS_KEPT)(self._plan_narrow)
-        self._wide_plans = functools.lru_cache(_PLANS_KEPT)(self._plan_wide)
+        self._call_for = functools.lru_cache(_COUNTS_KEPT)(self._prepare)
 
-    def __call__(self, x: Tensor, bank: Bank, choices: tuple[Any, ...], out: Tensor) -> None:
-        """`choices` holds the fields of `arguments.Choices`."""
-        x = _vector_input(x)
-        if x.shape[0] <= self._narrow_tokens:
-            self._run_narrow(x, bank, choices, out)
-            return
-        result = _vector_output(out)
-        self._run_wide(x, bank, choices, result)
-        if result is not out:
-            out.copy_(result[:, : out.shape[1]])
+    def __call__(self, x: Tensor, out: Tensor, choices: Choices, bank: Bank) -> None:
+        _run_on_vectors(self._call_for(choices[-1]), x, out, choices, bank)
 
-    def _plan_narrow(self, tokens: int) -> tuple[int, plan.Narrow, plan.Narrow]:
-        visits, card = min(self._experts, tokens * self._top_k), self._device.card
+    def _prepare(self, tokens: int) -> _Call:
+        narrow = tokens <= plan.narrow_tokens(self._shapes, self._top_k, self.experts)
+        return self._narrow(tokens) if narrow else self._wide(tokens)
+
+    def _narrow(self, tokens: int) -> _Call:
+        visits, card = min(self.experts, tokens * self._top_k), self._device.card
         first = plan.plan_narrow(self._shapes[0], tokens, visits, card, leads=True)
-        return visits, first, plan.plan_narrow(self._shapes[1], tokens, 1, card, leads=False)
+        second = plan.plan_narrow(self._shapes[1], tokens, 1, card, leads=False)
+        width, kernels = round_up(self._shapes[0].rows, 8), self._kernels
+        first_sizes = *_sizes(self._shapes[0]), self._columns, width, first.stages
+        second_sizes = *_sizes(self._shapes[1]), width, self._columns, second.stages
 
-    def _run_narrow(self, x: Tensor, bank: Bank, choices: tuple[Any, ...], out: Tensor) -> None:
-        (tokens, columns), width = x.shape, round_up(self._shapes[0].rows, 8)
-        visits, first, second = self._narrow_plans(tokens)
-        scratch = x.new_empty(visits * tokens * width)
-        hidden = scratch.data_ptr()
-        gate_up = arguments.NarrowArguments(
-            choices, _matrix(bank.gate_up, self._shapes[0]), x.data_ptr(), hidden,
-            columns, width, first.stages,
-        )  # fmt: skip
-        down = arguments.NarrowArguments(
-            choices, _matrix(bank.down, self._shapes[1]), hidden, out.data_ptr(),
-            width, self._shapes[1].rows, second.stages,
-        )  # fmt: skip
-        self._device.run(
-            (self._kernels["gate_up"], first.launch, gate_up),
-            (self._kernels["down"], second.launch, down),
+        def call(x: Tensor, out: Tensor, choices: Choices, bank: Bank) -> None:
+            scratch = x.new_empty(visits * tokens * width)
+            hidden = scratch.data_ptr()
+            gate_up = x.data_ptr(), hidden, *_pointers(bank.gate_up), *first_sizes
+            down = hidden, out.data_ptr(), *_pointers(bank.down), *second_sizes
+            self._device.run(
+                (kernels["gate_up"], first.launch, NARROW.pack(*choices, *gate_up)),
+                (kernels["down"], second.launch, NARROW.pack(*choices, *down)),
+            )
+
+        return call
+
+    def _scratch_offsets(self, wide: plan.Wide, slots: int, hidden_rows: int) -> list[int]:
+        """Of counters, spans, sorted tokens, positions, weights, ids, hidden, y and the end."""
+        tables = 4 * (2 + wide.tiles), 16 * wide.tiles, 4 * wide.padded_slots, *[4 * slots] * 3
+        rows = (2 * wide.padded_slots * length for length in (hidden_rows, self._columns))
+        return list(
+            itertools.accumulate((round_up(size, 256) for size in (*tables, *rows)), initial=0)
         )
 
-    def _plan_wide(self, tokens: int) -> tuple[Any, ...]:
-        wide = plan.plan_wide(self._shapes, tokens, self._top_k, self._experts, self._device.card)
-        first, down = self._shapes
-        slots, pitch = tokens * self._top_k, round_up(down.rows, 8)
-        sizes = [  # counters, spans, sorted tokens, positions, weights, ids, hidden, y
-            4 * (2 + wide.tiles),
-            16 * wide.tiles,
-            4 * wide.padded_slots,
-            *[4 * slots] * 3,
-            2 * wide.padded_slots * down.pieces * down.depth,
-            2 * wide.padded_slots * pitch,
-        ]
-        *offsets, total = itertools.accumulate((round_up(size, 256) for size in sizes), initial=0)
-        fused = self._routes and plan.routes_in_dispatch(tokens, self._top_k)
-        dispatch = plan.plan_dispatch(tokens, self._top_k, self._experts, fused)
-        return wide, offsets, total, fused, dispatch, plan.plan_combine(tokens, pitch // 8)
+    def _wide(self, tokens: int) -> _Call:
+        top_k, columns, kernels = self._top_k, self._columns, self._kernels
+        wide = plan.plan_wide(self._shapes, tokens, top_k, self.experts, self._device.card)
+        hidden_rows = self._shapes[1].pieces * self._shapes[1].depth
+        *offsets, total = self._scratch_offsets(wide, tokens * top_k, hidden_rows)
+        sizes = tokens, columns, hidden_rows, columns, *_stage_fields(wide)
+        first, second = (
+            _sizes(shape) + cut for shape, cut in zip(self._shapes, wide.cuts, strict=True)
+        )
+        fused = self._routes and plan.routes_in_dispatch(tokens, top_k)
+        route = kernels.get("route"), plan.plan_route(tokens)
+        dispatcher = kernels["route_dispatch" if fused else "dispatch"]
+        dispatch = dispatcher, plan.plan_dispatch(tokens, top_k, self.experts, fused)
+        combine = kernels["combine"], plan.plan_combine(tokens, columns // 8)
 
-    def _run_wide(self, x: Tensor, bank: Bank, choices: tuple[Any, ...], out: Tensor) -> None:
-        (tokens, columns), (first, down), kernels = x.shape, self._shapes, self._kernels
-        wide, offsets, total, fused, dispatch_launch, combine_launch = self._wide_plans(tokens)
-        scratch = x.new_empty(total, dtype=torch.uint8)
-        base = scratch.data_ptr()
-        *tables, positions, weights, ids, hidden, y = [base + offset for offset in offsets]
-        schedule, steps = (*tables, wide.widest), []
-        if not self._routes:
-            weights = choices[1]
-        elif not fused:
-            logits, bias, *rest = choices
-            route = arguments.RouteArguments(logits, bias, weights, ids, rest[1], tokens)
-            steps.append((kernels["route"], plan.plan_route(tokens), route))
-            choices = ids, weights, *rest
-        dispatch = arguments.DispatchArguments(choices, schedule, positions, weights)
-        phases = (
-            (_matrix(bank.gate_up, first), *wide.cuts[0]),
-            (_matrix(bank.down, down), *wide.cuts[1]),
-        )
-        products = arguments.WideArguments(
-            phases, schedule, x.data_ptr(), hidden, y,
-            tokens, columns, down.pieces * down.depth, columns,
-            wide.stages, wide.input_bytes, wide.warm_strips, wide.warm_bytes,
-            wide.spares_cache,
-        )  # fmt: skip
-        combine = arguments.CombineArguments(
-            y, positions, weights, out.data_ptr(), columns // 8, tokens
-        )
-        self._device.run(
-            *steps,
-            (kernels["route_dispatch" if fused else "dispatch"], dispatch_launch, dispatch),
-            (kernels["wide"], wide.launch, products),
-            (kernels["combine"], combine_launch, combine),
-        )
+        def call(x: Tensor, out: Tensor, choices: Choices, bank: Bank) -> None:
+            scratch = x.new_empty(total // 2)
+            base = scratch.data_ptr()
+            *tables, positions, weights, ids, hidden, y = [base + offset for offset in offsets]
+            before = []
+            if not self._routes:
+                weights = choices[1]
+            elif not fused:
+                before.append((*route, ROUTE.pack(*choices[:2], weights, ids, choices[3], tokens)))
+                choices = ids, weights, *choices[2:]
+            phases = *_pointers(bank.gate_up), *first, *_pointers(bank.down), *second
+            products = WIDE.pack(*tables, wide.widest, x.data_ptr(), hidden, y, *phases, *sizes)
+            self._device.run(
+                *before,
+                (*dispatch, DISPATCH.pack(*choices, *tables, wide.widest, positions, weights)),
+                (kernels["wide"], wide.launch, products),
+                (
+                    *combine,
+                    COMBINE.pack(y, positions, weights, out.data_ptr(), columns // 8, tokens),
+                ),
+            )
+
+        return call
 
 
 class DenseLauncher:
     def __init__(self, product: sources.Product, device: driver.Device) -> None:
         self._device, self._shape = device, Shape.of(product.layout)
+        self._columns, self._pitch = (
+            round_up(product.layout.columns, 8),
+            round_up(self._shape.rows, 8),
+        )
         self._kernels = device.load(sources.dense_kernels(product))
-        self._plans = functools.lru_cache(_PLANS_KEPT)(self._plan)
+        self._plans = functools.lru_cache(_COUNTS_KEPT)(self._plan)
+
+    def __call__(self, x: Tensor, out: Tensor, weight: Packed) -> None:
+        _run_on_vectors(self._run, x, out, weight)
 
     def _plan(self, tokens: int) -> plan.Narrow | plan.Wide:
         if tokens <= plan.narrow_tokens((self._shape,), 1, 1):
             return plan.plan_narrow(self._shape, tokens, 1, self._device.card, leads=True)
         return plan.plan_wide((self._shape,), tokens, 1, 1, self._device.card)
 
-    def __call__(self, x: Tensor, weight: Packed, out: Tensor) -> None:
-        x, matrix = _vector_input(x), _matrix(weight, self._shape)
-        tokens, columns = x.shape
+    def _run(self, x: Tensor, out: Tensor, weight: Packed) -> None:
+        tokens, matrix = x.shape[0], (*_pointers(weight), *_sizes(self._shape))
         chosen = self._plans(tokens)
         if isinstance(chosen, plan.Narrow):
-            narrow = arguments.NarrowArguments(
-                arguments.Choices(tokens=tokens), matrix, x.data_ptr(), out.data_ptr(),
-                columns, self._shape.rows, chosen.stages,
-            )  # fmt: skip
-            self._device.run((self._kernels["dense"], chosen.launch, narrow))
-            return
-        result = _vector_output(out)
-        wide = arguments.WideArguments(
-            ((matrix, *chosen.cuts[0]),), arguments.Schedule(widest=chosen.widest),
-            x.data_ptr(), None, result.data_ptr(), tokens, columns, 0, result.shape[1],
-            chosen.stages, chosen.input_bytes, chosen.warm_strips, chosen.warm_bytes, chosen.spares_cache,
-        )  # fmt: skip
-        self._device.run((self._kernels["wide"], chosen.launch, wide))
-        if result is not out:
-            out.copy_(result[:, : out.shape[1]])
+            name, choices = "dense", (0, 0, 0, 0, 0, 1, tokens)
+            sizes = self._columns, self._pitch, chosen.stages
+            values = NARROW.pack(*choices, x.data_ptr(), out.data_ptr(), *matrix, *sizes)
+        else:
+            name, schedule, phase = "wide", (0, 0, 0, chosen.widest), (*matrix, *chosen.cuts[0])
+            rest = tokens, self._columns, 0, self._pitch, *_stage_fields(chosen)
+            values = WIDE.pack(*schedule, x.data_ptr(), 0, out.data_ptr(), *phase, *phase, *rest)
+        self._device.run((self._kernels[name], chosen.launch, values))

@@ -167,7 +167,13 @@ def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, 
         widest = _dense_width(shapes[0], tokens, widest, card)
     likely_tiles = max(_busy_experts(tokens, top_k, experts), slots / widest)
     cuts = tuple(
-        _cut(shape, likely_tiles, min(tokens, widest, 1.5 * load), card, last=index == len(shapes) - 1)
+        _cut(
+            shape,
+            likely_tiles,
+            min(tokens, widest, 1.5 * load),
+            card,
+            last=index == len(shapes) - 1,
+        )
         for index, shape in enumerate(shapes)
     )
     widest = min(widest, *(WIDTHS[-1] // cut.split for cut in cuts))

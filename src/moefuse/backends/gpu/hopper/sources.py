@@ -3,7 +3,6 @@
 Sizes of matrices and batches are left to run time, so they never cause a compilation.
 """
 
-from ctypes import Structure
 from dataclasses import dataclass
 
 import torch
@@ -92,7 +91,9 @@ def _rule(rule: Rule) -> str:
         RENORMALIZE=routing.renormalize,
         BIASED=rule.biased,
     )
-    return f"{constants} struct Rule : RuleConstants {{ using Logit = {_TYPES[rule.logit_type]}; }};"
+    return (
+        f"{constants} struct Rule : RuleConstants {{ using Logit = {_TYPES[rule.logit_type]}; }};"
+    )
 
 
 def _given(given: Given, map_type: torch.dtype | None) -> str:
@@ -109,7 +110,9 @@ def _source(layer: Layer) -> str:
 def _product(role: str, product: Product, activation: str = "Absent") -> str:
     layout, format = product.layout, product.layout.format
     stored = _TYPES[getattr(torch, format.scale_type or format.element)]
-    decoding = f"Format<{format.bits}, {geometry(layout).groups}, {stored}, {int(format.has_zeros)}>"
+    decoding = (
+        f"Format<{format.bits}, {geometry(layout).groups}, {stored}, {int(format.has_zeros)}>"
+    )
     types = f"{_TYPES[product.token_type]}, {_TYPES[product.bias_type]}"
     return f"Product<Role::{role}, {decoding}, {types}, {activation}, {layout.parts}>"
 
@@ -128,10 +131,10 @@ using GateUp = {_product("gate_up", layer.gate_up, "Activation")};
 using Down = {_product("down", layer.down)};"""
 
 
-def _kernel(name: str, function: str, structure: type[Structure], bounds: str) -> str:
-    return f"""{arguments.assertions(structure)}
+def _kernel(name: str, function: str, structure: arguments.Record, bounds: str) -> str:
+    return f"""{structure.assertions()}
 extern "C" __global__ void __launch_bounds__({bounds})
-moefuse_{name}(const __grid_constant__ {structure.__name__} arguments) {{ {function}(arguments); }}
+moefuse_{name}(const __grid_constant__ {structure.name} arguments) {{ {function}(arguments); }}
 """
 
 
@@ -142,29 +145,29 @@ def _unit(headers: str, *parts: str) -> str:
 def _narrow_kernel(name: str, product: str, source: str) -> str:
     function = f"narrow_product<{product}, {source}>"
     # Two blocks fit a multiprocessor, so a kernel loads while the one before it still runs.
-    return _kernel(name, function, arguments.NarrowArguments, f"{32 * plan.NARROW_WARPS}, 2")
+    return _kernel(name, function, arguments.NARROW, f"{32 * plan.NARROW_WARPS}, 2")
 
 
 def _wide_kernel(first: str, second: str) -> str:
     function = f"wide_products<{first}, {second}>"
     sizes = f"sizeof(Pipeline) == {plan.PIPELINE_BYTES} && WIDE_THREADS == {plan.WIDE_THREADS}"
-    kernel = _kernel("wide", function, arguments.WideArguments, "WIDE_THREADS, 1")
+    kernel = _kernel("wide", function, arguments.WIDE, "WIDE_THREADS, 1")
     return f"static_assert({sizes});\n{kernel}"
 
 
 def route(rule: Rule) -> str:
-    kernel = _kernel("route", "route_tokens<Rule>", arguments.RouteArguments, "256")
+    kernel = _kernel("route", "route_tokens<Rule>", arguments.ROUTE, "256")
     return _unit("routing", _rule(rule), kernel)
 
 
 def layer_kernels(layer: Layer) -> dict[str, str]:
     """Each kernel's source. Those that depend on different things stay apart, to be shared."""
-    given, structure, products = layer.given, arguments.DispatchArguments, _products(layer)
+    given, structure, products = layer.given, arguments.DISPATCH, _products(layer)
     types = f"{_TYPES[given.weight_type]}, {_TYPES[layer.down.token_type]}"
     slots = _unit(
         "combine dispatch",
         _kernel("dispatch", f"dispatch<{_given(given, layer.map_type)}>", structure, "1024"),
-        _kernel("combine", f"combine<{given.top_k}, {types}>", arguments.CombineArguments, "256"),
+        _kernel("combine", f"combine<{given.top_k}, {types}>", arguments.COMBINE, "256"),
     )
     wide = _unit("wide", products, _wide_kernel("GateUp", "Down"))
     kernels = {"dispatch": slots, "wide": wide, "combine": slots}

@@ -39,7 +39,7 @@ class _Slots:
 def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         return Target(architecture=0, multiprocessors=4, shared_bytes=1 << 20)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     architecture = 10 * card.major + card.minor
     return Target(architecture, card.multi_processor_count, card.shared_memory_per_block_optin)
 

@@ -37,7 +37,8 @@ struct Given {
   template <class Emit>
   static void choose(const Choices& choices, int token, Emit emit) {
     const int place = lane_index(), slot = token * TOP_K + place;
-    if (place < TOP_K) emit(place, expert(choices, slot), load_float<Weight>(choices.weights, slot));
+    if (place < TOP_K)
+      emit(place, expert(choices, slot), load_float<Weight>(choices.weights, slot));
   }
 };
 

@@ -13,7 +13,7 @@ struct Format {
 
   // Kernels advance by one *piece* of a strip: a block, or half of one for 16-bit elements.
   static constexpr int DEPTH = BITS == 16 ? 64 : 128;
-  static constexpr int STEPS = DEPTH / 16;    // tensor-core products in a piece
+  static constexpr int STEPS = DEPTH / 16;       // tensor-core products in a piece
   static constexpr int CHUNK_STEPS = 16 / BITS;  // of which one 16-byte load feeds this many
   static constexpr int GROUP_STEPS = STEPS / larger(GROUPS, 1);
   static constexpr int CODE_BYTES = 64 * DEPTH * BITS / 8;

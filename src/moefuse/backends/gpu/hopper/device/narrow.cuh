@@ -17,9 +17,9 @@ constexpr int NARROW_WARPS = 16;
 
 struct NarrowArguments {
   Choices choices;
-  Matrix matrix;
   const uint8* input;
   void* output;
+  Matrix matrix;
   int columns;  // of the input; a multiple of 8
   int pitch;    // of the output
   int stages;
@@ -99,7 +99,8 @@ class Feeder {
       const uint8* from = input_ + 2 * first * arguments_.columns;
 #pragma unroll
       for (int slab = 0; slab < Stage::SLABS; ++slab) {
-        if (token < tokens) copy_vector_or_zero(to + slab * tokens * 128, from + slab * 128, slab * 64 < left);
+        if (token < tokens)
+          copy_vector_or_zero(to + slab * tokens * 128, from + slab * 128, slab * 64 < left);
       }
     }
   }
@@ -122,7 +123,7 @@ inline void multiply_stage(float (&sums)[4], Shared stage, int tokens) {
   const int token = min(lane % 8, tokens - 1);  // columns past the last token are never stored
   const Weights weights = {stage + lane * 16, stage + Stage::SCALES + groups * Format::SCALE_SIZE,
                            stage + Stage::ZEROS + groups};
-  const auto load_input = [&](uint32 (&right)[4], int step, int) {
+  const auto load_input = [&](uint32(&right)[4], int step, int) {
     const Shared slab = stage + Stage::INPUT + step / 4 * tokens * 128;
     load_matrices(right, slab + swizzled(token, step % 4 * 2 + lane / 8));
   };

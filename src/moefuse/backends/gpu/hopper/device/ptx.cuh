@@ -108,10 +108,11 @@ inline void copy_vector(Shared to, const void* from) {
 }
 
 inline void copy_vector_or_zero(Shared to, const void* from, bool present) {
-  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
-               "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(to), "l"(from),
-               "r"(uint32(present))
-               : "memory");
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(to),
+      "l"(from), "r"(uint32(present))
+      : "memory");
 }
 
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -155,7 +156,9 @@ inline int load_acquiring(const int* counter) {
 // Clusters.
 
 inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+inline void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 inline int load_from_block(const int* local, int block) {

@@ -49,7 +49,8 @@ struct Candidates {
     const int best = __shfl_sync(ALL_LANES, experts[0], __ffs(tied) - 1);
     if ((tied & -tied) == 1u << lane_index()) {
 #pragma unroll
-      for (int each = 1; each < SORTED; ++each) keys[each - 1] = keys[each], experts[each - 1] = experts[each];
+      for (int each = 1; each < SORTED; ++each)
+        keys[each - 1] = keys[each], experts[each - 1] = experts[each];
       keys[SORTED - 1] = UNAVAILABLE;
     }
     return best;
@@ -136,7 +137,8 @@ class Router {
   static void drop_groups(int (&keys)[VALUES]) {
     int strengths[OWN_GROUPS], beaten_by[OWN_GROUPS] = {};
 #pragma unroll
-    for (int own = 0; own < OWN_GROUPS; ++own) strengths[own] = group_strength(keys + own * MEMBERS);
+    for (int own = 0; own < OWN_GROUPS; ++own)
+      strengths[own] = group_strength(keys + own * MEMBERS);
     // Counting each group's betters takes independent shuffles; picking winners would be a chain.
 #pragma unroll 8
     for (int holder = 0; holder < ceil_divide(Rule::GROUPS, OWN_GROUPS); ++holder) {
@@ -160,7 +162,8 @@ class Router {
   // Calls `emit(place, expert, weight)` in lane `place % 32`, for each of the token's choices.
   template <class Emit>
   static void route(const void* all_logits, const float* bias, float scale, int token, Emit emit) {
-    const auto* row = static_cast<const typename Rule::Logit*>(all_logits) + int64(token) * Rule::EXPERTS;
+    const auto* row =
+        static_cast<const typename Rule::Logit*>(all_logits) + int64(token) * Rule::EXPERTS;
     float logits[VALUES], biases[VALUES] = {};
     load(logits, row, MINUS_INFINITY);
     if constexpr (Rule::BIASED) load(biases, bias, 0);
@@ -192,7 +195,8 @@ class Router {
       // Reading a chosen logit again costs less than carrying every score through the sort.
       total += weights[round] = lane_index() < places ? score(to_float(row[experts[round]])) : 0;
     }
-    if constexpr (Rule::RENORMALIZE) scale = __fdividef(scale, warp_sum<Rule::TOP_K>(total) + 1e-20f);
+    if constexpr (Rule::RENORMALIZE)
+      scale = __fdividef(scale, warp_sum<Rule::TOP_K>(total) + 1e-20f);
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       const int place = 32 * round + lane_index();

@@ -25,7 +25,8 @@ struct Tiling {
     if (tiles == 1) return {0, tokens, width_for(tokens)};
     const uint32 units = padded_tokens() / 16, least = units / tiles;
     const int wider = units - least * tiles;
-    const int start = 16 * (index * least + min(index, wider)), width = 16 * (least + (index < wider));
+    const int start = 16 * (index * least + min(index, wider)),
+              width = 16 * (least + (index < wider));
     return {start, max(0, min(width, tokens - start)), width};
   }
 };

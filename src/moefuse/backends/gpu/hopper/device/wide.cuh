@@ -13,7 +13,7 @@ constexpr int WIDE_THREADS = 128 * (CONSUMERS + 1);
 // Routing takes a few microseconds, in which the first experts' weights can be on their way.
 template <class Format>
 inline void warm_cache(const WideArguments& arguments) {
-  const Matrix& matrix = arguments.phases[0].matrix;
+  const Matrix& matrix = arguments.first.matrix;
   const int strip = blockIdx.x + lane_index() * gridDim.x;
   if (strip < arguments.warm_strips) {
     prefetch_to_cache(matrix.data + int64(strip) * matrix.pieces * Format::PIECE_BYTES,
@@ -54,9 +54,10 @@ inline void wide_products(const WideArguments& arguments) {
     } else if (warp == 4 * CONSUMERS + 1) {
       pipeline.for_each_item(pipeline.posted, [&](const Item& item, int) {
         if (DENSE || item.phase == 0) {
-          copy_weights<FirstFormat, SLOT_BYTES>(pipeline, arguments, arguments.phases[0], item, place);
+          copy_weights<FirstFormat, SLOT_BYTES>(pipeline, arguments, arguments.first, item, place);
         } else {
-          copy_weights<SecondFormat, SLOT_BYTES>(pipeline, arguments, arguments.phases[1], item, place);
+          copy_weights<SecondFormat, SLOT_BYTES>(pipeline, arguments, arguments.second, item,
+                                                 place);
         }
       });
     } else {

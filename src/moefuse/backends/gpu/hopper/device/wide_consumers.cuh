@@ -37,7 +37,8 @@ inline void multiply_in_place(float (&sums)[WIDTH / 2], Shared piece, Shared inp
   start_products();
 #pragma unroll
   for (int step = 0; step < Product::Format::STEPS; ++step) {
-    wgmma<Product::ROLE == Role::down>(typename Product::Input{}, sums, describe(piece, step * 2048, 128, 256),
+    wgmma<Product::ROLE == Role::down>(typename Product::Input{}, sums,
+                                       describe(piece, step * 2048, 128, 256),
                                        describe_input<Product::ROLE, WIDTH>(input, step));
   }
   finish_products(sums);
@@ -47,7 +48,9 @@ template <class Product, int WIDTH>
 inline void multiply_in_warpgroup(float (&sums)[WIDTH / 2], const Weights& weights, Shared input) {
   using Format = typename Product::Format;
   using Type = typename Product::Input;
-  constexpr int BATCH = WIDTH <= 64 ? Format::STEPS : WIDTH < MAX_WIDTH ? 4 : 2;  // as the registers allow
+  constexpr int BATCH = WIDTH <= 64         ? Format::STEPS
+                        : WIDTH < MAX_WIDTH ? 4
+                                            : 2;  // as the registers allow
   Decoder<Format, Type> decoder;
   uint4 chunk;
   uint32 scales[2];
@@ -86,20 +89,24 @@ inline void multiply_in_warpgroup(float (&sums)[WIDTH / 2], const Weights& weigh
 template <class Product, int WIDTH>
 inline void multiply_piece(float (&sums)[WIDTH / 2], Shared piece, Shared input) {
   using Format = typename Product::Format;
-  const int thread = threadIdx.x % 128, lane = lane_index(), groups = thread / 4 * 2 * Format::GROUPS;
+  const int thread = threadIdx.x % 128, lane = lane_index(),
+            groups = thread / 4 * 2 * Format::GROUPS;
   const Weights weights = {piece + thread * 16,
                            piece + Format::CODE_BYTES + groups * Format::SCALE_SIZE,
                            piece + Format::CODE_BYTES + Format::SCALE_BYTES + groups};
   if constexpr (Format::GROUPS && WIDTH <= 16) {
-    const auto load_input = [&](uint32 (&right)[4], int step, int tile) {
+    const auto load_input = [&](uint32(&right)[4], int step, int tile) {
       if constexpr (Product::ROLE == Role::down) {
-        load_transposed(right, input + (2 * step + lane / 8) * 16 * WIDTH + tile * 128 + lane % 8 * 16);
+        load_transposed(right,
+                        input + (2 * step + lane / 8) * 16 * WIDTH + tile * 128 + lane % 8 * 16);
       } else {
-        load_matrices(right, input + (step / 4 * WIDTH + tile * 8) * 128 + swizzled(lane % 8, step % 4 * 2 + lane / 8));
+        load_matrices(right, input + (step / 4 * WIDTH + tile * 8) * 128 +
+                                 swizzled(lane % 8, step % 4 * 2 + lane / 8));
       }
     };
     multiply_in_warp<Format, typename Product::Input, 2048>(sums, weights, load_input);
-  } else if constexpr (!Format::GROUPS && same_type<typename Format::Stored, typename Product::Input>) {
+  } else if constexpr (!Format::GROUPS &&
+                       same_type<typename Format::Stored, typename Product::Input>) {
     multiply_in_place<Product, WIDTH>(sums, piece, input);
   } else {
     multiply_in_warpgroup<Product, WIDTH>(sums, weights, input);
@@ -163,7 +170,8 @@ inline void store_rows(const float (&sums)[WIDTH / 2], Pipeline& pipeline,
   const int consumer = consumer_index(), thread = threadIdx.x % 128, lane = lane_index();
   const int row = thread / 8, column = strip * 64 + thread % 8 * 8;
   const Shared staging = shared_address(pipeline.staging[consumer]);
-  const Shared write_at = staging + lane % 8 * 128 + ((thread / 32 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
+  const Shared write_at =
+      staging + lane % 8 * 128 + ((thread / 32 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
   const Shared read_at = staging + row * 128 + (thread % 8 ^ row % 8) * 16;
   const int tokens = column < arguments.pitch ? item.tokens - row : 0;
   uint8* to = arguments.y + 2 * (int64(item.start + row) * arguments.pitch + column);
@@ -178,7 +186,8 @@ inline void store_rows(const float (&sums)[WIDTH / 2], Pipeline& pipeline,
 #pragma unroll
     for (int token = first; token < min(first + 32, WIDTH); token += 16) {
       if (token >= tokens) continue;
-      *reinterpret_cast<uint4*>(to + 2 * token * arguments.pitch) = load_vector(read_at + token % 32 * 128);
+      *reinterpret_cast<uint4*>(to + 2 * token * arguments.pitch) =
+          load_vector(read_at + token % 32 * 128);
     }
     synchronize_consumer(consumer);
   }
@@ -187,7 +196,7 @@ inline void store_rows(const float (&sums)[WIDTH / 2], Pipeline& pipeline,
 template <class Product, int SLOT_BYTES, int WIDTH>
 inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
                           Place& place) {
-  const Phase& phase = arguments.phases[Product::ROLE == Role::down];
+  const Phase& phase = Product::ROLE == Role::down ? arguments.second : arguments.first;
   const int consumer = consumer_index(), split = 2 * WIDTH > MAX_WIDTH ? 1 : phase.split;
   const int own_strip = consumer >> (split >> 1), own_piece = consumer & (split - 1);
   int finished = 0;
@@ -195,12 +204,14 @@ inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, co
     const int strip = first + own_strip;
     const int own_end = strip < item.end_strip ? phase.matrix.pieces - own_piece : 0;
     float sums[WIDTH / 2] = {};
-    for (int piece = 0; piece < phase.matrix.pieces; piece += split, place.advance(arguments.stages)) {
+    for (int piece = 0; piece < phase.matrix.pieces;
+         piece += split, place.advance(arguments.stages)) {
       pipeline.filled[place.index].wait(place.parity);
       if (piece < own_end) {
         multiply_piece<Product, WIDTH>(
             sums, pipeline.weights<SLOT_BYTES>(arguments, place.index, consumer),
-            pipeline.input(arguments, place.index) + own_piece * 2 * Product::Format::DEPTH * WIDTH);
+            pipeline.input(arguments, place.index) +
+                own_piece * 2 * Product::Format::DEPTH * WIDTH);
       }
       __syncwarp();
       if (lane_index() == 0) pipeline.emptied[place.index].arrive();
@@ -238,6 +249,7 @@ inline void multiply_any_item(Pipeline& pipeline, const WideArguments& arguments
   if (WIDTH == MAX_WIDTH || width == WIDTH) {
     multiply_item<Product, SLOT_BYTES, WIDTH>(pipeline, arguments, item, place);
   } else if constexpr (WIDTH < MAX_WIDTH) {
-    multiply_any_item<Product, SLOT_BYTES, width_for(WIDTH + 1)>(pipeline, arguments, item, width, place);
+    multiply_any_item<Product, SLOT_BYTES, width_for(WIDTH + 1)>(pipeline, arguments, item, width,
+                                                                 place);
   }
 }

@@ -4,7 +4,7 @@
 #include "product.cuh"
 #include "tiles.cuh"
 
-constexpr int CONSUMERS = 4;  // warpgroups; a stage holds one piece for each
+constexpr int CONSUMERS = 4;   // warpgroups; a stage holds one piece for each
 constexpr int GATHERERS = 64;  // threads
 constexpr int MAX_STAGES = 12;
 constexpr int QUEUED_ITEMS = 4;
@@ -21,11 +21,11 @@ struct Phase {
 };
 
 struct WideArguments {
-  Phase phases[2];  // a dense layer has only the first
   Schedule schedule;
   const uint8* x;
-  uint8* hidden;  // for each tile, [row / 8][token / 8][8 rows][8 tokens]
-  uint8* y;       // [sorted slots, pitch]
+  uint8* hidden;        // for each tile, [row / 8][token / 8][8 rows][8 tokens]
+  uint8* y;             // [sorted slots, pitch]
+  Phase first, second;  // a dense layer has only the first
   int tokens;
   int columns;  // of x; like the next two, a multiple of 8
   int hidden_rows;

@@ -7,19 +7,21 @@
 // Stages left in an item when the next is drawn. On an H200, 1 was up to 2% slower, 6 no faster.
 constexpr int LEAD_STAGES = 3;
 
-// An expert's tiles take each weight in succession, a *band* at a time, while it is in the L2 cache.
-// The band's tokens stay there too. On an H100, bands of 2 were 4% slower and of 4 no faster.
+// An expert's tiles take each weight in succession, a *band* at a time, while it is in the L2
+// cache. The band's tokens stay there too. On an H100, bands of 2 were 4% slower and of 4 no
+// faster.
 constexpr int BAND_TILES = 16;
 
 template <bool DENSE>
 inline Item find_item(const WideArguments& arguments, int number, int tiles) {
-  const int first_items = tiles * arguments.phases[0].row_items;
+  const int first_items = tiles * arguments.first.row_items;
   const int which = !DENSE && number >= first_items;
-  const Phase& phase = arguments.phases[which];
+  const Phase& phase = which ? arguments.second : arguments.first;
   number -= which * first_items;
   int index = uint32(number) / phase.row_items;
   if (index >= tiles) return {};
-  const Span span = DENSE ? Span{0, uint32(tiles), 0, 0, arguments.tokens} : arguments.schedule.spans[index];
+  const Span span =
+      DENSE ? Span{0, uint32(tiles), 0, 0, arguments.tokens} : arguments.schedule.spans[index];
   uint32 row_item = number - index * phase.row_items;
   if (span.tiles > 1) {
     const int before = (index - span.first_tile) / BAND_TILES * BAND_TILES;
@@ -46,7 +48,8 @@ template <bool DENSE>
 inline void schedule_items(Pipeline& pipeline, const WideArguments& arguments) {
   const Schedule& schedule = arguments.schedule;
   const int lane = lane_index();
-  const int tiles = DENSE ? ceil_divide(arguments.tokens, schedule.widest) : schedule.counters[TILE_COUNT];
+  const int tiles =
+      DENSE ? ceil_divide(arguments.tokens, schedule.widest) : schedule.counters[TILE_COUNT];
   Place place;
   for (int round = 0;; ++round, place.advance(QUEUED_ITEMS)) {
     int number = blockIdx.x + round * gridDim.x;
@@ -63,7 +66,8 @@ inline void schedule_items(Pipeline& pipeline, const WideArguments& arguments) {
 #pragma unroll
       for (int each = 0; each < MAX_WIDTH / 32; ++each) {
         const int slot = item.start + 32 * each + lane;
-        if (32 * each + lane < item.tokens) tokens[each] = DENSE ? slot : schedule.sorted_tokens[slot];
+        if (32 * each + lane < item.tokens)
+          tokens[each] = DENSE ? slot : schedule.sorted_tokens[slot];
       }
 #pragma unroll
       for (int each = 0; each < MAX_WIDTH / 32; ++each) {
@@ -71,7 +75,7 @@ inline void schedule_items(Pipeline& pipeline, const WideArguments& arguments) {
       }
     } else {
       const int* finished = schedule.counters + FINISHED_STRIPS + item.tile;
-      while (load_acquiring(finished) < arguments.phases[0].strips) continue;
+      while (load_acquiring(finished) < arguments.first.strips) continue;
     }
     pipeline.unlocked[place.index].arrive();
     if (item.width == 0) return;
@@ -87,12 +91,14 @@ inline void copy_weights(Pipeline& pipeline, const WideArguments& arguments, con
   const int lane = lane_index(), pieces = phase.matrix.pieces, end_strip = item.end_strip;
   const int own_strip = lane >> (phase.split >> 1), own_piece = lane & (phase.split - 1);
   const uint8* expert = phase.matrix.data + item.expert * phase.matrix.expert_bytes;
-  const uint64 policy = arguments.spares_cache && !item.shares_weights ? EVICT_FIRST : EVICT_NORMALLY;
+  const uint64 policy =
+      arguments.spares_cache && !item.shares_weights ? EVICT_FIRST : EVICT_NORMALLY;
   int left = ceil_divide(end_strip - item.first_strip, phase.side_by_side()) *
              ceil_divide(pieces, phase.split);
   const int lead = min(left, LEAD_STAGES);
   for (int strip = item.first_strip; strip < end_strip; strip += phase.side_by_side()) {
-    const uint8* from = expert + int64((strip + own_strip) * pieces + own_piece) * Format::PIECE_BYTES;
+    const uint8* from =
+        expert + int64((strip + own_strip) * pieces + own_piece) * Format::PIECE_BYTES;
     for (int piece = 0; piece < pieces; piece += phase.split, place.advance(arguments.stages)) {
       if (left-- == lead && lane == 0) pipeline.running_out.arrive();
       const bool copies =
@@ -116,10 +122,11 @@ template <class Format>
 inline void gather_tokens(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
                           const uint32* row_offsets, Place& place) {
   constexpr int STRIDE = GATHERERS / 8, ROWS = MAX_WIDTH / STRIDE, SLABS = Format::DEPTH / 64;
-  const Phase& phase = arguments.phases[0];
+  const Phase& phase = arguments.first;
   const int first_row = threadIdx.x % GATHERERS / 8, vector = threadIdx.x % 8;
   const int width = __shfl_sync(ALL_LANES, item.width, 0), pieces = phase.matrix.pieces;
-  const int passes = __shfl_sync(ALL_LANES, ceil_divide(item.end_strip - item.first_strip, phase.side_by_side()), 0);
+  const int passes = __shfl_sync(
+      ALL_LANES, ceil_divide(item.end_strip - item.first_strip, phase.side_by_side()), 0);
   const int rows = item.tokens - first_row;
   for (int pass = 0; pass < passes; ++pass) {
     const uint8* from[ROWS];
@@ -139,7 +146,8 @@ inline void gather_tokens(Pipeline& pipeline, const WideArguments& arguments, co
 #pragma unroll
           for (int slab = 0; slab < SLABS; ++slab) {
             if (row * STRIDE >= rows) continue;
-            copy_vector_or_zero(to + slab * width * 128 + row * STRIDE * 128, from[row] + slab * 128, slab * 64 < columns_left);
+            copy_vector_or_zero(to + slab * width * 128 + row * STRIDE * 128,
+                                from[row] + slab * 128, slab * 64 < columns_left);
           }
           from[row] += 2 * Format::DEPTH;
           asm("" : "+l"(from[row]));  // or all rows would share one register, and wait for it
@@ -155,7 +163,7 @@ inline void gather_tokens(Pipeline& pipeline, const WideArguments& arguments, co
 template <class Format>
 inline void copy_hidden(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
                         Place& place) {
-  const Phase& phase = arguments.phases[1];
+  const Phase& phase = arguments.second;
   const int piece_bytes = 2 * Format::DEPTH * item.width, pieces = phase.matrix.pieces;
   const uint8* tile = arguments.hidden + 2 * int64(item.start) * arguments.hidden_rows;
   const bool copies = threadIdx.x % GATHERERS == 0;
