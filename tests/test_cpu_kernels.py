@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import moefuse
-from moefuse.backends.cpu import core, decoder, memory
+from moefuse.backends.cpu import core, decoder
 from moefuse.spec import Activation, Routing
 from tests.cases import INT4, INTEGER_KINDS, KINDS, Kind, Layer, random_weight, worst_row_error
 
@@ -56,16 +56,6 @@ def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, activation_dty
     whole = run(1100)
     for tokens in *range(1, 14), 49:
         assert torch.equal(run(tokens), whole[-tokens:])
-
-
-def test_weights_on_huge_pages_do_not_overlap_and_outlive_their_arena():
-    arena = memory.Arena()
-    sizes = [100, 70_001, 5 << 20, 9 << 20, *[(7 << 20) + 1] * 5]
-    blocks = [arena.allocate(size).fill_(mark) for mark, size in enumerate(sizes)]
-    del arena
-    for mark, (block, size) in enumerate(zip(blocks, sizes, strict=True)):
-        assert len(block) == size
-        assert block.min() == block.max() == mark
 
 
 def variants(value):

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from moefuse.formats import Format, QuantizedWeight, Scheme, Weight, quantize
@@ -51,10 +50,6 @@ class Backend(ABC):
     def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
         """`formats.quantize`, which a backend overrides to be faster."""
         return quantize(weight, scheme)
-
-    def allocate(self, experts: int, size: int, device: torch.device) -> Tensor:
-        """Lasting memory, uint8 [experts, size], for what `pack` gives."""
-        return torch.empty(experts, size, dtype=torch.uint8, device=device)
 
     @abstractmethod
     def pack(self, weight: Weight, layout: Layout) -> Tensor:

@@ -64,7 +64,9 @@ class Packer:
         if self._packed is None:
             # Not an inference tensor, which could not enter a traced or differentiated call.
             with torch.inference_mode(False):
-                whole = self._backend.allocate(self._experts, data.shape[1], self._device)
+                whole = torch.empty(
+                    self._experts, data.shape[1], dtype=torch.uint8, device=self._device
+                )
             self._packed = Packed(layout, whole, None, self._wants_int8 and format.is_integer)
         self._packed.data[run] = data
 

@@ -11,7 +11,6 @@ from moefuse.backends.cpu.core import (
     native_matrix,
     native_routing,
 )
-from moefuse.backends.cpu.memory import Arena
 from moefuse.backends.interface import Backend, Bank, Layout, Packed
 from moefuse.formats import QuantizedWeight, Scheme, Weight
 from moefuse.formats.quantize import scale_type
@@ -41,7 +40,6 @@ class Native(Backend):
 
     def __init__(self, name: str) -> None:
         self._kernels = _core.kernels_named(name)
-        self._arena = Arena()
         self.name = name
         self.description = _DESCRIPTIONS[name]
         if not _core.is_threaded:
@@ -60,9 +58,6 @@ class Native(Backend):
         )
         format = formats.Format(scheme.element, group_size if groups > 1 else None)
         return formats.assemble(format, codes, scales, zeros)
-
-    def allocate(self, experts: int, size: int, device: torch.device) -> Tensor:
-        return self._arena.allocate(experts * size).view(experts, size)
 
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
         native = native_layout(layout)
