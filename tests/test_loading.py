@@ -77,6 +77,22 @@ def test_quantizing_while_loading_changes_the_weights_by_their_rounding(tmp_path
     assert stored_bytes(model) < 0.35 * stored_bytes(stock)
 
 
+def test_loading_on_several_threads_gives_the_same_model_and_keeps_the_thread_count(tmp_path):
+    save_random_model(tmp_path, "qwen2_moe")
+    original, buffers = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            buffers.append(list(load(tmp_path, quantize="int4").buffers()))
+        change_tensors(tmp_path, lambda all: all.pop("model.layers.0.self_attn.k_proj.weight"))
+        with pytest.raises(moefuse.CheckpointError, match="k_proj"):
+            load(tmp_path)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(original)
+    torch.testing.assert_close(*buffers, rtol=0, atol=0)
+
+
 def test_a_weight_that_cannot_be_quantized_is_named(tmp_path):
     save_random_model(tmp_path, "llama")
     name = "model.layers.1.mlp.up_proj"

@@ -1,5 +1,7 @@
 """From a checkpoint to a transformers model with packed weights."""
 
+import contextlib
+import math
 import os
 import warnings
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import torch
 from rich.console import Console
 from rich.progress import Progress
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moefuse import backends, layers
@@ -18,6 +20,7 @@ from moefuse.engines.builder import Builder, Source
 from moefuse.engines.families import find_family
 from moefuse.engines.options import Options
 from moefuse.engines.random_weights import RandomWeights
+from moefuse.engines.workers import build_each
 
 
 def load(
@@ -77,7 +80,7 @@ def load_checkpoint(
     model = _model_without_large_modules(skeleton, checkpoint, small, dtype, options)
     builder = Builder(weights, options, dtype)
     _add_embedding_and_head(model, skeleton, weights, builder)
-    _add_inner_modules(model, skeleton, blocks, builder)
+    _add_inner_modules(model, skeleton, blocks, builder, options.device)
     weights.check_all_read([*internals.ignored_patterns(skeleton), *_prediction_layers(config)])
     if blocks is not None:
         blocks.fuse(model, small)
@@ -89,7 +92,8 @@ def load_checkpoint(
 def describe_kernels(model: PreTrainedModel) -> str:
     """The backend, and the type of the activations that it multiplies."""
     packed = [each._packed() for each in model.modules() if isinstance(each, layers.Linear)]
-    packed += [each._packed().down for each in model.modules() if isinstance(each, layers.Experts)]
+    experts = (each for each in model.modules() if isinstance(each, layers.Experts))
+    packed += [bank.down for each in experts for bank in each._packed()]
     int8 = any(each.int8_activations for each in packed)
     activations = "int8" if int8 else str(model.dtype).removeprefix("torch.")
     backend = backends.select(model.device).description if packed else "PyTorch (nothing is packed)"
@@ -176,24 +180,32 @@ def _add_embedding_and_head(model: Any, skeleton: Any, weights: Source, builder:
     model.set_submodule(head, builder.head(head, skeleton.get_output_embeddings(), table))
 
 
-def _add_inner_modules(model: Any, skeleton: Any, blocks: Blocks | None, builder: Builder) -> None:
+def _add_inner_modules(
+    model: Any, skeleton: Any, blocks: Blocks | None, builder: Builder, device: torch.device
+) -> None:
     outer = _outer_names(skeleton)
-    sizes = {
-        name: sum(map(torch.numel, stock.parameters()))
+    inner = {
+        name: stock
         for name, stock in internals.large_modules(skeleton).items()
         if name not in outer
     }
-    with _progress_bar() as progress:
+
+    def build(name: str) -> nn.Module:
+        if blocks is not None and internals.is_experts(inner[name]):
+            return builder.experts(name, inner[name], blocks.activation)
+        if blocks is not None and name in blocks.gates:
+            return builder.gate(name, inner[name])
+        return builder.linear(name, inner[name])
+
+    shapes = {name: [each.shape for each in stock.parameters()] for name, stock in inner.items()}
+    sizes = {name: sum(map(math.prod, shapes[name])) for name in inner}
+    largest = max((math.prod(shape[-2:]) for name in inner for shape in shapes[name]), default=1)
+    modules = build_each(build, list(inner), largest, device)
+    with _progress_bar() as progress, contextlib.closing(modules):
         task = progress.add_task("Loading weights", total=sum(sizes.values()))
-        for name, size in sizes.items():
-            stock = skeleton.get_submodule(name)
-            if blocks is not None and internals.is_experts(stock):
-                model.set_submodule(name, builder.experts(name, stock, blocks.activation))
-            elif blocks is not None and name in blocks.gates:
-                model.set_submodule(name, builder.gate(name, stock))
-            else:
-                model.set_submodule(name, builder.linear(name, stock))
-            progress.advance(task, size)
+        for name, module in zip(inner, modules, strict=True):
+            model.set_submodule(name, module)
+            progress.advance(task, sizes[name])
 
 
 def _prediction_layers(config: Any) -> list[str]:
