@@ -39,6 +39,7 @@ class Pass {
     for (std::size_t index = 0; index < layers.size(); ++index) {
       const DecoderLayer& layer = layers[index];
       const bool is_last = index + 1 == layers.size();
+      if (step_.between_layers) step_.between_layers();
       const Floats queries = fill_cache(layer, caches[index]);
       // No later layer needs the other tokens' keys and values.
       if (is_last) keep_only(kept, queries.get());

@@ -1,6 +1,7 @@
 // A whole decoder's forward pass, from embeddings to logits, in float32.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -57,8 +58,9 @@ struct Step {
   std::vector<Index> positions, written_slots;
   std::vector<Range> spans;  // of `slots`, which each token attends to
   std::vector<Index> slots;
-  std::vector<Index> kept;  // the tokens whose logits are wanted, in rising order
-  Output logits;            // [kept, vocabulary]
+  std::vector<Index> kept;               // the tokens whose logits are wanted, in rising order
+  Output logits;                         // [kept, vocabulary]
+  std::function<void()> between_layers;  // may throw, to abandon the step
 };
 
 void decode(const Processor& processor, const Decoder& decoder, const LayerCache* caches,

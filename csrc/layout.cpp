@@ -11,6 +11,12 @@ namespace {
 constexpr Index largest_side = Index{1} << 24;
 constexpr int run_columns = 32;  // the smallest group
 
+// Four bytes' low nibbles as 16 bits, and back.
+std::uint16_t fold_nibbles(std::uint32_t word) { return word | word >> 12; }
+std::uint32_t unfold_nibbles(std::uint32_t half) { return (half | half << 12) & 0x0F0F0F0F; }
+
+constexpr std::uint32_t lowest_int6_codes = 0x01010101 * (128 - 32);
+
 // The two directions of one walk over the layout.
 struct Packing {
   using Plain = const Byte;
@@ -23,6 +29,15 @@ struct Packing {
     std::memcpy(quads, plain, sizeof quads);
     const std::uint32_t word = quads[0] | quads[1] << 4;
     std::memcpy(packed, &word, sizeof word);
+  }
+  static void copy_sixes(Plain* plain, Packed* lows, Packed* highs) {
+    std::uint32_t quads[2];
+    std::memcpy(quads, plain, sizeof quads);
+    for (std::uint32_t& quad : quads) quad = (quad ^ 0x20202020) & 0x3F3F3F3F;  // less 96
+    const std::uint32_t word = (quads[0] & 0x0F0F0F0F) | (quads[1] & 0x0F0F0F0F) << 4;
+    const auto half = fold_nibbles((quads[0] & 0x30303030) >> 4 | (quads[1] & 0x30303030) >> 2);
+    std::memcpy(lows, &word, sizeof word);
+    std::memcpy(highs, &half, sizeof half);
   }
   template <class Move>
   static void with_padding(Plain* plain, Index bytes, Move move) {
@@ -44,6 +59,17 @@ struct Unpacking {
     const std::uint32_t quads[2] = {word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F};
     std::memcpy(plain, quads, sizeof quads);
   }
+  static void copy_sixes(Plain* plain, Packed* lows, Packed* highs) {
+    std::uint32_t word, quads[2];
+    std::uint16_t half;
+    std::memcpy(&word, lows, sizeof word);
+    std::memcpy(&half, highs, sizeof half);
+    for (int quad = 0; quad < 2; ++quad) {
+      const std::uint32_t high = unfold_nibbles(half) << (4 - 2 * quad) & 0x30303030;
+      quads[quad] = (word >> 4 * quad & 0x0F0F0F0F) + high + lowest_int6_codes;
+    }
+    std::memcpy(plain, quads, sizeof quads);
+  }
   template <class Move>
   static void with_padding(Plain* plain, Index bytes, Move move) {
     Byte padded[run_columns * sizeof(float)];
@@ -55,6 +81,12 @@ struct Unpacking {
 // Moves `run_columns` values of one row, a word to or from each line.
 template <class Direction, int bits>
 void move_run(typename Direction::Plain* plain, typename Direction::Packed* lines, Index row) {
+  if constexpr (bits == 6) {
+    for (int column = 0; column < run_columns; column += 8, lines += panel_rows * 6) {
+      Direction::copy_sixes(plain + column, lines + row * 4, lines + panel_rows * 4 + row * 2);
+    }
+    return;
+  }
   constexpr int word_bytes = bits == 16 ? 2 : 4;
   for (int line = 0; line < run_columns * bits / 8 / word_bytes; ++line) {
     auto* word = lines + (line * panel_rows + row) * word_bytes;
@@ -103,6 +135,7 @@ void move_matrices(Team& team, const Layout& layout, Index experts,
                    Unpacked<typename Direction::Plain> plain, typename Direction::Packed* packed) {
   const int bits = bits_of(layout.format.element);
   const auto move = bits == 4    ? move_panel<Direction, 4>
+                    : bits == 6  ? move_panel<Direction, 6>
                     : bits == 8  ? move_panel<Direction, 8>
                     : bits == 16 ? move_panel<Direction, 16>
                                  : move_panel<Direction, 32>;
@@ -129,6 +162,7 @@ Layout::Layout(Format format, Index parts, Index rows, Index columns)
           "group_size must be 32, a multiple of 64 that is less than a row, or 0 for whole rows");
   require(integer ? !is_integer(format.scale_type) : !group_size && !format.has_zeros,
           "integer elements take float scales, and float elements take no groups or zero points");
+  require(format.element != Element::int6 || !format.has_zeros, "int6 takes no zero points");
 
   tiles = divide_up(rows, tile_rows);
   padded_columns = divide_up(columns, column_alignment) * column_alignment;

@@ -3,7 +3,8 @@
 // A panel is 16 rows, stored so that rows fall in a vector's lanes and no sum ever crosses lanes.
 // For each group of columns it holds 16 scales, then 16 zero points, then the codes. Codes come in
 // lines of one 32-bit word for each row: four int8 columns, or eight int4 columns with the first
-// four in the low nibbles. Float elements have no groups, and a line is one column.
+// four in the low nibbles. Eight int6 columns are such a line of their low nibbles, then half a
+// line with 16 high bits for each row. Float elements have no groups, and a line is one column.
 //
 // A tile is four panels in a row, which a kernel reads as four streams. With two parts, each tile
 // of gate is followed by the same rows of up.

@@ -10,14 +10,15 @@ namespace moefuse {
 using Index = std::int64_t;
 using Byte = std::uint8_t;
 
-enum class Element { int4, int8, float16, bfloat16, float32 };
+// int6 is how int8 is stored when it is symmetric and uses only its middle 64 codes.
+enum class Element { int4, int8, float16, bfloat16, float32, int6 };
 
 constexpr bool is_integer(Element element) {
-  return element == Element::int4 || element == Element::int8;
+  return element == Element::int4 || element == Element::int6 || element == Element::int8;
 }
 
 constexpr int bits_of(Element element) {
-  if (is_integer(element)) return element == Element::int4 ? 4 : 8;
+  if (is_integer(element)) return element == Element::int4 ? 4 : element == Element::int6 ? 6 : 8;
   return element == Element::float32 ? 32 : 16;
 }
 

@@ -150,6 +150,14 @@ std::vector<Index> copy_below(const char* name, nb::handle value, Index limit) {
   return values;
 }
 
+// A shorter step is over soon, and would wait for the GIL in every layer.
+constexpr Index fewest_interruptible_tokens = 256;
+
+void raise_if_interrupted() {
+  const nb::gil_scoped_acquire held;
+  if (PyErr_CheckSignals()) throw nb::python_error();
+}
+
 void call_step(const HeldDecoder& self, const HeldCache& cache, nb::handle embeddings,
                nb::handle positions, nb::handle written_slots, nb::handle slots, nb::handle spans,
                nb::handle kept, nb::handle logits) {
@@ -180,6 +188,7 @@ void call_step(const HeldDecoder& self, const HeldCache& cache, nb::handle embed
   require(std::ranges::adjacent_find(step.kept, std::greater_equal{}) == step.kept.end(),
           "kept must rise");
   step.logits = Tensor("logits", logits).output(std::ssize(step.kept), decoder.head.layout.rows);
+  if (tokens >= fewest_interruptible_tokens) step.between_layers = raise_if_interrupted;
   on_processor(self.kernels, torch_threads(), decode, decoder, cache.layers.data(), step);
 }
 

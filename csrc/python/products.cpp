@@ -18,7 +18,7 @@ void call_round(const Kernels& kernels, nb::handle weights, Index columns, Index
   const Tensor input("weights", weights);
   const Index rows = input.rows_of(columns);
   require(rows > 0 && 0 < group_size && group_size <= columns, "a group must fit in a row");
-  require(bits == 4 || bits == 8, "codes must have 4 or 8 bits");
+  require(2 <= bits && bits <= 8, "codes must have 2 to 8 bits");
   require(fractions.size() == 1 || fractions.size() == rounding_candidates,
           "there must be 1 or 32 candidate steps");
   const Index groups = divide_up(columns, group_size);

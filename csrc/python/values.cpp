@@ -13,7 +13,7 @@ Enum numbered(int position, Enum last) {
 
 void construct_layout(Layout* self, int element, Index group_size, int scale_type, bool has_zeros,
                       Index parts, Index rows, Index columns) {
-  const Format format{numbered(element, Element::float32), group_size,
+  const Format format{numbered(element, Element::int6), group_size,
                       numbered(scale_type, Element::float32), has_zeros};
   new (self) Layout(format, parts, rows, columns);
 }

@@ -79,7 +79,7 @@ template <int bits>
 struct IntegerArithmetic {
   using Weights = Words;
   static constexpr int widest_bits = 8;
-  static constexpr int digits = has_narrow_sums ? bits / 4 : 1;
+  static constexpr int digits = has_narrow_sums && bits > 4 ? 2 : 1;
   // Flipping a byte's top bit and reading it as signed takes 128 from it.
   static constexpr std::uint32_t flip = has_signed_codes && bits == 8 ? 0x80 : 0;
   static constexpr int centre = !has_narrow_sums ? flip : digits == 1 ? 0x8 : 0x88;

@@ -33,6 +33,22 @@ struct IntegerDecoder {
   }
 };
 
+struct Int6Decoder {
+  static constexpr int bits = 6;
+  static constexpr bool has_scales = true;
+  static constexpr int middle_code = 32;
+
+  MOEFUSE_INLINE static Words quad(const Byte* step, int row, int index) {
+    const Words folded = load_shorts(step + panel_rows * 4 + row * 2);
+    const Words highs = (folded | folded << 12) << (4 - 2 * index) & 0x30303030;
+    return IntegerDecoder<4>::quad(step, row, index) | highs;
+  }
+
+  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints zeros) {
+    return to_floats(as<Ints>(quad(step, row, index / 4) >> 8 * (index % 4) & 0xFF) - zeros);
+  }
+};
+
 template <Element type>
 struct FloatDecoder {
   static constexpr int bits = bits_of(type);

@@ -78,7 +78,7 @@ struct PackedBlock {
   const Stretch& ahead;
 
   MOEFUSE_INLINE void start_step(int step, int vector) const {
-    ahead.prefetch_at<step_bytes / cache_line>(step * step_bytes, vector);
+    ahead.prefetch_at<(step_bytes + cache_line - 1) / cache_line>(step * step_bytes, vector);
   }
 
   MOEFUSE_INLINE auto at(int step, int index, int vector) const {
@@ -220,17 +220,18 @@ void multiply_with(const TileProduct& product) {
       product.tokens, [&]<int tokens>() { multiply_tile<Arithmetic, Decoder, tokens>(product); });
 }
 
-template <int bits>
+template <class Decoder>
 void multiply_integers(const TileProduct& product) {
-  using Decoder = IntegerDecoder<bits>;
-  if (product.block_columns) return multiply_with<IntegerArithmetic<bits>, Decoder>(product);
+  using Arithmetic = IntegerArithmetic<Decoder::bits>;
+  if (product.block_columns) return multiply_with<Arithmetic, Decoder>(product);
   multiply_with<FloatArithmetic, Decoder>(product);
 }
 
 inline void multiply(const TileProduct& product) {
   const Element element = product.layout.format.element;
-  if (element == Element::int4) return multiply_integers<4>(product);
-  if (element == Element::int8) return multiply_integers<8>(product);
+  if (element == Element::int4) return multiply_integers<IntegerDecoder<4>>(product);
+  if (element == Element::int6) return multiply_integers<Int6Decoder>(product);
+  if (element == Element::int8) return multiply_integers<IntegerDecoder<8>>(product);
   with_float_type(element, [&]<Element type>() {
     multiply_with<FloatArithmetic, FloatDecoder<type>>(product);
   });

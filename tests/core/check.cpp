@@ -73,13 +73,15 @@ struct RandomMatrix {
       values = floats.values;
       return;
     }
+    const int lowest = format.element == Element::int6 ? 96 : 0;
     const Stored scales(format.scale_type, rows * layout.groups);
-    std::vector<Byte> codes(rows * layout.columns), zeros(rows * layout.groups, levels / 2);
+    std::vector<Byte> codes(rows * layout.columns),
+        zeros(rows * layout.groups, lowest + levels / 2);
     for (Byte& zero : zeros) zero = format.has_zeros ? generator() % levels : zero;
     for (Index index = 0; index < std::ssize(codes); ++index) {
       const Index group =
           index / layout.columns * layout.groups + index % layout.columns / layout.group_columns;
-      codes[index] = generator() % levels;
+      codes[index] = lowest + generator() % levels;
       values.push_back((codes[index] - zeros[group]) * scales.values[group]);
     }
     pack(team, layout, experts, {codes.data(), scales.bytes.data(), zeros.data()}, data.data());
@@ -234,10 +236,11 @@ void check_rounding(const Processor& processor) {
 void check_all(const Processor& processor) {
   for (const Element type : {Element::float16, Element::bfloat16, Element::float32}) {
     check_linear(processor, {type, 0, type, false}, false);
-    for (const Element element : {Element::int4, Element::int8}) {
+    for (const Element element : {Element::int4, Element::int6, Element::int8}) {
       for (const Index group_size : {32, 128, 0}) {
         for (const int variant : {0, 1, 2, 3}) {
-          check_linear(processor, {element, group_size, type, variant % 2 == 1}, variant >= 2);
+          const bool has_zeros = variant % 2 && element != Element::int6;
+          check_linear(processor, {element, group_size, type, has_zeros}, variant >= 2);
         }
       }
     }
