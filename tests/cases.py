@@ -10,17 +10,18 @@ import moefuse
 
 @dataclass(frozen=True)
 class Kind:
-    """A weight format: an integer element with its groups, or a float type alone."""
+    """A weight format: a small element with its groups, or a float type alone."""
 
     element: str
     group_size: int | None = None
     zeros: bool = False
     scale_type: torch.dtype = torch.float16
+    shuffled: bool = False  # act-order
 
     def __str__(self):
-        if not self.element.startswith("int"):
+        if "float" in self.element:
             return self.element
-        scales = str(self.scale_type).removeprefix("torch.")
+        scales = str(self.scale_type).removeprefix("torch.") + "-shuffled" * self.shuffled
         return (
             f"{self.element}-{self.group_size or 'row'}-{'zeros' if self.zeros else 'sym'}-{scales}"
         )
@@ -39,28 +40,72 @@ INTEGER_KINDS = [
     Kind("int8", 32, zeros=True),
     Kind("int8", None, scale_type=torch.float32),
 ]
-KINDS = [*INTEGER_KINDS, Kind("bfloat16"), Kind("float16")]
+FP8 = Kind("fp8", 128, scale_type=torch.float32)
+NVFP4 = Kind("fp4", 16, scale_type=torch.float8_e4m3fn)
+MXFP4 = Kind("fp4", 32, scale_type=torch.uint8)
+ACT_ORDER = Kind("int4", 64, zeros=True, shuffled=True)
+SMALL_FLOAT_KINDS = [FP8, Kind("fp8", None, scale_type=torch.bfloat16), NVFP4, MXFP4]
+KINDS = [*INTEGER_KINDS, *SMALL_FLOAT_KINDS, ACT_ORDER, Kind("bfloat16"), Kind("float16")]
 
 
-def random_weight(kind, shape, device):
+def small_float(codes, exponent_bits, mantissa_bits):
+    """The values of sign, exponent and mantissa fields, as IEEE 754 reads them."""
+    codes, steps, bias = codes.long(), 1 << mantissa_bits, (1 << exponent_bits - 1) - 1
+    exponent, mantissa = codes // steps % (1 << exponent_bits), (codes % steps).double() / steps
+    magnitude = (mantissa + (exponent > 0)) * 2.0 ** (exponent.clamp(min=1) - bias).double()
+    return magnitude * (1 - 2 * (codes >> exponent_bits + mantissa_bits))
+
+
+def _random_small_floats(kind, shape, groups, group_of_column):
+    def integers(low, high, shape):
+        return torch.randint(low, high, shape, device=group_of_column.device, dtype=torch.uint8)
+
+    size, options = shape[-1] ** -0.5, {"element": kind.element, "group_size": kind.group_size}
+    if kind.element == "fp8":
+        codes = integers(0, 127, shape) + 128 * integers(0, 2, shape)  # all but NaN
+        scales = (integers(64, 192, groups) * size / 128 / 100).to(kind.scale_type)
+        weight = moefuse.QuantizedWeight(codes.view(torch.float8_e4m3fn), scales, **options)
+        return weight, small_float(codes, 4, 3) * scales.double()[..., group_of_column]
+    codes = integers(0, 16, shape)
+    if kind.scale_type == torch.uint8:
+        middle = 127 + round(math.log2(size / 3))
+        scales = integers(middle - 3, middle + 2, groups)
+        factors = 2.0 ** (scales.double() - 127)
+    else:
+        scales = integers(0, 127, groups)
+        overall = (integers(64, 192, shape[:-2]) * size / 128 / 300).float()
+        factors = small_float(scales, 4, 3) * overall.double()[..., None, None]
+        scales, options = scales.view(kind.scale_type), options | {"global_scale": overall}
+    values = small_float(codes, 2, 1) * factors[..., group_of_column]
+    return moefuse.QuantizedWeight(codes, scales, **options), values
+
+
+def random_weight(kind, shape, device, g_idx=None):
     """A weight for moefuse, and its exact values. A product with it keeps the input's size."""
     *leading, columns = shape
-    if not kind.element.startswith("int"):
+    if "float" in kind.element:
         weight = (torch.randn(shape, device=device) / columns**0.5).to(getattr(torch, kind.element))
         return weight, weight.double()
     levels = 16 if kind.element == "int4" else 256
     group_of_column = torch.arange(columns, device=device) // (kind.group_size or columns)
     groups = (*leading, math.ceil(columns / (kind.group_size or columns)))
+    if kind.element.startswith("fp"):
+        return _random_small_floats(kind, shape, groups, group_of_column)
+    if kind.shuffled and g_idx is None:
+        g_idx = group_of_column[torch.rand(*leading[:-1], columns, device=device).argsort()]
+    if g_idx is not None:
+        group_of_column = g_idx.reshape(*leading[:-1], 1, columns).long()
     codes = torch.randint(levels, shape, device=device, dtype=torch.uint8)
     zeros = torch.randint(levels, groups, device=device, dtype=torch.uint8) if kind.zeros else None
     signs = torch.randint(2, groups, device=device) * 2 - 1  # auto-round writes negative scales
     scales = signs * (torch.rand(groups, device=device) + 0.5) / (0.4 * levels * columns**0.5)
     scales = scales.to(kind.scale_type)
-    centred = codes.double() - (zeros.double()[..., group_of_column] if kind.zeros else levels / 2)
+    index = group_of_column.expand(shape)
+    centred = codes.double() - (zeros.double().gather(-1, index) if kind.zeros else levels / 2)
     weight = moefuse.QuantizedWeight(
-        codes, scales, element=kind.element, group_size=kind.group_size, zeros=zeros
+        codes, scales, element=kind.element, group_size=kind.group_size, zeros=zeros, g_idx=g_idx
     )
-    return weight, centred * scales.double()[..., group_of_column]
+    return weight, centred * scales.double().gather(-1, index)
 
 
 def activate(activation, gate, up):
@@ -80,13 +125,26 @@ def activate(activation, gate, up):
 class Layer:
     """Packed experts beside their exact values. `sizes` is (experts, hidden, width)."""
 
-    def __init__(self, kind, sizes, device, *, gated=True, biased=False, down_kind=None, **options):
+    def __init__(
+        self,
+        kind,
+        sizes,
+        device,
+        *,
+        gated=True,
+        biased=False,
+        down_kind=None,
+        up_kind=None,
+        **options,
+    ):
         self.count, self.hidden, width = sizes
         self.device = device
         self.activation = options.get("activation", moefuse.Activation())
         first, second = (self.count, width, self.hidden), (self.count, self.hidden, width)
         gate, self.gate = random_weight(kind, first, device) if gated else (None, None)
-        up, self.up = random_weight(kind, first, device)
+        # Gate and up share their column order, unless up has a kind of its own.
+        g_idx = getattr(gate, "g_idx", None) if up_kind is None else None
+        up, self.up = random_weight(up_kind or kind, first, device, g_idx)
         down, self.down = random_weight(down_kind or kind, second, device)
         shapes = {"gate_bias": first[:2], "up_bias": first[:2], "down_bias": second[:2]}
         self.biases = {
@@ -94,7 +152,7 @@ class Layer:
             for name, shape in shapes.items()
             if biased and (gated or name != "gate_bias")
         }
-        dense = isinstance(up, torch.Tensor)
+        self.stored, dense = (gate, up, down), isinstance(up, torch.Tensor)
         build = moefuse.Experts.from_dense if dense else moefuse.Experts.from_quantized
         self.experts = build(gate, up, down, **self.biases, **options)
 

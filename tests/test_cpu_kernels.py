@@ -87,7 +87,7 @@ def refusals(function, arguments):
 
 
 def test_no_argument_crashes_a_product():
-    bank = Layer(INT4, (4, 144, 64), "cpu", biased=True).experts._packed()
+    bank = Layer(INT4, (4, 144, 64), "cpu", biased=True).experts._packed()[0]
     kernels = core._core.kernels_named(bank.down.layout.backend)
     fields = core.native_bank(bank, torch.arange(4))
     routing, bias = core.native_routing(Routing(2)), torch.zeros(4)
@@ -116,7 +116,7 @@ def packed(rows, columns):
 
 
 def test_no_argument_crashes_the_decoder():
-    bank = Layer(INT4, (4, 32, 16), "cpu").experts._packed()
+    bank = Layer(INT4, (4, 32, 16), "cpu").experts._packed()[0]
     layer = decoder.Layer(
         torch.ones(32),
         [packed(32, 32), packed(16, 32), packed(16, 32), packed(32, 32)],

@@ -42,7 +42,7 @@ def test_packing_loses_nothing(target, kind):
     layer = float_layer(kind, RAGGED, target)
     exact = layer.gate, layer.up, layer.down
     for actual, expected in zip(layer.experts.dequantize(), exact, strict=True):
-        assert torch.equal(actual, expected.float())
+        assert torch.equal(actual, expected.float())  # even NVFP4: codes times scales are exact
 
 
 @pytest.mark.parametrize("tokens", [1, 7, 67])

@@ -148,4 +148,4 @@ def test_moving_between_devices_keeps_every_value(layer, monkeypatch):
     moefuse.backends.select(torch.device("cpu"))  # so that no C++ core is needed
     moved = copy.deepcopy(layer.experts).cpu()
     assert all(map(torch.equal, moved.dequantize(), (v.cpu() for v in layer.experts.dequantize())))
-    assert torch.equal(moved.cuda()._down, layer.experts._down)
+    assert torch.equal(moved.cuda()._packed()[0].down.data, layer.experts._packed()[0].down.data)

@@ -28,6 +28,7 @@ class Packed:
     data: Tensor  # uint8 [E, bytes]: an expert's codes, scales and zeros are one row
     bias: Tensor | None = None  # [E, parts, rows], float32 for experts; [rows] for a Linear
     int8_activations: bool = False  # only with integer weights, on a backend that offers it
+    order: Tensor | None = None  # int32 [E, columns]: stored column j meets input order[j]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +36,15 @@ class Bank:
     """Experts of one shape, whose matrices share a format for each projection."""
 
     gate_up: Packed
-    down: Packed
+    down: Packed  # never has an order: that is folded into the rows of gate and up
     activation: Activation
+    # A backend's own operations never see the next two; `ops.mixtures` deals with them.
+    up: Packed | None = None  # where it is unlike the gate, which then has `gate_up` to itself
+    members: Tensor | None = None  # int32: the place here of each of the layer's experts, or -1
+
+    @property
+    def matrices(self) -> tuple[Packed, ...]:
+        return (self.gate_up, self.down) if self.up is None else (self.gate_up, self.down, self.up)
 
 
 class Backend(ABC):
@@ -45,6 +53,7 @@ class Backend(ABC):
     name: str  # its spelling in MOEFUSE_BACKEND
     description: str  # for people
     offers_int8_activations = False
+    follows_orders = False  # whether `experts` and `moe` take a `gate_up.order`
     has_decoder = False  # whether `backends.cpu.decoder` can run its weights
 
     def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
@@ -94,6 +103,13 @@ class Backend(ABC):
     ) -> None:
         """`route`, then `experts`. A backend overrides this where joining them saves time."""
         self.experts(x, bank, *self.route(logits, routing, bias), expert_map, out)
+
+    @abstractmethod
+    def products(self, x: Tensor, weight: Packed, ids: Tensor, out: Tensor) -> None:
+        """Write each row of `x` times the one-part matrix that `ids` [T] names, plus its bias.
+
+        Rows with no valid id get zeros.
+        """
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:

@@ -46,13 +46,16 @@ def _in_dropped_group(ranking: Tensor, routing: Routing) -> Tensor:
 class Reference(Backend):
     name = "reference"
     description = "PyTorch reference"
+    follows_orders = True
 
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
-        parts = (
-            [weight] if isinstance(weight, Tensor) else [weight.codes, weight.scales, weight.zeros]
-        )
+        parts: list[Tensor | None] = [formats.values_of(weight)]
+        if not isinstance(weight, Tensor):
+            parts += [weight.scales, weight.zeros, weight.global_scale]
         present = [part.contiguous() for part in parts if part is not None]
-        return torch.cat([part.flatten(1).view(torch.uint8) for part in present], 1)
+        return torch.cat(
+            [part.flatten().view(torch.uint8).view(len(part), -1) for part in present], 1
+        )
 
     def unpack(self, data: Tensor, layout: Layout) -> Weight:
         def take(start: int, dtype: torch.dtype, width: int) -> Tensor:
@@ -68,7 +71,10 @@ class Reference(Backend):
         scales = take(codes[0].nbytes, getattr(torch, format.scale_type), groups)
         zeros_start = codes[0].nbytes + scales[0].nbytes
         zeros = take(zeros_start, torch.uint8, groups) if format.has_zeros else None
-        return formats.assemble(format, codes, scales, zeros)
+        global_scale = None
+        if format.has_global_scale:
+            global_scale = take(data.shape[1] - 4 * layout.parts * layout.rows, torch.float32, 1)
+        return formats.assemble(format, codes, scales, zeros, global_scale)
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         logits = logits.float()
@@ -109,12 +115,19 @@ class Reference(Backend):
                 total.index_add_(0, tokens, y * weights[tokens, choices, None].float())
         out.copy_(total)
 
+    def products(self, x: Tensor, weight: Packed, ids: Tensor, out: Tensor) -> None:
+        out.zero_()
+        for expert in ids.unique().tolist():
+            if 0 <= expert < len(weight.data):
+                out[ids == expert] = self._product(x[ids == expert], weight, expert)[0].to(out)
+
     def linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
         out.copy_(self._product(x, weight, 0)[0])
 
     def _product(self, x: Tensor, weight: Packed, expert: int) -> Tensor:
         """[parts, T, rows]"""
         layout = weight.layout
+        x = x if weight.order is None else x[:, weight.order[expert]]
         y = x.float() @ formats.dequantize(self.unpack(weight.data[expert, None], layout))[0].mT
         if weight.bias is None:
             return y

@@ -26,9 +26,9 @@ def _products(model: Any) -> list[_Product]:
     products = []
     for module in model.modules():
         if isinstance(module, layers.FusedMoE):
-            bank = module.experts._packed()
-            count, down = len(bank.down.data), bank.down.layout
-            values = count * (bank.gate_up.layout.parts + 1) * down.rows * down.columns
+            count, bank = module.experts._count, module.experts._packed()[0]
+            parts, down = sum(each.layout.parts for each in bank.matrices), bank.down.layout
+            values = count * parts * down.rows * down.columns
             products.append(_Product(_bytes(module), values, module.routing.top_k / count))
         elif isinstance(module, nn.Linear):
             values, head = module.in_features * module.out_features, model.get_output_embeddings()

@@ -156,7 +156,7 @@ class LayerBench:
         """For the worst token: 16-bit activations give about 0.005, and int8 ones 0.015."""
         if not self._copies:
             return 1e-4
-        return 4e-2 if self._copies[0].experts._packed().down.int8_activations else 2e-2
+        return 4e-2 if self._copies[0].experts._packed()[0].down.int8_activations else 2e-2
 
 
 def _least_bytes(weight: Weight) -> float:

@@ -1,10 +1,10 @@
 """What a quantized matrix is, whichever file it came from and whichever backend will run it."""
 
 from moefuse.formats.alignment import align, restore
+from moefuse.formats.format import ELEMENT_BITS, Format
+from moefuse.formats.ordering import sort_columns, take_rows, unsort
 from moefuse.formats.quantize import Scheme, parse_scheme, quantize
 from moefuse.formats.weight import (
-    ELEMENT_BITS,
-    Format,
     QuantizedWeight,
     Weight,
     assemble,
@@ -13,6 +13,7 @@ from moefuse.formats.weight import (
     map_tensors,
     shape_of,
     stack,
+    to_device,
     values_of,
 )
 
@@ -31,6 +32,10 @@ __all__ = [
     "quantize",
     "restore",
     "shape_of",
+    "sort_columns",
     "stack",
+    "take_rows",
+    "to_device",
+    "unsort",
     "values_of",
 ]

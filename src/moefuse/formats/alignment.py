@@ -8,7 +8,10 @@ from moefuse.formats.weight import Weight, derive
 
 def _pad(tensor: Tensor, rows: int, columns: int) -> Tensor:
     missing = (0, columns - tensor.shape[-1], 0, rows - tensor.shape[-2])
-    return torch.nn.functional.pad(tensor, missing) if any(missing) else tensor
+    if not any(missing):
+        return tensor
+    raw = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor  # few take float8
+    return torch.nn.functional.pad(raw, missing).view(tensor.dtype)
 
 
 def align(weight: Weight, rows: int, columns: int, group_size: int) -> Weight:
@@ -32,6 +35,7 @@ def align(weight: Weight, rows: int, columns: int, group_size: int) -> Weight:
         codes=_pad(weight.codes, rows, columns),
         scales=regroup(weight.scales),
         zeros=None if weight.zeros is None else regroup(weight.zeros),
+        global_scale=None if weight.global_scale is None else _pad(weight.global_scale, rows, 1),
         group_size=group_size,
     )
 
@@ -52,5 +56,6 @@ def restore(aligned: Weight, rows: int, columns: int, group_size: int | None) ->
         codes=aligned.codes[..., :rows, :columns],
         scales=regroup(aligned.scales),
         zeros=None if aligned.zeros is None else regroup(aligned.zeros),
+        global_scale=None if aligned.global_scale is None else aligned.global_scale[..., :rows, :],
         group_size=group_size,
     )

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moefuse.formats.weight import ELEMENT_BITS, QuantizedWeight
+from moefuse.formats.format import ELEMENT_BITS
+from moefuse.formats.weight import QuantizedWeight
 
 
 @dataclass(frozen=True)

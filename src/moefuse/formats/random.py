@@ -2,8 +2,9 @@
 
 import torch
 
+from moefuse.formats.format import ELEMENT_BITS, Format
 from moefuse.formats.quantize import Scheme
-from moefuse.formats.weight import ELEMENT_BITS, Format, Weight, assemble
+from moefuse.formats.weight import Weight, assemble
 
 
 def random_weight(

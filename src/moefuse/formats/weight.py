@@ -7,46 +7,26 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from moefuse.spec import check_choice
+from moefuse.formats.format import ELEMENT_BITS, FLOAT_ELEMENTS, Format
+from moefuse.formats.validation import normalized, type_name
 
-INTEGER_ELEMENTS = ("int4", "int8")
-FLOAT_ELEMENTS = ("float16", "bfloat16", "float32")
-ELEMENT_BITS = {"int4": 4, "int8": 8, "float16": 16, "bfloat16": 16, "float32": 32}
-
-
-@dataclass(frozen=True)
-class Format:
-    """How a weight's values are stored. Weights of one format can share a kernel launch."""
-
-    element: str
-    group_size: int | None = None  # None: a whole row
-    scale_type: str | None = None  # None: float elements, which have no scales
-    has_zeros: bool = False
-
-    @property
-    def bits(self) -> int:
-        return ELEMENT_BITS[self.element]
-
-    @property
-    def is_integer(self) -> bool:
-        return self.element in INTEGER_ELEMENTS
-
-    def __str__(self) -> str:
-        if not self.is_integer:
-            return self.element
-        groups = f"groups of {self.group_size}" if self.group_size else "whole rows"
-        zeros = "zero points" if self.has_zeros else "symmetric"
-        return f"{self.element} ({groups}, {zeros}, {self.scale_type} scales)"
+_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_PER_ROW = ("codes", "scales", "zeros", "global_scale")
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
     """A matrix [out, in], or a stack [E, out, in], whose values are `(codes - zeros) * scales`.
 
-    `codes` holds one code per byte. As uint8 they run from 0, and `zeros=None` means the middle
-    code (8 or 128). As int8 they are signed, and `zeros=None` means 0. `scales` and `zeros` have
-    one column for each `group_size` inputs; the last group may be short. `group_size` is 32, 64, a
-    multiple of 128, or None (also -1) for whole rows.
+    `codes` holds one code per byte. `scales` and `zeros` have one column for each `group_size`
+    inputs; the last group may be short. `group_size` is 32, 64, a multiple of 128, or None (also
+    -1) for whole rows. `g_idx`, [in] or [E, in], names each input's group where they are shuffled.
+
+    - "int4", "int8": as uint8, codes run from 0, and `zeros=None` means the middle code (8 or
+      128). As int8 they are signed, and `zeros=None` means 0.
+    - "fp8": codes are float8_e4m3fn.
+    - "fp4": codes are E2M1, 0 to 15. Scales are float8_e4m3fn in groups of 16 (NVFP4) or uint8
+      exponents in groups of 32 (MXFP4). `global_scale`, one or one for each expert, multiplies.
     """
 
     codes: Tensor
@@ -59,21 +39,7 @@ class QuantizedWeight:
     global_scale: Tensor | None = None
 
     def __post_init__(self) -> None:
-        check_choice("element", self.element, INTEGER_ELEMENTS)
-        _check_types(self)
-        group_size = _normal_group_size(self.group_size, self.codes.shape[-1])
-        _check_groups(self, group_size)
-        levels = 1 << ELEMENT_BITS[self.element]
-        lowest = -levels // 2 if self.codes.dtype == torch.int8 else 0
-        # From here on there is one spelling: unsigned bytes, and no column order.
-        _assign(
-            self,
-            codes=_unsigned("codes", self.codes, lowest, levels),
-            scales=self.scales.detach(),
-            zeros=None if self.zeros is None else _unsigned("zeros", self.zeros, lowest, levels),
-            group_size=group_size,
-            g_idx=None,
-        )
+        _assign(self, **normalized(self))
 
 
 Weight = QuantizedWeight | Tensor
@@ -84,73 +50,8 @@ def _assign(weight: QuantizedWeight, **fields: object) -> None:
         object.__setattr__(weight, name, value)
 
 
-def _type_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def _check_types(weight: QuantizedWeight) -> None:
-    given = {"codes": weight.codes, "scales": weight.scales}
-    if weight.zeros is not None:
-        given["zeros"] = weight.zeros
-    for name, tensor in given.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.device != weight.codes.device:
-            raise ValueError(f"{name} is on {tensor.device}, but codes is on {weight.codes.device}")
-    if weight.codes.dtype not in (torch.uint8, torch.int8):
-        raise TypeError(f"codes must be uint8 or int8, one code a byte, not {weight.codes.dtype}")
-    if weight.codes.ndim not in (2, 3) or 0 in weight.codes.shape:
-        raise ValueError(f"codes must be [out, in] or [E, out, in], not {list(weight.codes.shape)}")
-    if _type_name(weight.scales) not in FLOAT_ELEMENTS:
-        raise TypeError(f"scales must be float16, bfloat16 or float32, not {weight.scales.dtype}")
-    if weight.zeros is not None and weight.zeros.is_floating_point():
-        raise TypeError(f"zeros must be integers, not {weight.zeros.dtype}")
-    if weight.global_scale is not None:
-        raise ValueError(f"{weight.element} takes no global_scale; multiply it into scales")
-
-
-def _normal_group_size(group_size: int | None, columns: int) -> int | None:
-    if group_size is None or group_size == -1:
-        return None
-    if not isinstance(group_size, int):
-        raise TypeError(f"group_size must be an int or None, not {type(group_size).__name__}")
-    if group_size >= columns:
-        return None
-    if group_size in (32, 64) or (group_size > 0 and group_size % 128 == 0):
-        return group_size
-    raise ValueError(
-        f"group_size must be 32, 64, a multiple of 128, or None for whole rows, not {group_size}"
-    )
-
-
-def _check_groups(weight: QuantizedWeight, group_size: int | None) -> None:
-    *leading, columns = weight.codes.shape
-    group_size = group_size or columns
-    expected = [*leading, -(-columns // group_size)]
-    for name, tensor in ("scales", weight.scales), ("zeros", weight.zeros):
-        if tensor is not None and list(tensor.shape) != expected:
-            raise ValueError(
-                f"{name} must be {expected} for codes {list(weight.codes.shape)} in groups of "
-                f"{group_size}, not {list(tensor.shape)}"
-            )
-    if not weight.scales.isfinite().all():
-        raise ValueError("scales must be finite, but holds NaN or infinity")
-    if weight.g_idx is not None:
-        if not isinstance(weight.g_idx, Tensor) or weight.g_idx.shape[-1:] != (columns,):
-            raise ValueError(f"g_idx must be a tensor with one entry for each of {columns} inputs")
-        in_order = torch.arange(columns, device=weight.g_idx.device) // group_size
-        if (weight.g_idx != in_order).any():
-            raise ValueError("g_idx is shuffled (act-order), which is not supported yet")
-
-
-def _unsigned(name: str, values: Tensor, lowest: int, levels: int) -> Tensor:
-    least, most = (int(value) for value in values.aminmax())
-    if least < lowest or most >= lowest + levels:
-        raise ValueError(
-            f"{name} must lie in {lowest}..{lowest + levels - 1}, but spans {least}..{most}"
-        )
-    unsigned = values.to(torch.uint8)
-    return unsigned + -lowest if lowest else unsigned  # wraps as two's complement does
+def _tensors(weight: QuantizedWeight, names: Sequence[str] = _PER_ROW) -> dict[str, Tensor]:
+    return {name: tensor for name in names if (tensor := getattr(weight, name)) is not None}
 
 
 def values_of(weight: Weight) -> Tensor:
@@ -164,19 +65,23 @@ def shape_of(weight: Weight) -> tuple[int, ...]:
 
 def format_of(weight: Weight) -> Format:
     if isinstance(weight, QuantizedWeight):
-        has_zeros = weight.zeros is not None
-        return Format(weight.element, weight.group_size, _type_name(weight.scales), has_zeros)
-    if _type_name(weight) not in FLOAT_ELEMENTS:
+        extras = weight.zeros is not None, weight.global_scale is not None
+        return Format(weight.element, weight.group_size, type_name(weight.scales), *extras)
+    if type_name(weight) not in FLOAT_ELEMENTS:
         raise TypeError(f"a dense weight must be float16, bfloat16 or float32, not {weight.dtype}")
-    return Format(_type_name(weight))
+    return Format(type_name(weight))
 
 
 def assemble(
-    format: Format, codes: Tensor, scales: Tensor, zeros: Tensor | None
+    format: Format,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    global_scale: Tensor | None = None,
 ) -> QuantizedWeight:
     """A weight from parts that are known to be valid, with any number of leading axes."""
     weight = object.__new__(QuantizedWeight)
-    _assign(weight, codes=codes, scales=scales, zeros=zeros, g_idx=None, global_scale=None)
+    _assign(weight, codes=codes, scales=scales, zeros=zeros, g_idx=None, global_scale=global_scale)
     _assign(weight, element=format.element, group_size=format.group_size)
     return weight
 
@@ -189,35 +94,63 @@ def derive(weight: QuantizedWeight, **fields: object) -> QuantizedWeight:
 
 
 def map_tensors(weight: Weight, change: Callable[[Tensor], Tensor]) -> Weight:
-    """Move a weight, or index its experts or rows. `change` must leave the last axis alone."""
+    """Index or reshape a weight's experts and rows. `change` must leave the last axis alone."""
     if isinstance(weight, Tensor):
         return change(weight)
-    zeros = None if weight.zeros is None else change(weight.zeros)
-    return derive(weight, codes=change(weight.codes), scales=change(weight.scales), zeros=zeros)
+    changed = {name: change(tensor) for name, tensor in _tensors(weight).items()}
+    if weight.g_idx is not None:
+        changed["g_idx"] = change(weight.g_idx.expand(weight.codes.shape))[..., :1, :]
+    return derive(weight, **changed)
+
+
+def to_device(weight: Weight, device: torch.device) -> Weight:
+    if isinstance(weight, Tensor):
+        return weight.detach().to(device)
+    tensors = _tensors(weight, (*_PER_ROW, "g_idx"))
+    return derive(weight, **{name: tensor.to(device) for name, tensor in tensors.items()})
+
+
+def _groups_of_columns(weight: QuantizedWeight) -> Tensor:
+    """`g_idx`, spelled out even where the groups are in order."""
+    if weight.g_idx is not None:
+        return weight.g_idx
+    *leading, _, columns = weight.codes.shape
+    in_order = torch.arange(columns, dtype=torch.int32, device=weight.codes.device)
+    return (in_order // (weight.group_size or columns)).expand(*leading, 1, columns)
 
 
 def stack(weights: Sequence[Weight], dim: int = 0) -> Weight:
     """`torch.stack` for weights of one format and shape."""
     kinds = {f"{format_of(weight)} {list(shape_of(weight))}" for weight in weights}
     if len(kinds) > 1:
-        raise ValueError(f"mixing {' and '.join(sorted(kinds))} is not supported yet")
-    first = weights[0]
-    if isinstance(first, Tensor):
+        raise ValueError(f"cannot stack {' and '.join(sorted(kinds))}")
+    quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
+    if not quantized:
         return torch.stack([values_of(weight) for weight in weights], dim)
-    names = ["codes", "scales"] if first.zeros is None else ["codes", "scales", "zeros"]
-    parts = {name: torch.stack([getattr(each, name) for each in weights], dim) for name in names}
-    return derive(first, **parts)
+    names = _tensors(quantized[0])
+    parts = {name: torch.stack([getattr(each, name) for each in quantized], dim) for name in names}
+    if any(each.g_idx is not None for each in quantized):
+        parts["g_idx"] = torch.stack([_groups_of_columns(each) for each in quantized], dim)
+    return derive(quantized[0], **parts)
+
+
+def _decoded(weight: QuantizedWeight) -> Tensor:
+    if weight.element == "fp8":
+        return weight.codes.view(torch.float8_e4m3fn).float()
+    if weight.element == "fp4":
+        magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=torch.float32, device=weight.codes.device)
+        return torch.cat([magnitudes, -magnitudes])[weight.codes.int()]
+    middle = 1 << (ELEMENT_BITS[weight.element] - 1)
+    return weight.codes.float() - (middle if weight.zeros is None else 0)
 
 
 def dequantize(weight: Weight) -> Tensor:
     """The weight's values in float32."""
     if isinstance(weight, Tensor):
         return weight.float()
-    columns = weight.codes.shape[-1]
-
-    def per_column(per_group: Tensor) -> Tensor:
-        return per_group.float().repeat_interleave(weight.group_size or columns, -1)[..., :columns]
-
-    middle = 1 << (ELEMENT_BITS[weight.element] - 1)
-    zeros = middle if weight.zeros is None else per_column(weight.zeros)
-    return (weight.codes.float() - zeros) * per_column(weight.scales)
+    groups = _groups_of_columns(weight).long().expand(weight.codes.shape)
+    values = _decoded(weight)
+    if weight.zeros is not None:
+        values -= weight.zeros.gather(-1, groups)
+    values *= weight.scales.float().gather(-1, groups)
+    return values if weight.global_scale is None else values * weight.global_scale

@@ -1,7 +1,6 @@
 """A layer's experts, packed, and the function that runs them on routing chosen elsewhere."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,21 +9,16 @@ from torch import Tensor
 from moefuse import formats, ops
 from moefuse.backends import Bank
 from moefuse.formats import QuantizedWeight, Weight
-from moefuse.layers import packing
-from moefuse.ops.checks import FLOATS, check_tensor
+from moefuse.layers import banks, packing
+from moefuse.layers.banks import Biases, Projections
 from moefuse.spec import MAX_EXPERTS, Activation
-
-Projections = tuple[Weight | None, Weight, Weight]  # gate, up, down
-Biases = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 class Experts(packing.PackedModule):
     """E experts, each `down(activation(gate(x), up(x)))`, packed for the device they are on."""
 
-    _gate_up: Tensor
-    _down: Tensor
-    _gate_up_bias: Tensor | None
-    _down_bias: Tensor | None
+    _count: int
+    _hidden_orders: tuple[Tensor | None, ...]  # one for each bank
     _activation_dtype: str | None
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -88,37 +82,43 @@ class Experts(packing.PackedModule):
 
     def dequantize(self) -> tuple[Tensor | None, Tensor, Tensor]:
         """The values in use for gate (None without one), up and down, in float32."""
-        *gate, up = formats.dequantize(packing.unpack(self._bank.gate_up)).unbind(1)
-        down = formats.dequantize(packing.unpack(self._bank.down))[:, 0]
+        each_bank = list(map(banks.values, self._banks, self._hidden_orders))
+        *gate, up, down = each_bank[0] if len(each_bank) == 1 else self._interleave(each_bank)
         return gate[0] if gate else None, up, down
 
+    def _interleave(self, each_bank: list[list[Tensor]]) -> list[Tensor]:
+        wholes = [part.new_empty((self._count, *part.shape[1:])) for part in each_bank[0]]
+        for bank, parts in zip(self._banks, each_bank, strict=True):
+            assert bank.members is not None
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[bank.members >= 0] = part
+        return wholes
+
     def extra_repr(self) -> str:
-        first, down = self._bank.gate_up.layout, self._bank.down.layout
-        shown = first.format if first.format == down.format else f"{first.format}, {down.format}"
-        sizes = f"{len(self._down)} experts, hidden {first.columns}, width {first.rows}"
+        matrices = [matrix for bank in self._banks for matrix in bank.matrices]
+        shown = ", ".join(dict.fromkeys(str(matrix.layout.format) for matrix in matrices))
+        first = matrices[0].layout
+        sizes = f"{self._count} experts, hidden {first.columns}, width {first.rows}"
         return f"{sizes}, {shown}, backend={first.backend}"
 
-    def _hold(self, bank: Bank) -> None:
-        self._bank = bank
-        self._description = ops.describe(bank.gate_up, bank.down, activation=bank.activation)
-        for name, matrix in ("_gate_up", bank.gate_up), ("_down", bank.down):
-            self.register_buffer(name, matrix.data, persistent=False)
-            self.register_buffer(f"{name}_bias", packing.as_bits(matrix.bias), persistent=False)
+    def _hold(self, held: tuple[Bank, ...]) -> None:
+        self._banks = held
+        tensors, self._description = ops.flatten_banks(held)
+        self._names = tuple(f"_packed_{index}" for index in range(len(tensors)))
+        for name, tensor in zip(self._names, tensors, strict=True):
+            self.register_buffer(name, tensor, persistent=False)
 
-    def _packed(self) -> Bank:
-        return self._bank
+    def _packed(self) -> tuple[Bank, ...]:
+        return self._banks
 
     def _flattened(self) -> tuple[list[Tensor | None], str]:
-        first_bias, down_bias = map(packing.from_bits, (self._gate_up_bias, self._down_bias))
-        return [self._gate_up, first_bias, self._down, down_bias], self._description
+        return [getattr(self, name) for name in self._names], self._description
 
     def _device(self) -> torch.device:
-        return self._down.device
+        return self._banks[0].down.data.device
 
     def _move(self, device: torch.device) -> None:
-        gate_up = packing.move(self._bank.gate_up, device, self._activation_dtype)
-        down = packing.move(self._bank.down, device, self._activation_dtype)
-        self._hold(Bank(gate_up, down, self._bank.activation))
+        self._hold(tuple(banks.move(bank, device, self._activation_dtype) for bank in self._banks))
 
 
 def fused_experts(
@@ -147,34 +147,24 @@ def pack_experts(
     activation: str | Activation = "silu",
     biases: Biases = (None, None, None),
     activation_dtype: str | None = None,
+    kinds: Sequence[Hashable] | None = None,
 ) -> Experts:
-    """Pack `count` experts, asking `read` for a few at a time: no whole layer is unpacked."""
+    """Pack `count` experts, asking `read` for a few at a time: no whole layer is unpacked.
+
+    Where experts differ in format, `kinds` labels each, and `read` is asked for one kind at a time.
+    """
     if not 1 <= count <= MAX_EXPERTS:
         raise ValueError(f"a layer holds 1 to {MAX_EXPERTS} experts, not {count}")
     if not isinstance(activation, Activation):
         activation = Activation(activation)
-    first, second = (packing.Packer(count, device, activation_dtype) for _ in range(2))
-
-    def add(run: slice) -> tuple[bool, tuple[int, ...]]:
-        gate, up, down = read(run)
-        _check_shapes((gate, up, down))
-        first.add(run, formats.stack([up] if gate is None else [gate, up], 1))
-        second.add(run, formats.map_tensors(down, lambda tensor: tensor[:, None]))
-        return gate is not None, formats.shape_of(up)[1:]
-
-    gated, sizes = add(slice(0, 1))
-    if not gated and (activation.kind == "gpt_oss" or biases[0] is not None):
-        raise ValueError("an expert without a gate takes neither gate_bias nor 'gpt_oss'")
-    for run in packing.expert_runs(count, math.prod(sizes), device, start=1):
-        add(run)
-    named = {"gate_bias": biases[0], "up_bias": biases[1]} if gated else {"up_bias": biases[1]}
-    gate_up = first.finish(_stack_biases(named, (count, sizes[0]), device))
-    down = second.finish(_stack_biases({"down_bias": biases[2]}, (count, sizes[1]), device))
+    source = banks.Source(read, device, activation, biases, activation_dtype)
+    held, hidden_orders = zip(*banks.pack_banks(source, kinds or [None] * count), strict=True)
 
     experts = Experts.__new__(Experts)
     packing.PackedModule.__init__(experts)
+    experts._count, experts._hidden_orders = count, hidden_orders
     experts._activation_dtype = activation_dtype
-    experts._hold(Bank(gate_up, down, activation))
+    experts._hold(held)
     return experts
 
 
@@ -188,29 +178,4 @@ def _check_given(projections: Projections, kind: type) -> None:
     devices = {str(formats.values_of(each).device) for each in projections if each is not None}
     if len(devices) > 1:
         raise ValueError(f"gate, up and down must be on one device, not on {sorted(devices)}")
-    _check_shapes(projections)
-
-
-def _check_shapes(projections: Projections) -> None:
-    gate, up, down = (
-        None if each is None else list(formats.shape_of(each)) for each in projections
-    )
-    if up is None or len(up) != 3 or 0 in up:
-        raise ValueError(f"up must have the shape [E, I, H], not {up}")
-    if gate not in (None, up):
-        raise ValueError(f"gate must have the shape of up, {up}, not {gate}")
-    if down != (expected := [up[0], up[2], up[1]]):
-        raise ValueError(f"down must have the shape [E, H, I] = {expected}, not {down}")
-
-
-def _stack_biases(
-    biases: dict[str, Tensor | None], shape: tuple[int, int], device: torch.device
-) -> Tensor | None:
-    if all(bias is None for bias in biases.values()):
-        return None
-    stacked = torch.zeros(shape[0], len(biases), shape[1], dtype=torch.float32, device=device)
-    for part, (name, bias) in enumerate(biases.items()):
-        if bias is not None:
-            check_tensor(name, bias, shape, FLOATS)
-            stacked[:, part] = bias.detach()
-    return stacked
+    banks.check_shapes(projections)

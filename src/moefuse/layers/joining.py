@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from moefuse import backends
+from moefuse.layers import packing
 from moefuse.layers.linear import Linear
 
 
@@ -43,6 +44,9 @@ def _join_packed(parts: Sequence[Linear]) -> Linear | None:
     layout, *others = {dataclasses.replace(weight.layout, rows=rows) for weight in weights}
     backend = backends.named(layout.backend)
     if others or not all(backend.rows_can_follow(weight.layout) for weight in weights):
+        return None
+    orders = [weight.order for weight in weights]
+    if not all(packing.same_order(order, orders[0]) for order in orders):
         return None
     data = torch.cat([weight.data for weight in weights], 1)
     views = data[0].split([weight.data.shape[1] for weight in weights])

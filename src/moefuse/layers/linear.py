@@ -20,6 +20,7 @@ class Linear(packing.PackedModule, nn.Linear):
     """
 
     _data: Tensor
+    _order: Tensor | None
     _activation_dtype: str | None
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -68,17 +69,20 @@ class Linear(packing.PackedModule, nn.Linear):
 
     def _hold(self, weight: Packed) -> None:
         self._weight = weight
-        self._description = ops.describe(weight)
+        _, self._description = ops.flatten_matrix(weight)
         self.register_buffer("_data", weight.data, persistent=False)
+        self.register_buffer("_order", weight.order, persistent=False)
 
     def _packed(self) -> Packed:
         weight, bias = self._weight, self.bias
         if bias is None:
             return weight
-        return Packed(weight.layout, weight.data, bias.contiguous(), weight.int8_activations)
+        return Packed(
+            weight.layout, weight.data, bias.contiguous(), weight.int8_activations, weight.order
+        )
 
     def _flattened(self) -> tuple[list[Tensor | None], str]:
-        return [self._data, self._packed().bias], self._description
+        return [self._data, self._packed().bias, self._order], self._description
 
     def _device(self) -> torch.device:
         return self._data.device
@@ -97,7 +101,9 @@ def pack_linear(
         check_tensor("bias", bias, shape[:1], FLOATS)
         bias = nn.Parameter(bias.detach().to(device, copy=True), requires_grad=False)
     packer = packing.Packer(1, device, activation_dtype)
-    packer.add(slice(0, 1), formats.map_tensors(weight, lambda tensor: tensor[None, None]))
+    weight, order = formats.sort_columns(formats.to_device(weight, device))
+    stacked = formats.map_tensors(weight, lambda tensor: tensor[None, None])
+    packer.add(slice(0, 1), stacked, None if order is None else order[None])
 
     linear = Linear.__new__(Linear)
     nn.Module.__init__(linear)

@@ -36,7 +36,7 @@ class FusedMoE(packing.PackedModule):
         if not isinstance(experts, Experts):
             raise TypeError(f"experts must be moefuse.Experts, not {type(experts).__name__}")
         self.routing, self.experts = routing, experts
-        device, routed = experts._device(), len(experts._down)
+        device, routed = experts._device(), experts._count
         if expert_map is not None:
             check_tensor("expert_map", expert_map, ("E",), INDICES)
             local = (expert_map >= 0) & (expert_map < routed)

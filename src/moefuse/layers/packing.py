@@ -39,6 +39,20 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     return backends.select(weight.device).quantize(weight, scheme)
 
 
+def same_order(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else torch.equal(first, second)
+
+
+def with_order(orders: Tensor | None, experts: int, run: slice, order: Tensor) -> Tensor:
+    """Enter a run's column orders. Experts that never get one keep their columns as they are."""
+    if orders is None:
+        with torch.inference_mode(False):
+            in_order = torch.arange(order.shape[1], dtype=torch.int32, device=order.device)
+            orders = in_order.repeat(experts, 1)
+    orders[run] = order
+    return orders
+
+
 class Packer:
     """Packs a stack of matrices a few experts at a time, straight into its final buffer."""
 
@@ -48,19 +62,19 @@ class Packer:
         self._backend = backends.select(device)
         self._wants_int8 = self._backend.offers_int8_activations and activation_dtype != "float"
         self._packed: Packed | None = None
+        self._order: Tensor | None = None
 
-    def add(self, run: slice, weight: Weight) -> None:
-        """`weight` is [experts in the run, parts, rows, columns], on any device."""
+    def add(self, run: slice, weight: Weight, order: Tensor | None = None) -> None:
+        """`weight` is [experts in the run, parts, rows, columns], sorted, on any device."""
         format = formats.format_of(weight)
         layout = Layout(self._backend.name, format, *formats.shape_of(weight)[1:])
         if self._packed is not None and layout != self._packed.layout:
             first = self._packed.layout
             raise ValueError(
-                f"mixing experts of {first.format} [{first.rows}, {first.columns}] and "
-                f"{format} [{layout.rows}, {layout.columns}] is not supported yet"
+                f"experts of one kind must be alike, but there are {first.format} "
+                f"[{first.rows}, {first.columns}] and {format} [{layout.rows}, {layout.columns}]"
             )
-        on_device = formats.map_tensors(weight, lambda tensor: tensor.detach().to(self._device))
-        data = self._backend.pack(on_device, layout)
+        data = self._backend.pack(formats.to_device(weight, self._device), layout)
         if self._packed is None:
             # Not an inference tensor, which could not enter a traced or differentiated call.
             with torch.inference_mode(False):
@@ -69,10 +83,12 @@ class Packer:
                 )
             self._packed = Packed(layout, whole, None, self._wants_int8 and format.is_integer)
         self._packed.data[run] = data
+        if order is not None:
+            self._order = with_order(self._order, self._experts, run, order.to(self._device))
 
     def finish(self, bias: Tensor | None = None) -> Packed:
         assert self._packed is not None
-        return dataclasses.replace(self._packed, bias=bias)
+        return dataclasses.replace(self._packed, bias=bias, order=self._order)
 
 
 def unpack(packed: Packed, run: slice = slice(None)) -> Weight:
@@ -82,13 +98,15 @@ def unpack(packed: Packed, run: slice = slice(None)) -> Weight:
 def move(packed: Packed, device: torch.device, activation_dtype: str | None) -> Packed:
     """The same weights on another device, repacked if that has another backend."""
     layout, experts = packed.layout, len(packed.data)
-    bias = None if packed.bias is None else packed.bias.to(device)
+    bias, order = (
+        each if each is None else each.to(device) for each in (packed.bias, packed.order)
+    )
     if backends.select(device).name == layout.backend:
-        return dataclasses.replace(packed, data=packed.data.to(device), bias=bias)
+        return dataclasses.replace(packed, data=packed.data.to(device), bias=bias, order=order)
     packer = Packer(experts, device, activation_dtype)
     for run in expert_runs(experts, layout.parts * layout.rows * layout.columns, device):
         packer.add(run, unpack(packed, run))
-    return packer.finish(bias)
+    return dataclasses.replace(packer.finish(bias), order=order)
 
 
 def as_bits(values: Tensor | None) -> Tensor | None:

@@ -1,12 +1,14 @@
 """The operations: each validates once, then calls its backend."""
 
-from moefuse.ops.products import Operand, describe, run_experts, run_linear, run_moe
+from moefuse.ops.flattening import flatten_banks, flatten_matrix
+from moefuse.ops.products import Operand, run_experts, run_linear, run_moe
 from moefuse.ops.routing import check_routing, fused_topk, grouped_topk
 
 __all__ = [
     "Operand",
     "check_routing",
-    "describe",
+    "flatten_banks",
+    "flatten_matrix",
     "fused_topk",
     "grouped_topk",
     "run_experts",

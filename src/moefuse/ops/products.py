@@ -1,19 +1,16 @@
 """The products with packed weights: a whole MoE layer, its experts alone, and a dense Linear."""
 
-import dataclasses
-import functools
-import json
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from moefuse import backends
-from moefuse.backends import Bank, Layout, Packed
-from moefuse.formats import Format
+from moefuse.backends import Bank, Packed
+from moefuse.ops import flattening, mixtures
 from moefuse.ops.checks import FLOATS, INDICES, check_tensor, needs_dispatcher
 from moefuse.ops.routing import ROUTING_SCHEMA, check_routing, routing_fields, routing_from
-from moefuse.spec import Activation, Routing
+from moefuse.spec import Routing
 
 _GPU_FLOATS = (torch.bfloat16, torch.float16)
 
@@ -23,38 +20,7 @@ class Operand(Protocol):
 
     def _packed(self) -> Any: ...
 
-    def _flattened(self) -> tuple[list[Tensor | None], str]:
-        """Each matrix's data and bias, and what `describe` says of the rest."""
-
-
-def describe(*matrices: Packed, activation: Activation | None = None) -> str:
-    """Everything but the tensors, as the one constant that a traced graph has to keep."""
-    described = [[dataclasses.asdict(each.layout), each.int8_activations] for each in matrices]
-    return json.dumps([described, activation and dataclasses.asdict(activation)])
-
-
-@functools.cache
-def _parse(description: str) -> tuple[list[tuple[Layout, bool]], Activation]:
-    described, activation = json.loads(description)
-    matrices = [
-        (Layout(**layout | {"format": Format(**layout["format"])}), int8_activations)
-        for layout, int8_activations in described
-    ]
-    return matrices, Activation(**activation or {})
-
-
-def _matrices(tensors: list[Any], description: str) -> list[Packed]:
-    return [
-        Packed(layout, data, bias, int8_activations)
-        for (layout, int8_activations), data, bias in zip(
-            _parse(description)[0], tensors[::2], tensors[1::2], strict=True
-        )
-    ]
-
-
-def _bank(tensors: list[Any], description: str) -> Bank:
-    gate_up, down = _matrices(tensors, description)
-    return Bank(gate_up, down, _parse(description)[1])
+    def _flattened(self) -> flattening.Flattened: ...
 
 
 def _check_input(x: Tensor, weight: Packed) -> None:
@@ -76,8 +42,8 @@ def run_experts(
     expert_map: Tensor | None,
     out: Tensor | None,
 ) -> Tensor:
-    bank = operand._packed()
-    _check_input(x, bank.gate_up)
+    banks = operand._packed()
+    _check_input(x, banks[0].gate_up)
     device = x.device
     check_tensor("ids", ids, (x.shape[0], "K"), INDICES, device)
     check_tensor("weights", weights, ids.shape, FLOATS, device)
@@ -93,7 +59,7 @@ def run_experts(
         y = torch.ops.moefuse.experts(x, weights, ids, expert_map, *operand._flattened())
     else:
         in_place = out is not None and out.is_contiguous() and not _share_memory(out, x)
-        y = _experts(x, bank, weights, ids, expert_map, out if in_place else None)
+        y = _experts(x, banks, weights, ids, expert_map, out if in_place else None)
     return y if out is None or out is y else out.copy_(y)
 
 
@@ -103,7 +69,7 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
 
 def _experts(
     x: Tensor,
-    bank: Bank,
+    banks: tuple[Bank, ...],
     weights: Tensor,
     ids: Tensor,
     expert_map: Tensor | None,
@@ -112,9 +78,12 @@ def _experts(
     x = x.contiguous()
     out = torch.empty_like(x) if out is None else out
     if x.shape[0]:
-        choices = weights.contiguous(), ids.contiguous()
-        backend = backends.named(bank.down.layout.backend)
-        backend.experts(x, bank, *choices, _contiguous(expert_map), out)
+        choices = weights.contiguous(), ids.contiguous(), _contiguous(expert_map)
+        backend = backends.named(banks[0].down.layout.backend)
+        if mixtures.is_one_call(banks, backend):
+            backend.experts(x, banks[0], *choices, out)
+        else:
+            mixtures.run(x, banks, *choices, out)
     return out
 
 
@@ -127,9 +96,10 @@ def run_moe(
     expert_map: Tensor | None,
 ) -> Tensor:
     """`bias` and `expert_map` belong to the layer, which has checked them and made them dense."""
-    bank = operand._packed()
-    _check_input(x, bank.gate_up)
-    routed = (bank.down.data if expert_map is None else expert_map).shape[0]
+    banks = operand._packed()
+    _check_input(x, banks[0].gate_up)
+    local = banks[0].down.data if len(banks) == 1 else banks[0].members
+    routed = (local if expert_map is None else expert_map).shape[0]
     check_tensor("router_logits", logits, (x.shape[0], routed), FLOATS, x.device)
     check_routing(routing, routed)
     for owned in (bias, expert_map):
@@ -139,12 +109,12 @@ def run_moe(
         return torch.ops.moefuse.moe(
             x, logits, bias, expert_map, *operand._flattened(), *routing_fields(routing)
         )
-    return _moe(x, bank, logits, routing, bias, expert_map)
+    return _moe(x, banks, logits, routing, bias, expert_map)
 
 
 def _moe(
     x: Tensor,
-    bank: Bank,
+    banks: tuple[Bank, ...],
     logits: Tensor,
     routing: Routing,
     bias: Tensor | None,
@@ -153,8 +123,11 @@ def _moe(
     x = x.contiguous()
     out = torch.empty_like(x)
     if x.shape[0]:
-        backend = backends.named(bank.down.layout.backend)
-        backend.moe(x, bank, logits.contiguous(), routing, bias, expert_map, out)
+        backend, logits = backends.named(banks[0].down.layout.backend), logits.contiguous()
+        if mixtures.is_one_call(banks, backend):
+            backend.moe(x, banks[0], logits, routing, bias, expert_map, out)
+        else:
+            mixtures.run(x, banks, *backend.route(logits, routing, bias), expert_map, out)
     return out
 
 
@@ -170,6 +143,9 @@ def run_linear(x: Tensor, operand: Operand) -> Tensor:
 
 def _linear(x: Tensor, weight: Packed) -> Tensor:
     out = x.new_empty((x.shape[0], weight.layout.rows))
+    if weight.order is not None:
+        x = x.index_select(1, weight.order[0])
+        weight = Packed(weight.layout, weight.data, weight.bias, weight.int8_activations)
     if x.shape[0]:
         backends.named(weight.layout.backend).linear(x.contiguous(), weight, out)
     return out
@@ -193,7 +169,7 @@ def _experts_operation(
     tensors: list[Tensor | None],
     description: str,
 ) -> Tensor:
-    return _experts(x, _bank(tensors, description), weights, ids, expert_map)
+    return _experts(x, flattening.banks_from(tensors, description), weights, ids, expert_map)
 
 
 @_register(
@@ -208,12 +184,19 @@ def _moe_operation(
     description: str,
     *fields: Any,
 ) -> Tensor:
-    return _moe(x, _bank(tensors, description), logits, routing_from(fields), bias, expert_map)
+    return _moe(
+        x,
+        flattening.banks_from(tensors, description),
+        logits,
+        routing_from(fields),
+        bias,
+        expert_map,
+    )
 
 
 @_register("linear", _WEIGHTS_SCHEMA)
 def _linear_operation(x: Tensor, tensors: list[Tensor | None], description: str) -> Tensor:
-    return _linear(x, *_matrices(tensors, description))
+    return _linear(x, flattening.matrix_from(tensors, description))
 
 
 @_experts_operation.register_fake
@@ -226,5 +209,5 @@ _moe_operation.register_fake(_shaped_like_input)
 
 @_linear_operation.register_fake
 def _one_column_per_row(x: Tensor, tensors: list[Tensor | None], description: str) -> Tensor:
-    layout, _ = _parse(description)[0][0]
+    layout, _ = flattening.parse_matrix(description)
     return x.new_empty((x.shape[0], layout.rows))

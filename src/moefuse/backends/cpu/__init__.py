@@ -60,6 +60,8 @@ class Native(Backend):
         return formats.assemble(format, codes, scales, zeros)
 
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
+        if layout.format.element in ("fp8", "fp4"):
+            raise ValueError(f"{layout.format.element} does not run on a CPU yet")
         native = native_layout(layout)
         data = _empty(formats.shape_of(weight)[0], native.expert_bytes, dtype=torch.uint8)
         native.pack(*_tensors(formats.map_tensors(weight, Tensor.contiguous)), data)
@@ -112,6 +114,9 @@ class Native(Backend):
         self._kernels.moe(
             x, native_bank(bank, expert_map), logits, native_routing(routing), bias, out
         )
+
+    def products(self, x: Tensor, weight: Packed, ids: Tensor, out: Tensor) -> None:
+        raise ValueError("gate and up must agree in format and column order on a CPU, for now")
 
     def linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
         self._kernels.linear(x, native_matrix(weight), out)

@@ -53,7 +53,9 @@ def _layer(layer: Any) -> Layer:
 
 def _sparse(block: Any) -> Sparse:
     fused = block.experts
-    bank, bias = fused.experts._packed(), from_bits(fused._bias)
+    (bank, *others), bias = fused.experts._packed(), from_bits(fused._bias)
+    if others or bank.up is not None or bank.gate_up.order is not None:
+        raise Obstacle("its experts mix formats, or have shuffled columns")
     return Sparse(block.router.weight, fused.routing, bias, bank, fused._expert_map)
 
 
@@ -70,6 +72,8 @@ def _weight(module: Any) -> Tensor | None:
 def _packed(module: nn.Module) -> Packed:
     if not isinstance(module, layers.Linear):
         raise Obstacle(f"a {type(module).__name__} stands where a packed Linear should")
+    if module._order is not None:
+        raise Obstacle("a linear layer has shuffled columns")
     return module._packed()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from moefuse import backends
 from moefuse.backends.gpu.base import Chosen, GpuBackend, Unrouted
 from moefuse.backends.gpu.hopper import driver, sources
 from moefuse.backends.gpu.hopper.launchers import (
@@ -92,6 +93,10 @@ class HopperBackend(GpuBackend):
         mapped = 0 if expert_map is None else expert_map.shape[0]
         pointers = source.data_ptr(), address(weights), address(expert_map)
         launcher(x, out, (*pointers, scale, mapped, launcher.experts, tokens), bank)
+
+    def products(self, x: Tensor, weight: Packed, ids: Tensor, out: Tensor) -> None:
+        # Only a gate that is unlike its up needs this, and the Triton kernels read the same layout.
+        backends.named("triton").products(x, weight, ids, out)
 
     def _linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
         product = weight.layout, x.dtype, _dtype(weight.bias)

@@ -93,6 +93,10 @@ class TritonBackend(GpuBackend):
         y = _multiply(hidden, bank.down, slots, None, x.dtype)
         _combine(y, choices.weights, slots, out)
 
+    def products(self, x: Tensor, weight: Packed, ids: Tensor, out: Tensor) -> None:
+        slots = _assign(ids[:, None], None, len(weight.data))
+        _combine(_multiply(x, weight, slots, None, x.dtype), x.new_ones(len(x)), slots, out)
+
     def _linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
         slots = _Slots(len(x))
         y = _multiply(x, weight, slots, None, out)

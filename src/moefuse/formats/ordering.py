@@ -1,0 +1,32 @@
+"""Act-order: shuffled groups become groups in order, and an order in which to read the input.
+
+An *order* is int32 [..., in]. Stored column j meets input `order[j]`.
+"""
+
+import torch
+from torch import Tensor
+
+from moefuse.formats.weight import Weight, derive, map_tensors
+
+
+def sort_columns(weight: Weight) -> tuple[Weight, Tensor | None]:
+    """The weight with its groups in order, and that order; None if they were already."""
+    if isinstance(weight, Tensor) or weight.g_idx is None:
+        return weight, None
+    order = weight.g_idx.argsort(dim=-1, stable=True)
+    codes = weight.codes.gather(-1, order.expand(weight.codes.shape))
+    return derive(weight, codes=codes, g_idx=None), order[..., 0, :].int()
+
+
+def take_rows(weight: Weight, order: Tensor) -> Weight:
+    """Row j of each expert of a sorted [E, out, in] weight becomes its former row `order[j]`."""
+    experts = torch.arange(len(order), device=order.device)[:, None]
+    return map_tensors(weight, lambda tensor: tensor[experts, order])
+
+
+def unsort(values: Tensor, order: Tensor | None, axis: int) -> Tensor:
+    """Undo an order [E, n] along axis 1 or 2 of values [E, out, in]."""
+    if order is None:
+        return values
+    inverse = order.to(values.device).argsort(-1).unsqueeze(3 - axis)
+    return values.gather(axis, inverse.expand(values.shape))

@@ -1,0 +1,78 @@
+"""Experts that no single call of their backend can run, as several calls. Nothing here reads a
+tensor's values on the host, so these too can be captured in a graph."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from moefuse import backends
+from moefuse.backends import Backend, Bank, Packed
+from moefuse.backends.reference import activate
+
+_VALUES_AT_ONCE = 1 << 25  # in the largest of the tensors that have a row for each slot
+
+
+def is_one_call(banks: tuple[Bank, ...], backend: Backend) -> bool:
+    bank = banks[0]
+    in_order = bank.gate_up.order is None or backend.follows_orders
+    return len(banks) == 1 and bank.up is None and in_order
+
+
+def run(
+    x: Tensor,
+    banks: tuple[Bank, ...],
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    out: Tensor,
+) -> None:
+    layout = banks[0].down.layout
+    backend, local = backends.named(layout.backend), _look_up(ids, expert_map)
+    step = max(1, _VALUES_AT_ONCE // (ids.shape[1] * max(layout.rows, layout.columns)))
+    for rows, shares, chosen, result in zip(
+        *(tensor.split(step) for tensor in (x, weights, local, out)), strict=True
+    ):
+        total = torch.zeros_like(rows, dtype=torch.float32)
+        for bank in banks:
+            total += _run_bank(backend, rows, bank, shares, _look_up(chosen, bank.members))
+        result.copy_(total)
+
+
+def _look_up(ids: Tensor, table: Tensor | None) -> Tensor:
+    if table is None:
+        return ids
+    return table[ids.clamp(0, len(table) - 1)].where((ids >= 0) & (ids < len(table)), -1)
+
+
+def _slot_inputs(x: Tensor, matrix: Packed, ids: Tensor) -> Tensor:
+    """A row for each slot, in the order of its expert's columns."""
+    rows = x[:, None].expand(*ids.shape, -1)
+    if matrix.order is not None:
+        rows = rows.gather(2, matrix.order[ids.clamp(0, len(matrix.order) - 1)].long())
+    return rows.flatten(0, 1).contiguous()
+
+
+def _run_bank(backend: Backend, x: Tensor, bank: Bank, weights: Tensor, ids: Tensor) -> Tensor:
+    if is_one_call((bank,), backend):
+        out = torch.empty_like(x)
+        backend.experts(x, bank, weights, ids, None, out)
+        return out
+
+    def multiply(rows: Tensor, matrix: Packed) -> Tensor:
+        out = rows.new_empty((len(rows), matrix.layout.rows))
+        backend.products(rows, dataclasses.replace(matrix, order=None), ids.flatten(), out)
+        return out
+
+    rows = _slot_inputs(x, bank.gate_up, ids)
+    if bank.up is None:
+        y, ones = torch.empty_like(rows), rows.new_ones((len(rows), 1))
+        in_order = Bank(dataclasses.replace(bank.gate_up, order=None), bank.down, bank.activation)
+        backend.experts(rows, in_order, ones, ids.view(-1, 1), None, y)
+    else:
+        gate, up = multiply(rows, bank.gate_up), multiply(_slot_inputs(x, bank.up, ids), bank.up)
+        hidden = activate(bank.activation, gate.float(), up.float())
+        # Never float16: gate times up can pass 65504 while the result fits.
+        y = multiply(hidden if x.dtype == torch.float32 else hidden.bfloat16(), bank.down)
+    used = (ids >= 0) & (ids < len(bank.down.data))
+    return (y.view(*ids.shape, -1) * weights.float().where(used, 0)[..., None]).sum(1)
