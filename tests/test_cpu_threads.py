@@ -1,6 +1,8 @@
 """The core's threads: equal bits for any number, and PyTorch's own left as they were."""
 
 import contextlib
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -71,3 +73,21 @@ def test_generating_gives_back_its_threads(is_interrupted, tmp_path):
         finally:
             seen.append(torch.get_num_threads())
     assert seen == [1, 3]
+
+
+def test_a_signal_stops_a_long_prompt(tmp_path):
+    model, _ = load_pair(tmp_path, "mixtral")
+    ids = torch.randint(96, (1, 400_000))  # minutes of work
+
+    def interrupt(number, frame):
+        raise TimeoutError
+
+    previous, start = signal.signal(signal.SIGALRM, interrupt), time.monotonic()
+    signal.setitimer(signal.ITIMER_REAL, 1)
+    try:
+        with pytest.raises(TimeoutError):
+            model(ids, logits_to_keep=1)
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
+    assert time.monotonic() - start < 15

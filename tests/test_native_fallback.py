@@ -1,7 +1,6 @@
 """What the native step cannot answer goes to the stock layers, and says so."""
 
 import copy
-import gc
 import weakref
 from dataclasses import replace
 
@@ -120,13 +119,30 @@ def replace_data(layer):
     layer.input_layernorm.weight.data = torch.full((128,), 2.0)
 
 
+def change_setting(layer):
+    layer.self_attn.scaling = 0.01
+
+
+def shorten_stack(layer):
+    layer.self_attn.config.num_hidden_layers = 1
+
+
 def edit_in_place(layer):
     layer.self_attn.q_proj.bias.mul_(-3)
 
 
 @pytest.mark.parametrize(
     "change",
-    [add_hook, replace_module, replace_forward, replace_parameter, replace_data, edit_in_place],
+    [
+        add_hook,
+        replace_module,
+        replace_forward,
+        replace_parameter,
+        replace_data,
+        change_setting,
+        shorten_stack,
+        edit_in_place,
+    ],
 )
 def test_a_change_to_the_model_takes_effect(pair, change):
     model, stock = pair
@@ -147,8 +163,20 @@ def test_a_copy_has_its_own_step_and_a_deleted_model_is_freed(tmp_path):
     assert worst_row_error(logits, stock(IDS).logits) < EXACT
     head = weakref.ref(twin.lm_head._data)
     del twin
-    gc.collect()
     assert head() is None
+
+
+def test_a_hook_added_while_generating_takes_effect(pair):
+    def generate(model):
+        def add_later(ids, scores):
+            if ids.shape[1] == IDS.shape[1] + 2:
+                add_hook(model.model.layers[0])
+            return scores
+
+        options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+        return model.generate(IDS, max_new_tokens=5, logits_processor=[add_later], **options).logits
+
+    assert worst_row_error(*(torch.stack(generate(each)) for each in pair)) < EXACT
 
 
 def test_gradients_are_never_cut_silently(pair):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
+from moefuse.engines import internals
 from tests.cases import worst_row_error
 from tests.models import relative_error
 from tests.native import FAMILIES, cache_of, load_pair, native_only, with_cache
@@ -100,6 +101,8 @@ def test_embeddings_labels_and_tuples(tmp_path):
         {"num_beams": 3},
         {"use_cache": False},
         {"prefill_chunk_size": 4},
+        {"min_new_tokens": 5, "eos_token_id": [*range(10, 96), 500]},
+        {"min_length": 14, "eos_token_id": list(range(10, 96))},
     ],
     ids=str,
 )
@@ -128,6 +131,8 @@ def test_guessed_tokens_are_cropped_from_the_cache(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_continuous_batching(family, tmp_path):
     model, stock = load_pair(tmp_path, family)
+    if internals.cache_keyword(model) != "cache":
+        pytest.importorskip("psutil", reason="older releases size a paged cache with it")
     # The longest prompt takes several batches, so prompts and single tokens share some.
     prompts = [torch.randint(3, 96, (length,)).tolist() for length in (5, 300, 1, 40)]
     config = GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1)

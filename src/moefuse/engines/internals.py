@@ -113,6 +113,16 @@ def is_shape_probe(arguments: dict[str, Any]) -> bool:
     return type(arguments.get("cache")).__name__ == "HookedDummyCache"
 
 
+def mapping_logits_processors(stock: Any, change: Callable[[Any], Any]) -> dict[str, Any]:
+    """Members for a subclass of `stock`, whose `generate` then uses `change` of each processor."""
+
+    def processors(model: Any, *arguments: Any, **options: Any) -> Any:
+        made = stock._get_logits_processor(model, *arguments, **options)
+        return type(made)(map(change, made))
+
+    return {"_get_logits_processor": processors}
+
+
 def is_paged(cache: Any) -> bool:
     return type(cache).__name__ == "PagedAttentionCache"
 

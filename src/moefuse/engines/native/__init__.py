@@ -12,7 +12,7 @@ def attach(model: Any, family: Family | None) -> None:
         return
     from moefuse.engines.native.forward import take_over  # needs the compiled core
 
-    take_over(model, family.decoder(model.config))
+    take_over(model, family.decoder)
 
 
 def is_attached(model: Any) -> bool:

@@ -122,10 +122,14 @@ _CONTENTS = ("keys", "values", "is_initialized", "cumulative_length")
 _STAND_INS: dict[type, type] = {DynamicLayer: _StandIn, DynamicSlidingWindowLayer: _SlidingStandIn}
 
 
-def store_behind(cache: Any, decoder: NativeDecoder, batch: int, types: Types) -> Store:
-    """The store that holds this cache's contents. If none does, a new one takes them over."""
+def length_of(cache: Any) -> int:
     if type(cache) is not DynamicCache or cache.offloading:
         raise Obstacle(f"it takes a DynamicCache or a paged cache, not this {type(cache).__name__}")
+    return cache.get_seq_length()
+
+
+def store_behind(cache: Any, decoder: NativeDecoder, batch: int, types: Types) -> Store:
+    """The store that holds this cache's contents. If none does, a new one takes them over."""
     layers: list[Any] = cache.layers
     if not layers:
         layers += [DynamicLayer() for _ in range(decoder.layer_count)]

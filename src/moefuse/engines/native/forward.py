@@ -2,96 +2,65 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from moefuse.backends.cpu.decoder import dismiss_crew, hire_crew
 from moefuse.engines import internals
-from moefuse.engines.native import parity, watch, weights
+from moefuse.engines.native import minimum_length, parity, watch
+from moefuse.engines.native.current import CurrentStep
 from moefuse.engines.native.obstacle import Obstacle, report_once
 from moefuse.engines.native.step import Step
 from moefuse.spec import Decoder
 
 
-@dataclass
+def take_over(model: Any, describe: Callable[[Any], Decoder]) -> None:
+    try:
+        parity.check_first_layer(model, describe(model.config))
+    except Obstacle as obstacle:
+        report_once(str(obstacle))
+        return
+    stock: type = type(model)
+    model._native_step = CurrentStep(model, describe)
+    model.__class__ = _native_class(stock)
+
+
 class _Generation:
     """One call of `generate`, which looks for changes to the model only when a hook is added.
 
     With the processor's caches just flushed by the weights, a look costs 4% of a token.
     """
 
-    model: Any
-    options: dict[str, Any]
-    step: Step | None = None
-    hooks_made: int = -1
+    def __init__(self, model: Any, options: dict[str, Any]) -> None:
+        self.model = model
+        config = options.get("generation_config") or model.generation_config
+        self._samples = options.get("do_sample", config.do_sample)
+        self._has_assistant = options.get("assistant_model") is not None
+        self._step: Step | None = None
+        self._hooks_made = -1
 
-    def needs_one_thread_between_steps(self, ids: torch.Tensor | None) -> bool:
-        """PyTorch gains from more only by sorting several rows of logits, or in another model."""
-        if ids is None or self.options.get("assistant_model") is not None:
-            return False
-        config = self.options.get("generation_config") or self.model.generation_config
-        return ids.shape[0] == 1 or not self.options.get("do_sample", config.do_sample)
+    def answer(self, given: dict[str, Any]) -> Any:
+        if self._step is None or self._hooks_made != watch.hooks_made():
+            self._step = self.model._native_step.of(self.model)
+            self._hooks_made = watch.hooks_made()
+        output = self._step(self.model, given)
+        # Between steps, PyTorch gains from threads only in another model or in sorting many rows.
+        if not self._has_assistant and (not self._samples or output[0].shape[:1] == (1,)):
+            hire_crew()
+        return output
 
 
 _generation: ContextVar[_Generation | None] = ContextVar("generation", default=None)
 
 
-class _CurrentStep:
-    """A model's step, made again whenever the model has changed. It does not hold the model."""
-
-    def __init__(self, model: Any, spec: Decoder) -> None:
-        self._spec, self._classes = spec, watch.module_classes(model)
-        self._made: tuple[watch.Snapshot, Step | str] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_made": None}  # a copy of the model has other tensors
-
-    def answer(self, model: Any, given: dict[str, Any]) -> Any:
-        generation = _generation.get()
-        if generation is None or generation.model is not model:
-            return self._checked(model)(model, given)
-        if generation.step is None or generation.hooks_made != watch.hooks_made():
-            generation.step = self._checked(model)
-            generation.hooks_made = watch.hooks_made()
-        output = generation.step(model, given)
-        if generation.needs_one_thread_between_steps(given.get("input_ids")):
-            hire_crew()
-        return output
-
-    def _checked(self, model: Any) -> Step:
-        made = self._made
-        if made is None or not _is_current(*made):
-            made = self._made = watch.Snapshot(model), self._make(model)
-        if isinstance(made[1], str):
-            raise Obstacle(made[1])
-        return made[1]
-
-    def _make(self, model: Any) -> Step | str:
-        try:
-            watch.check_unaltered(model, self._classes)
-            if model.device.type != "cpu":
-                raise Obstacle("the model has left the CPU")
-            return Step(model, self._spec, weights.gather(model))
-        except Obstacle as obstacle:
-            return str(obstacle)
-
-
-def _is_current(snapshot: watch.Snapshot, step: Step | str) -> bool:
-    return snapshot.still_holds() and (isinstance(step, str) or step.decoder.is_current())
-
-
-def take_over(model: Any, spec: Decoder) -> None:
-    try:
-        parity.check_first_layer(model, spec)
-    except Obstacle as obstacle:
-        report_once(str(obstacle))
-        return
-    stock: type = type(model)
-    model._native_step = _CurrentStep(model, spec)
-    model.__class__ = _native_class(stock)
+def _answer(model: Any, given: dict[str, Any]) -> Any:
+    generation = _generation.get()
+    if generation is not None and generation.model is model:
+        return generation.answer(given)
+    return model._native_step.of(model)(model, given)
 
 
 @functools.cache
@@ -105,7 +74,7 @@ def _native_class(stock: Any) -> type:
             named = dict(zip(names, arguments, strict=False), **options)
             given = {name: value for name, value in named.items() if value is not None}
             try:
-                return model._native_step.answer(model, given)
+                return _answer(model, given)
             except Obstacle as obstacle:
                 dismiss_crew()
                 report_once(str(obstacle))
@@ -121,4 +90,5 @@ def _native_class(stock: Any) -> type:
             _generation.reset(outer)
 
     members = {"forward": forward, "generate": generate, "__module__": stock.__module__}
+    members |= internals.mapping_logits_processors(stock, minimum_length.cheaper)
     return type(stock.__name__, (stock,), members)

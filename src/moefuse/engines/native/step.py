@@ -31,7 +31,7 @@ class Step:
             raise Obstacle(str(error)) from None
         self._cache_keyword = internals.cache_keyword(model)
         self._window = getattr(model.config, "sliding_window", None)
-        # Beside int8 activations, float16 keys and values lose nothing, and halve a long read.
+        # Beside int8 activations, float16 keys and values lose little, and halve a long read.
         self._narrows_cache = weights.layers[0].projections[0].int8_activations
 
     def __call__(self, model: Any, given: dict[str, Any]) -> Any:
@@ -68,17 +68,18 @@ class Step:
         self, embeddings: Tensor, given: dict[str, Any], cache: Any, kept: Tensor
     ) -> Tensor:
         batch, tokens, _ = embeddings.shape
+        past = 0 if cache is None else dense_cache.length_of(cache)
+        total = past + tokens
+        if self._window and total >= self._window:
+            raise Obstacle("the sequence has outgrown the model's sliding window")
+        mask = _padding_mask(given.get("attention_mask"), batch, total)
+        positions = _positions(given, batch, range(past, total), cache)
         narrow = self._narrows_cache and embeddings.dtype == torch.float32
         dtypes = dense_cache.Types(torch.float16 if narrow else embeddings.dtype, embeddings.dtype)
         if cache is None:
             store = dense_cache.Store(batch, dtypes)
         else:
             store = dense_cache.store_behind(cache, self.decoder, batch, dtypes)
-        total = store.length + tokens
-        if self._window and total >= self._window:
-            raise Obstacle("the sequence has outgrown the model's sliding window")
-        mask = _padding_mask(given.get("attention_mask"), batch, total)
-        positions = _positions(given, batch, range(store.length, total), cache)
         view = store.reserve(self.decoder, tokens)
         logits = self.decoder.step(embeddings, positions, view, store.places(tokens, mask), kept)
         store.length = total
