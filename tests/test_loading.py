@@ -109,7 +109,7 @@ def test_a_quantized_checkpoint_is_not_quantized_again():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "olmoe"}, "'olmoe' is not supported"),
+        ({"model_type": "jetmoe", "num_key_value_heads": 2}, "'jetmoe' is not supported"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "own code"),
         ({"hidden_act": "tanh"}, "hidden_act"),
         ({"scoring_func": "softmax"}, "scoring_func"),

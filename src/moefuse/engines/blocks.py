@@ -9,8 +9,14 @@ from moefuse import formats, layers, ops
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.engines import configs, families, internals, parity
 from moefuse.engines.builder import Source
-from moefuse.engines.modules import MoEBlock, stop_at_logits
-from moefuse.spec import LayerShape
+from moefuse.engines.modules import MoEBlock, PairMoEBlock, RoutedExperts, stop_at_logits
+from moefuse.spec import Activation, LayerShape
+
+_EXPERT_TENSORS = {
+    f"{projection}{suffix}"
+    for projection in ("gate_up_proj", "up_proj", "down_proj")
+    for suffix in ("", "_bias")
+}
 
 
 class Blocks:
@@ -18,61 +24,89 @@ class Blocks:
 
     def __init__(self, skeleton: Any, family: families.Family) -> None:
         self._skeleton, self._family = skeleton, family
-        self._names = [
-            name.rpartition(".")[0]
+        self.activations = {
+            name: _activation(module, skeleton.config)
             for name, module in skeleton.named_modules()
             if internals.is_experts(module)
-        ]
-        self.activation = families.activation_of(skeleton.config)
+        }
+        self._names = [name.rpartition(".")[0] for name in self.activations]
         self.gates = {f"{name}.{family.shared_gate}" for name in self._names if family.shared_gate}
+        self.selection_bias = None
         try:
-            self._routing = family.routing(skeleton.config)
-            for name in self._names[:1]:  # one config made them all
-                block = skeleton.get_submodule(name)
-                ops.check_routing(self._routing, len(block.experts.down_proj))
-                parity.check_routing(getattr(block, family.router), family, self._routing)
-                parity.check_activation(block.experts, self.activation)
+            self.routing = family.routing(skeleton.config)
+            if self.routing is not None and self._names:  # one config made all the blocks
+                block = skeleton.get_submodule(self._names[0])
+                if family.selection_bias in block.state_dict():
+                    self.selection_bias = family.selection_bias
+                ops.check_routing(self.routing, len(block.experts.down_proj))
+                router = getattr(block, family.router)
+                parity.check_routing(router, self.routing, self.selection_bias)
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"config.json's routing is not valid: {error}") from error
 
     def read_routers(self, weights: Source) -> dict[str, Tensor]:
         """In float32 however they are stored: a router is too small to gain from packing."""
         routers = {}
-        for block in self._names:
+        for block in self._names if self.routing is not None else ():
             name = f"{block}.{self._family.router}"
             count, hidden = self._skeleton.get_submodule(name).weight.shape
             stored = weights.matrix(name, (count, hidden), torch.device("cpu"))
             routers[f"{name}.weight"] = formats.dequantize(stored)
         return routers
 
-    def fuse(self, model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    def fuse(self, model: Any, tensors: dict[str, Tensor]) -> None:
         """`model` already holds its packed experts. `tensors` are its small ones, not yet cast."""
         family = self._family
+        if self.routing is None:
+            for name in self.activations:
+                model.set_submodule(name, RoutedExperts(model.get_submodule(name)))
+            return
         for name in self._names:
-            block: Any = model.get_submodule(name)
-            router, prefix = getattr(block, family.router), f"{name}.{family.router}"
+            block = model.get_submodule(name)
+            router = getattr(block, family.router)
             stop_at_logits(router)
             if family.float32_logits:
-                router.weight = nn.Parameter(tensors[f"{prefix}.weight"])
+                router.weight = nn.Parameter(tensors[f"{name}.{family.router}.weight"])
             bias = None
-            if family.selection_bias:
-                bias = tensors[f"{prefix}.{family.selection_bias}"]
-                delattr(router, family.selection_bias)
-            experts = layers.FusedMoE(self._routing, block.experts, bias=bias)
+            if self.selection_bias:
+                bias = tensors[f"{name}.{self.selection_bias}"]
+                holder, _, attribute = self.selection_bias.rpartition(".")
+                delattr(block.get_submodule(holder), attribute)
+            experts = layers.FusedMoE(self.routing, block.experts, bias=bias)
             shared = _child(block, family.shared_experts), _child(block, family.shared_gate)
-            model.set_submodule(name, MoEBlock(router, experts, *shared))
+            kind = PairMoEBlock if family.returns_pair else MoEBlock
+            model.set_submodule(name, kind(router, experts, *shared))
 
 
 def describe_layer(checkpoint: Checkpoint) -> LayerShape:
     """A model's MoE layer, from its config alone."""
     skeleton = configs.skeleton(configs.model_config(checkpoint))
     family = families.find_family(skeleton)
-    experts = next(filter(internals.is_experts, skeleton.modules()), None)
-    if family is None or experts is None:
+    if family is None or not (blocks := Blocks(skeleton, family)).activations:
         raise CheckpointError(f"{checkpoint.name} has no MoE layer")
-    count, hidden, width = experts.down_proj.shape
-    routing, activation = family.routing(skeleton.config), families.activation_of(skeleton.config)
-    return LayerShape(count, hidden, width, routing, activation, family.selection_bias is not None)
+    if blocks.routing is None:
+        raise CheckpointError(
+            f"{checkpoint.name} keeps its own router, which is not timed; give its shape instead"
+        )
+    name, activation = next(iter(blocks.activations.items()))
+    sizes = internals.expert_sizes(skeleton.get_submodule(name))
+    return LayerShape(*sizes, blocks.routing, activation, blocks.selection_bias is not None)
+
+
+def _activation(experts: Any, config: Any) -> Activation:
+    """Refuses experts that do anything between or after their products that the kernels do not."""
+    refusal = f"the MoE family {config.model_type!r} is not supported: {type(experts).__name__}"
+    if getattr(experts, "has_post_expert_norm", False):
+        raise CheckpointError(f"{refusal} normalizes each expert's output")
+    if unknown := experts.state_dict().keys() - _EXPERT_TENSORS:
+        raise CheckpointError(f"{refusal} has a part that the kernels lack, {min(unknown)}")
+    if (activation := parity.match_activation(experts)) is None:
+        named = getattr(config, "hidden_act", None)
+        raise CheckpointError(
+            f"{refusal} has an activation that the kernels lack"
+            + (f" (hidden_act is {named!r})" if named else "")
+        )
+    return activation
 
 
 def _child(block: nn.Module, name: str | None) -> nn.Module | None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from moefuse.checkpoints import CheckpointError
+from moefuse.engines import internals
 from moefuse.spec import Activation, Decoder, Routing
 
 _ACTIVATIONS = {
@@ -33,12 +34,13 @@ def _window_by_layer(config: Any, layer: int) -> int | None:
 class Family:
     """How to read a family's config, and what its MoE block calls its children."""
 
-    routing: Callable[[Any], Routing]
+    routing: Callable[[Any], Routing | None]  # None: the stock block runs around our experts
     decoder: Callable[[Any], Decoder] | None = None  # if the fused decode steps can run the model
     window: Callable[[Any, int], int | None] = lambda config, layer: None  # read with `decoder`
     router: str = "gate"
     float32_logits: bool = False
-    selection_bias: str | None = None  # on the router
+    selection_bias: str | None = None  # its path from the block
+    returns_pair: bool = False  # the layer takes two values from the block, and drops the second
     shared_experts: str | None = None
     shared_gate: str | None = None
     # Keys of the original configs that transformers does not read, with the values it assumes.
@@ -71,16 +73,37 @@ def _deepseek_v2(config: Any) -> Routing:
     )
 
 
-def _deepseek_v3(config: Any) -> Routing:
+def _grouped(config: Any, scoring: str = "sigmoid") -> Routing:
     return Routing(
         config.num_experts_per_tok,
-        scoring="sigmoid",
+        scoring=scoring,
         renormalize=bool(config.norm_topk_prob),
         groups=config.n_group,
         top_groups=config.topk_group,
         group_score="top2_sum",
         routed_scale=config.routed_scaling_factor,
     )
+
+
+def _mistral4(config: Any) -> Routing:
+    return _grouped(config, "softmax")
+
+
+def _nemotron(config: Any) -> Routing | None:
+    # Latent experts sit between two projections that only the stock block applies.
+    return _grouped(config) if config.moe_latent_size is None else None
+
+
+def _minimax_m2(config: Any) -> Routing:
+    return Routing(config.num_experts_per_tok, scoring="sigmoid")
+
+
+def _lfm2(config: Any) -> Routing:
+    return replace(_qwen(config), scoring="sigmoid", routed_scale=config.routed_scaling_factor)
+
+
+def _stock(config: Any) -> None:
+    """For a rule that `Routing` cannot express."""
 
 
 def _plain_decoder(config: Any) -> Decoder:
@@ -91,7 +114,7 @@ def _plain_decoder(config: Any) -> Decoder:
         heads,
         config.num_key_value_heads,
         width,
-        activation=activation_of(config),
+        activation=_named_activation(config),
         norm_epsilon=config.rms_norm_eps,
         attention_scale=width**-0.5,
     )
@@ -107,17 +130,25 @@ def _granite_decoder(config: Any) -> Decoder:
     )
 
 
+_GATED_SHARED = Family(_qwen, shared_experts="shared_expert", shared_gate="shared_expert_gate")
+_DEEPSEEK_V3 = Family(
+    _grouped,
+    float32_logits=True,
+    selection_bias="gate.e_score_correction_bias",
+    shared_experts="shared_experts",
+    assumes={"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)},
+)
 FAMILIES = {
     "mixtral": Family(_softmax, _plain_decoder, _same_window),
+    "minimax": Family(_softmax),
     "granitemoe": Family(_softmax, _granite_decoder, router="router"),
-    "qwen2_moe": Family(
-        _qwen,
-        _plain_decoder,
-        _window_by_layer,
-        shared_experts="shared_expert",
-        shared_gate="shared_expert_gate",
-    ),
+    "gpt_oss": Family(_softmax, router="router", returns_pair=True),
+    "olmoe": Family(_qwen),
+    "flex_olmo": Family(_qwen),
+    "qwen2_moe": replace(_GATED_SHARED, decoder=_plain_decoder, window=_window_by_layer),
     "qwen3_moe": Family(_qwen, _plain_decoder, _same_window),
+    "qwen3_next": _GATED_SHARED,
+    "qwen3_5_moe_text": replace(_GATED_SHARED, routing=_softmax),
     "deepseek_v2": Family(
         _deepseek_v2,
         float32_logits=True,
@@ -128,31 +159,36 @@ FAMILIES = {
             "moe_layer_freq": (1,),
         },
     ),
-    "deepseek_v3": Family(
-        _deepseek_v3,
-        float32_logits=True,
-        selection_bias="e_score_correction_bias",
-        shared_experts="shared_experts",
-        assumes={
-            "scoring_func": ("sigmoid",),
-            "topk_method": ("noaux_tc",),
-            "moe_layer_freq": (1,),
-        },
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v4": Family(_stock),
+    "glm4_moe": _DEEPSEEK_V3,
+    "glm4_moe_lite": _DEEPSEEK_V3,
+    "dots1": _DEEPSEEK_V3,
+    "nemotron_h": replace(_DEEPSEEK_V3, routing=_nemotron),
+    "mistral4": Family(
+        _mistral4, shared_experts="shared_experts", assumes={"scoring_func": ("softmax",)}
     ),
+    "minimax_m2": Family(
+        _minimax_m2,
+        selection_bias="e_score_correction_bias",
+        assumes={"scoring_func": ("sigmoid",), "use_routing_bias": (True,)},
+    ),
+    "lfm2_moe": Family(_lfm2, selection_bias="expert_bias"),
 }
+UNLISTED = Family(_stock)
 
 
 def find_family(model: Any) -> Family | None:
     """None for a dense model."""
     config = model.config
-    family = FAMILIES.get(config.model_type)
-    if family is None:
-        if any(map(_is_sparse, model.modules())):
+    if not any(map(internals.is_experts, model.modules())):
+        if (sparse := next(filter(_is_sparse, model.modules()), None)) is not None:
             raise CheckpointError(
-                f"the MoE family {config.model_type!r} is not supported yet; "
-                f"these are: {', '.join(FAMILIES)}"
+                f"the MoE family {config.model_type!r} is not supported: its "
+                f"{type(sparse).__name__} does not use transformers' experts interface"
             )
-        return None
+        return FAMILIES.get(config.model_type)
+    family = FAMILIES.get(config.model_type, UNLISTED)
     for key, known in family.assumes.items():
         if getattr(config, key, known[0]) not in known:
             raise CheckpointError(
@@ -163,10 +199,12 @@ def find_family(model: Any) -> Family | None:
 
 
 def _is_sparse(module: nn.Module) -> bool:
-    return re.search("Expert|Moe|MoE|Router", type(module).__name__) is not None
+    """By its name, or by holding experts: a family's name is in all its classes' names."""
+    ending = re.search("(Experts?|Router|Mo[eE](Block)?)$", type(module).__name__)
+    return ending is not None or hasattr(module, "experts")
 
 
-def activation_of(config: Any) -> Activation:
+def _named_activation(config: Any) -> Activation:
     if config.hidden_act not in _ACTIVATIONS:
         raise CheckpointError(
             f"config.json sets hidden_act to {config.hidden_act!r}, but experts are supported only "

@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
@@ -79,14 +80,24 @@ def ignored_patterns(model: Any) -> list[str]:
     return [r"rotary_emb\.inv_freq$", *(model._keys_to_ignore_on_load_unexpected or ())]
 
 
-def stock_choices(router: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+def stock_choices(router: nn.Module, *arguments: Tensor) -> tuple[Tensor, Tensor]:
     """A router's weights and ids. Releases differ on whether the ids come first or last."""
-    first, weights, last = router(x)
+    first, weights, last = router(*arguments)
     return weights, last if first.is_floating_point() else first
 
 
-def stock_activation(experts: Any, gate_up: Tensor) -> Tensor:
-    return experts._apply_gate(gate_up)
+def stock_activation(experts: Any, gate: Tensor, up: Tensor) -> Tensor:
+    """Experts without a gate see `gate` alone."""
+    if not experts.has_gate:
+        return experts.act_fn(gate)
+    joined = torch.stack([gate, up], 0 if experts.is_concatenated else 1)
+    return experts._apply_gate(joined.view(1, -1))[0]
+
+
+def expert_sizes(experts: Any) -> tuple[int, int, int]:
+    """E, H and I."""
+    count, rows, columns = experts.down_proj.shape
+    return (count, columns, rows) if experts.is_transposed else (count, rows, columns)
 
 
 def cache_keyword(model: Any) -> str:

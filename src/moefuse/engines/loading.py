@@ -192,7 +192,7 @@ def _add_inner_modules(
 
     def build(name: str) -> nn.Module:
         if blocks is not None and internals.is_experts(inner[name]):
-            return builder.experts(name, inner[name], blocks.activation)
+            return builder.experts(name, inner[name], blocks.activations[name])
         if blocks is not None and name in blocks.gates:
             return builder.gate(name, inner[name])
         return builder.linear(name, inner[name])

@@ -1,12 +1,13 @@
 """The modules that take the place of stock ones in a transformers model."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from moefuse.layers import FusedMoE
+from moefuse.layers import Experts, FusedMoE, fused_experts
 
 
 class MoEBlock(nn.Module):
@@ -34,12 +35,33 @@ class MoEBlock(nn.Module):
         return y.view(hidden_states.shape)
 
 
+class PairMoEBlock(MoEBlock):
+    """For a layer that also takes the routing weights from its block, only to drop them."""
+
+    def forward(self, hidden_states: Tensor, router_logits: Tensor | None = None) -> Any:
+        return super().forward(hidden_states, router_logits), None
+
+
+class RoutedExperts(nn.Module):
+    """Packed experts, called as a stock block calls its own."""
+
+    def __init__(self, experts: Experts) -> None:
+        super().__init__()
+        self.experts, self.num_experts = experts, experts._count
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return fused_experts(hidden_states, self.experts, top_k_weights, top_k_index)
+
+
 class _LogitsOnly(nn.Module):
     weight: Tensor
+    bias: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        return functional.linear(x if x.dtype == weight.dtype else x.to(weight.dtype), weight)
+        return functional.linear(
+            x if x.dtype == weight.dtype else x.to(weight.dtype), weight, self.bias
+        )
 
 
 @functools.cache
@@ -49,6 +71,8 @@ def _logits_only_class(stock: type) -> type:
 
 def stop_at_logits(router: nn.Module) -> None:
     """Leave the choice to `FusedMoE`. `output_router_logits` finds a router by its stock class."""
+    if not hasattr(router, "bias"):
+        router.register_parameter("bias", None)
     stock: type = type(router)
     router.__class__ = _logits_only_class(stock)
 
