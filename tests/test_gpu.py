@@ -9,7 +9,18 @@ import torch
 import moefuse
 from moefuse import Routing
 from moefuse.backends.gpu import base
-from tests.cases import INT4, Kind, Layer, random_weight, tolerance, worst_row_error
+from tests.cases import (
+    ACT_ORDER,
+    FP8,
+    INT4,
+    MXFP4,
+    NVFP4,
+    Kind,
+    Layer,
+    random_weight,
+    tolerance,
+    worst_row_error,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -29,14 +40,25 @@ def error(layer, y, x, logits, top_k=2):
     return worst_row_error(y, layer.expected(x, best.values.softmax(-1), best.indices))
 
 
-@pytest.fixture
-def layer(gpu_target):
-    return Layer(INT4, SIZES, "cuda")
+@pytest.fixture(params=[INT4, ACT_ORDER], ids=str)
+def layer(request, gpu_target):
+    return Layer(request.param, SIZES, "cuda")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
-    "kind", [INT4, Kind("int4", 32), Kind("int8", 64, True), Kind("bfloat16")], ids=str
+    "kind",
+    [
+        INT4,
+        Kind("int4", 32),
+        Kind("int8", 64, True),
+        Kind("bfloat16"),
+        FP8,
+        NVFP4,
+        MXFP4,
+        ACT_ORDER,
+    ],
+    ids=str,
 )
 def test_token_counts_across_every_threshold(gpu_target, kind, dtype):
     layer = Layer(kind, SIZES, "cuda")
@@ -133,7 +155,8 @@ def test_stale_scratch_memory_changes_nothing(layer, tokens):
     assert worst_row_error(y, layer.expected(x, weights, ids)) < tolerance(x.dtype)
 
 
-def test_a_long_batch_runs_in_chunks_under_the_cap(layer, monkeypatch):
+def test_a_long_batch_runs_in_chunks_under_the_cap(gpu_target, monkeypatch):
+    layer = Layer(INT4, SIZES, "cuda")
     monkeypatch.setattr(base, "CHUNK_BYTES", 4 << 20)
     x, logits = inputs(layer, 20000)
     moe = moefuse.FusedMoE(ROUTING, layer.experts)

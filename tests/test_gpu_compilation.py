@@ -48,8 +48,9 @@ def hopper():
         (INT4, torch.bfloat16, None, False),
         (Format("int8", group_size=32, scale_type="float32"), torch.float16, torch.float32, True),
         (Format("bfloat16"), torch.bfloat16, None, True),
+        (Format("fp4", 16, "float8_e4m3fn", has_global_scale=True), torch.bfloat16, None, False),
     ],
-    ids=["int4", "int8", "bfloat16"],
+    ids=["int4", "int8", "bfloat16", "nvfp4"],
 )
 def test_hopper_kernels_compile_without_a_slow_path(hopper, format, dtype, bias, given):
     sources = hopper.sources
@@ -60,7 +61,14 @@ def test_hopper_kernels_compile_without_a_slow_path(hopper, format, dtype, bias,
         sources.Given(6, torch.int64) if given else sources.Rule(DEEPSEEK_V3, 256, dtype, True)
     )
     activation = Activation("gpt_oss", 7, 1.702) if bias else Activation()
-    layer = sources.Layer(gate_up, down, activation, choices, torch.int32 if given else None)
+    layer = sources.Layer(
+        gate_up,
+        down,
+        activation,
+        choices,
+        torch.int32 if given else None,
+        reordered=bias is not None,
+    )
     texts = {*sources.layer_kernels(layer).values(), *sources.dense_kernels(down).values()}
     for text in texts:
         code, remarks = hopper.compiler.compile_source(text, "--ptxas-options=-v")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import moefuse
-from tests.cases import INT4, Kind, Layer, tolerance, worst_row_error
+from tests.cases import ACT_ORDER, FP8, INT4, MXFP4, NVFP4, Kind, Layer, tolerance, worst_row_error
 
 pytestmark = pytest.mark.gpu
 
@@ -24,6 +24,7 @@ def uneven_call(layer, counts, dtype=torch.bfloat16):
 # Each width alone, full and not; then two tiles, three uneven ones, and more than one band.
 COUNTS = [1, 8, 9, 16, 17, 33, 49, 64, 65, 81, 97, 113, 128, 0, 129, 270, 2200]
 HOPPER_KINDS = [INT4, Kind("int4", 32), Kind("int8", 64, True), Kind("bfloat16"), Kind("float16")]
+HOPPER_KINDS += [FP8, NVFP4, MXFP4, ACT_ORDER]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -46,7 +47,7 @@ def test_each_hopper_width_and_split(force_backend, monkeypatch, kind, dtype):
     backend._layer_launcher.cache_clear()
 
 
-@pytest.mark.parametrize("kind", [INT4, Kind("bfloat16")], ids=str)
+@pytest.mark.parametrize("kind", [INT4, NVFP4, Kind("bfloat16")], ids=str)
 @pytest.mark.parametrize(
     ("rows", "tokens", "depth"),
     [

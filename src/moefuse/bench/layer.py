@@ -16,7 +16,7 @@ from moefuse.bench import timing
 from moefuse.bench.layer_check import Checker
 from moefuse.bench.machine import Machine
 from moefuse.formats import Weight
-from moefuse.formats.random import random_weight
+from moefuse.formats.random import random_named
 from moefuse.spec import LayerShape, drops_groups
 
 # The calls cycle through this many bytes of weights, several times any processor's last cache.
@@ -85,9 +85,8 @@ class LayerBench:
 
     def _make_layers(self, storage: Storage) -> tuple[Weight, Weight]:
         shape, device = self._shape, self._device
-        scheme = None if storage.quantize is None else formats.parse_scheme(storage.quantize)
         gate_up, down = (
-            random_weight((shape.experts, *sizes), scheme, storage.dtype, device)
+            random_named((shape.experts, *sizes), storage.quantize, storage.dtype, device)
             for sizes in ((2, shape.width, shape.hidden), (1, shape.hidden, shape.width))
         )
 

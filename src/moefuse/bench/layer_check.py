@@ -42,7 +42,9 @@ class Checker:
 
     def _hold(self, weight: Weight) -> Packed:
         layout = Layout("reference", formats.format_of(weight), *formats.shape_of(weight)[1:])
-        return Packed(layout, self._reference.pack(weight, layout))
+        weight, order = formats.sort_columns(weight)
+        data = self._reference.pack(weight, layout)
+        return Packed(layout, data, order=None if order is None else order[:, 0])
 
     def _worst(self, logits: Tensor, actual: Tensor, expected: Tensor) -> float:
         """The largest relative error of any token whose choice of experts is not a near tie."""

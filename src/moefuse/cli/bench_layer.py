@@ -26,7 +26,12 @@ def layer(
         Option(metavar="E,K,H,I", help="Experts, top-k, hidden width, expert width. Repeatable."),
     ] = None,
     tokens: Annotated[str, Option(help="Token counts.")] = "1,4,16,64,256",
-    quantize: Annotated[str, Option(help="Schemes, or none for float weights.")] = "int4-g128",
+    quantize: Annotated[
+        str,
+        Option(
+            help="Schemes (add -shuffled for act-order), fp8, mxfp4, nvfp4, or none for floats."
+        ),
+    ] = "int4-g128",
     dtype: Annotated[str, Option(help="Types of the activations and of float weights.")] = "auto",
     mode: Annotated[
         str,
@@ -59,14 +64,14 @@ def layer(
     )
     from moefuse.bench.layer import Storage, Workload, sweep
     from moefuse.bench.machine import measure_machine
-    from moefuse.formats import parse_scheme
+    from moefuse.formats.random import check_name
     from moefuse.layers import placement
 
     target = flags.use_device(device, threads)
     workloads = [Workload(count, way, spread) for way, spread, count in combinations]
     schemes = [None if name == "none" else name for name in quantize.replace(" ", "").split(",")]
     for scheme in filter(None, schemes):
-        parse_scheme(scheme)
+        check_name(scheme)
     dtypes = [placement.choose_dtype(name.strip(), target) for name in dtype.split(",")]
     storages = [Storage(*pair, activation_dtype) for pair in itertools.product(schemes, dtypes)]
     shapes = _read_shapes(models or []) | shapes

@@ -42,7 +42,8 @@ def _chunks(values_per_token: int, *tensors: Tensor) -> Iterable[Any]:
 
 def _values_per_slot(bank: Bank) -> int:
     """A slot is one token's visit to one expert; it keeps a hidden and an output vector."""
-    return bank.down.layout.columns + bank.down.layout.rows + 2 * gpu_layout.BLOCK_COLUMNS
+    copies = 1 if bank.gate_up.order is None else 2  # the second: its input, reordered
+    return bank.down.layout.columns + copies * bank.down.layout.rows + 2 * gpu_layout.BLOCK_COLUMNS
 
 
 class GpuBackend(Backend):
@@ -53,7 +54,8 @@ class GpuBackend(Backend):
         return gpu_layout.unpack(data, layout)
 
     def rows_can_follow(self, layout: Layout) -> bool:
-        return gpu_layout.geometry(layout).part_rows == layout.rows
+        whole = gpu_layout.geometry(layout).part_rows == layout.rows
+        return whole and not layout.format.has_global_scale
 
     def experts(
         self,

@@ -10,6 +10,8 @@ columns those at `lane % 4 * 2` plus 0, 1, 8 and 9. Neighbouring columns sit 16 
 word, so one mask gives the two halves of an operand register. Gate and up alternate every 8 rows,
 which makes each pair one gate row and its up row.
 
+An expert with a global scale ends in one float32 for each row, in pairs too.
+
 16-bit elements need no decoding, so a warp's 512 bytes are instead the four 8-by-8 matrices
 [row / 8][column / 8] that Hopper's tensor cores read straight from shared memory.
 """
@@ -41,6 +43,7 @@ class Geometry:
     code_bytes: int  # in a block, as are the next two
     scale_bytes: int
     zero_bytes: int
+    has_row_scales: bool
 
     @property
     def strips(self) -> int:
@@ -49,6 +52,14 @@ class Geometry:
     @property
     def block_bytes(self) -> int:
         return self.code_bytes + self.scale_bytes + self.zero_bytes
+
+    @property
+    def strips_bytes(self) -> int:
+        return self.strips * self.blocks * self.block_bytes
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.strips_bytes + 4 * STRIP_ROWS * self.strips * self.has_row_scales
 
 
 @functools.cache
@@ -68,6 +79,7 @@ def geometry(layout: Layout) -> Geometry:
         code_bytes=STRIP_ROWS * BLOCK_COLUMNS * format.bits // 8,
         scale_bytes=scale_bytes,
         zero_bytes=groups * STRIP_ROWS * format.has_zeros,
+        has_row_scales=format.has_global_scale,
     )
 
 
@@ -85,6 +97,9 @@ class _Shuffle:
         shuffled = tensor.reshape(-1, *(self.shape[axis - 1] for axis in self.order))
         inverse = (self.order.index(axis) + 1 for axis in range(1, len(self.order) + 1))
         return shuffled.permute(0, *inverse).contiguous()
+
+
+_ROW_ORDER = _Shuffle((4, 2, 8), (1, 3, 2))
 
 
 def _shuffles(sizes: Geometry, bits: int) -> tuple[_Shuffle, _Shuffle]:
@@ -114,14 +129,19 @@ def pack(weight: Weight, layout: Layout) -> Tensor:
         pieces += [group_order.apply(interleaved(tensor)) for tensor in per_group]
     blocks = experts * sizes.strips * sizes.blocks
     in_bytes = [piece.reshape(blocks, -1).view(torch.uint8) for piece in pieces]
-    return torch.cat(in_bytes, 1).view(experts, -1)
+    data = torch.cat(in_bytes, 1).view(experts, -1)
+    if isinstance(weight, Tensor) or weight.global_scale is None:
+        return data
+    row_scales = _ROW_ORDER.apply(interleaved(weight.global_scale))
+    return torch.cat([data, row_scales.view(experts, -1).view(torch.uint8)], 1)
 
 
 def unpack(data: Tensor, layout: Layout) -> Weight:
     sizes, format = geometry(layout), layout.format
     value_order, group_order = _shuffles(sizes, format.bits)
     piece_bytes = [sizes.code_bytes, sizes.scale_bytes, sizes.zero_bytes]
-    codes, scales, zeros = data.reshape(-1, sizes.block_bytes).split(piece_bytes, 1)
+    strips, row_scales = data[:, : sizes.strips_bytes], data[:, sizes.strips_bytes :]
+    codes, scales, zeros = strips.reshape(-1, sizes.block_bytes).split(piece_bytes, 1)
 
     def restored(piece: Tensor, type_name: str, order: _Shuffle) -> Tensor:
         rows = order.undo(piece.contiguous().view(getattr(torch, type_name)))
@@ -138,5 +158,6 @@ def unpack(data: Tensor, layout: Layout) -> Weight:
             restored(codes, "uint8", value_order),
             restored(scales, format.scale_type, group_order),
             restored(zeros, "uint8", group_order) if format.has_zeros else None,
+            restored(row_scales, "float32", _ROW_ORDER) if sizes.has_row_scales else None,
         )
     return formats.restore(aligned, layout.rows, layout.columns, format.group_size)

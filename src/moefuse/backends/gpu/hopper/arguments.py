@@ -49,6 +49,9 @@ DISPATCH = Record(
 COMBINE = Record(
     "CombineArguments", **_each("P", "y positions weights out"), vectors="i", tokens="i"
 )
+REORDER = Record(
+    "ReorderArguments", choices=_CHOICES, **_each("P", "orders x rows"), columns="i", places="i"
+)
 NARROW = Record(
     "NarrowArguments",
     choices=_CHOICES,

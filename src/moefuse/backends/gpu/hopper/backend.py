@@ -52,13 +52,15 @@ def _find_launcher(bank: Bank, call: tuple[Any, ...]) -> LayerLauncher:
         sources.Product(weight.layout, token_type, _dtype(weight.bias))
         for weight in (bank.gate_up, bank.down)
     )
-    layer = sources.Layer(gate_up, down, bank.activation, kind(*fields), map_type)
+    reordered = bank.gate_up.order is not None
+    layer = sources.Layer(gate_up, down, bank.activation, kind(*fields), map_type, reordered)
     return _layer_launcher(layer, len(bank.down.data), bank.down.data.get_device())
 
 
 class HopperBackend(GpuBackend):
     name = "hopper"
     description = "CUDA for Hopper"
+    follows_orders = True
 
     def __init__(self) -> None:
         # A bank is found by its identity, which saves describing it again on each call.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from moefuse.backends.gpu.hopper import driver, plan, sources
-from moefuse.backends.gpu.hopper.arguments import COMBINE, DISPATCH, NARROW, ROUTE, WIDE
+from moefuse.backends.gpu.hopper.arguments import COMBINE, DISPATCH, NARROW, REORDER, ROUTE, WIDE
 from moefuse.backends.gpu.hopper.plan import Shape, round_up
 from moefuse.backends.interface import Bank, Packed
 
@@ -31,7 +31,7 @@ def _pointers(weight: Packed) -> tuple[int, int]:
 
 
 def _sizes(shape: Shape) -> tuple[int, int, int]:
-    return shape.strips * shape.pieces * shape.piece_bytes, shape.rows, shape.pieces
+    return shape.expert_bytes, shape.rows, shape.pieces
 
 
 def _stage_fields(wide: plan.Wide) -> tuple[int, ...]:
@@ -75,6 +75,7 @@ class LayerLauncher:
         self._shapes = Shape.of(layer.gate_up.layout), Shape.of(layer.down.layout)
         self._columns = round_up(layer.down.layout.rows, 8)
         self._routes = isinstance(layer.choices, sources.Rule)
+        self._reordered = layer.reordered
         self._kernels = device.load(sources.layer_kernels(layer))
         self._call_for = functools.lru_cache(_COUNTS_KEPT)(self._prepare)
 
@@ -85,6 +86,18 @@ class LayerLauncher:
         narrow = tokens <= plan.narrow_tokens(self._shapes, self._top_k, self.experts)
         return self._narrow(tokens) if narrow else self._wide(tokens)
 
+    def _reorder(self, name: str, x: Tensor, bank: Bank, choices: Choices, rows: int) -> Any:
+        """The step that writes x to `rows`, once for each slot and in its expert's order."""
+        launch, places = plan.plan_reorder(
+            choices[-1], self._top_k, self._columns, self._device.card
+        )
+        pointers = address(bank.gate_up.order), x.data_ptr(), rows
+        return (
+            self._kernels[name],
+            launch,
+            REORDER.pack(*choices, *pointers, self._shapes[1].rows, places),
+        )
+
     def _narrow(self, tokens: int) -> _Call:
         visits, card = min(self.experts, tokens * self._top_k), self._device.card
         first = plan.plan_narrow(self._shapes[0], tokens, visits, card, leads=True)
@@ -94,11 +107,15 @@ class LayerLauncher:
         second_sizes = *_sizes(self._shapes[1]), width, self._columns, second.stages
 
         def call(x: Tensor, out: Tensor, choices: Choices, bank: Bank) -> None:
-            scratch = x.new_empty(visits * tokens * width)
-            hidden = scratch.data_ptr()
-            gate_up = x.data_ptr(), hidden, *_pointers(bank.gate_up), *first_sizes
+            scratch = x.new_empty(visits * tokens * (width + self._reordered * self._columns))
+            hidden, rows, before = scratch.data_ptr(), x.data_ptr(), []
+            if self._reordered:
+                rows = hidden + 2 * visits * tokens * width
+                before.append(self._reorder("reorder_visits", x, bank, choices, rows))
+            gate_up = rows, hidden, *_pointers(bank.gate_up), *first_sizes
             down = hidden, out.data_ptr(), *_pointers(bank.down), *second_sizes
             self._device.run(
+                *before,
                 (kernels["gate_up"], first.launch, NARROW.pack(*choices, *gate_up)),
                 (kernels["down"], second.launch, NARROW.pack(*choices, *down)),
             )
@@ -124,22 +141,30 @@ class LayerLauncher:
         )
         fused = self._routes and plan.routes_in_dispatch(tokens, top_k)
         route = kernels.get("route"), plan.plan_route(tokens)
-        dispatcher = kernels["route_dispatch" if fused else "dispatch"]
-        dispatch = dispatcher, plan.plan_dispatch(tokens, top_k, self.experts, fused)
+        prefix = "route_" if fused else ""
+        dispatch = (
+            kernels[f"{prefix}dispatch"],
+            plan.plan_dispatch(tokens, top_k, self.experts, fused),
+        )
         combine = kernels["combine"], plan.plan_combine(tokens, columns // 8)
 
         def call(x: Tensor, out: Tensor, choices: Choices, bank: Bank) -> None:
             scratch = x.new_empty(total // 2)
             base = scratch.data_ptr()
             *tables, positions, weights, ids, hidden, y = [base + offset for offset in offsets]
-            before = []
+            rows, before = x.data_ptr(), []
             if not self._routes:
                 weights = choices[1]
             elif not fused:
                 before.append((*route, ROUTE.pack(*choices[:2], weights, ids, choices[3], tokens)))
                 choices = ids, weights, *choices[2:]
+            if self._reordered:
+                # Down would overwrite rows that gate and up still read, so y cannot lend its room.
+                reordered = x.new_empty(tokens * top_k * columns)
+                rows = reordered.data_ptr()
+                before.append(self._reorder(f"{prefix}reorder", x, bank, choices, rows))
             phases = *_pointers(bank.gate_up), *first, *_pointers(bank.down), *second
-            products = WIDE.pack(*tables, wide.widest, x.data_ptr(), hidden, y, *phases, *sizes)
+            products = WIDE.pack(*tables, wide.widest, rows, hidden, y, *phases, *sizes)
             self._device.run(
                 *before,
                 (*dispatch, DISPATCH.pack(*choices, *tables, wide.widest, positions, weights)),

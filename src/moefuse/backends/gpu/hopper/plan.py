@@ -54,6 +54,8 @@ class Shape:
     pieces: int
     depth: int
     piece_bytes: int
+    expert_bytes: int
+    has_row_scales: bool
 
     @staticmethod
     def of(layout: Layout) -> "Shape":
@@ -61,7 +63,16 @@ class Shape:
         halves = 2 if layout.format.bits == 16 else 1
         depth, piece_bytes = BLOCK_COLUMNS // halves, sizes.block_bytes // halves
         pieces = sizes.blocks * halves
-        return Shape(layout.rows, layout.parts, sizes.strips, pieces, depth, piece_bytes)
+        return Shape(
+            layout.rows,
+            layout.parts,
+            sizes.strips,
+            pieces,
+            depth,
+            piece_bytes,
+            sizes.expert_bytes,
+            layout.format.has_global_scale,
+        )
 
 
 def _busy_experts(tokens: int, top_k: int, experts: int) -> float:
@@ -89,7 +100,8 @@ def plan_narrow(shape: Shape, tokens: int, visits: int, card: Card, *, leads: bo
     """`visits` is the most experts whose rows are separate units. Only down does not lead."""
     fixed_bytes = 8192  # at least: the kernel's own arrays
     half = card.shared_bytes // 2 - fixed_bytes
-    stage_bytes = NARROW_WARPS * (round_up(shape.piece_bytes // 4, 128) + tokens * 2 * shape.depth)
+    quarter_bytes = shape.piece_bytes // 4 + 64 * shape.has_row_scales
+    stage_bytes = NARROW_WARPS * (round_up(quarter_bytes, 128) + tokens * 2 * shape.depth)
     stages = max(2, min(4, (half - 5120) // stage_bytes))
     # A leader asks for just over half of a multiprocessor, and down for the rest. Otherwise two of
     # its blocks may land on one, which made Mixtral's gate and up take 75 µs in place of 50.
@@ -211,6 +223,13 @@ def plan_dispatch(tokens: int, top_k: int, experts: int, routes: bool) -> Launch
     blocks = min(_MAX_CLUSTER, math.ceil(warps / (8 if routes else 32)))
     threads = max(32 * min(32, math.ceil(warps / blocks)), round_up(experts, 32))
     return Launch(blocks, threads, cluster=blocks)
+
+
+def plan_reorder(tokens: int, top_k: int, columns: int, card: Card) -> tuple[Launch, int]:
+    """Also the places for each block: all of a token's, once the tokens alone fill the device."""
+    places = top_k if tokens >= 2 * card.multiprocessors else 1
+    threads = min(1024, max(32 * NARROW_TOKENS, round_up(columns // 8, 32))) if places == 1 else 256
+    return Launch(tokens * top_k // places, threads, 2 * columns), places
 
 
 def plan_route(tokens: int) -> Launch:

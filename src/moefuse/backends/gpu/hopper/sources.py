@@ -17,6 +17,8 @@ _TYPES = {
     torch.bfloat16: "BFloat16",
     torch.float16: "Float16",
     torch.float32: "float",
+    torch.float8_e4m3fn: "E4M3",
+    torch.float8_e8m0fnu: "E8M0",
     torch.int32: "int",
     torch.int64: "int64",
 }
@@ -57,6 +59,7 @@ class Layer:
     activation: Activation
     choices: Rule | Given
     map_type: torch.dtype | None
+    reordered: bool = False  # whether gate and up have column orders
 
     @property
     def top_k(self) -> int:
@@ -110,9 +113,9 @@ def _source(layer: Layer) -> str:
 def _product(role: str, product: Product, activation: str = "Absent") -> str:
     layout, format = product.layout, product.layout.format
     stored = _TYPES[getattr(torch, format.scale_type or format.element)]
-    decoding = (
-        f"Format<{format.bits}, {geometry(layout).groups}, {stored}, {int(format.has_zeros)}>"
-    )
+    element = "float16" if format.bits == 16 else format.element
+    extras = f"{int(format.has_zeros)}, {int(format.has_global_scale)}"
+    decoding = f"Format<Element::{element}, {geometry(layout).groups}, {stored}, {extras}>"
     types = f"{_TYPES[product.token_type]}, {_TYPES[product.bias_type]}"
     return f"Product<Role::{role}, {decoding}, {types}, {activation}, {layout.parts}>"
 
@@ -142,8 +145,8 @@ def _unit(headers: str, *parts: str) -> str:
     return "\n".join([*(f'#include "{name}.cuh"' for name in headers.split()), *parts])
 
 
-def _narrow_kernel(name: str, product: str, source: str) -> str:
-    function = f"narrow_product<{product}, {source}>"
+def _narrow_kernel(name: str, product: str, source: str, follows: bool) -> str:
+    function = f"narrow_product<{product}, {source}, {int(follows)}>"
     # Two blocks fit a multiprocessor, so a kernel loads while the one before it still runs.
     return _kernel(name, function, arguments.NARROW, f"{32 * plan.NARROW_WARPS}, 2")
 
@@ -160,32 +163,52 @@ def route(rule: Rule) -> str:
     return _unit("routing", _rule(rule), kernel)
 
 
+def _slot_kernels(prefix: str, source: str, reordered: bool) -> dict[str, str]:
+    """Those before the wide kernel. `source` defines Source."""
+    function = f"dispatch<Source, {int(reordered)}>"
+    texts = {"dispatch": _kernel(f"{prefix}dispatch", function, arguments.DISPATCH, "1024")}
+    if reordered:
+        function = "reorder_slots<Source>"
+        texts["reorder"] = _kernel(f"{prefix}reorder", function, arguments.REORDER, "1024")
+    unit = _unit("dispatch reorder", source, *texts.values())
+    return {prefix + name: unit for name in texts}
+
+
+def _narrow_kernels(layer: Layer) -> dict[str, str]:
+    texts = {
+        "gate_up": _narrow_kernel("gate_up", "GateUp", "Source", layer.reordered),
+        "down": _narrow_kernel("down", "Down", "Source", True),
+    }
+    if layer.reordered:
+        function = "reorder_visits<Source>"
+        texts["reorder_visits"] = _kernel("reorder_visits", function, arguments.REORDER, "1024")
+    unit = _unit("narrow reorder", _source(layer), _products(layer), *texts.values())
+    return dict.fromkeys(texts, unit)
+
+
 def layer_kernels(layer: Layer) -> dict[str, str]:
     """Each kernel's source. Those that depend on different things stay apart, to be shared."""
-    given, structure, products = layer.given, arguments.DISPATCH, _products(layer)
-    types = f"{_TYPES[given.weight_type]}, {_TYPES[layer.down.token_type]}"
-    slots = _unit(
-        "combine dispatch",
-        _kernel("dispatch", f"dispatch<{_given(given, layer.map_type)}>", structure, "1024"),
-        _kernel("combine", f"combine<{given.top_k}, {types}>", arguments.COMBINE, "256"),
+    given = layer.given
+    combine = (
+        f"combine<{given.top_k}, {_TYPES[given.weight_type]}, {_TYPES[layer.down.token_type]}>"
     )
-    wide = _unit("wide", products, _wide_kernel("GateUp", "Down"))
-    kernels = {"dispatch": slots, "wide": wide, "combine": slots}
+    kernels = {
+        "wide": _unit("wide", _products(layer), _wide_kernel("GateUp", "Down")),
+        "combine": _unit("combine", _kernel("combine", combine, arguments.COMBINE, "256")),
+        **_slot_kernels("", f"using Source = {_given(given, layer.map_type)};", layer.reordered),
+    }
     if isinstance(layer.choices, Rule):
         kernels["route"] = route(layer.choices)
-    if layer.top_k > plan.MAX_FUSED_TOP_K:
-        return kernels
-    if isinstance(layer.choices, Rule):
-        kernel = _kernel("route_dispatch", "dispatch<Source>", structure, "1024")
-        kernels["route_dispatch"] = _unit("dispatch", _source(layer), kernel)
-    narrow = _narrow_kernel("gate_up", "GateUp", "Source"), _narrow_kernel("down", "Down", "Source")
-    kernels["gate_up"] = kernels["down"] = _unit("narrow", _source(layer), products, *narrow)
+    if layer.top_k <= plan.MAX_FUSED_TOP_K:
+        kernels |= _narrow_kernels(layer)
+        if isinstance(layer.choices, Rule):
+            kernels |= _slot_kernels("route_", _source(layer), layer.reordered)
     return kernels
 
 
 def dense_kernels(product: Product) -> dict[str, str]:
     dense = f"using Dense = {_product('dense', product)};"
     return {
-        "dense": _unit("narrow", dense, _narrow_kernel("dense", "Dense", "Absent")),
+        "dense": _unit("narrow", dense, _narrow_kernel("dense", "Dense", "Absent", False)),
         "wide": _unit("wide", dense, _wide_kernel("Dense", "Dense")),
     }

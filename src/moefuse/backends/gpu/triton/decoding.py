@@ -19,6 +19,7 @@ class Matrix:
     parts: int
     strips: int
     blocks: int
+    element: str
     bits: int
     groups: int
     float_type: str  # of the scales, or of the elements where they have none
@@ -26,6 +27,8 @@ class Matrix:
     scales_offset: int
     zeros_offset: int
     block_size: int
+    expert_size: int
+    has_row_scales: bool
 
     @staticmethod
     def of(layout: Layout) -> "Matrix":
@@ -36,6 +39,7 @@ class Matrix:
             parts=layout.parts,
             strips=sizes.strips,
             blocks=sizes.blocks,
+            element=format.element,
             bits=format.bits,
             groups=sizes.groups,
             float_type=format.scale_type or format.element,
@@ -43,6 +47,8 @@ class Matrix:
             scales_offset=sizes.code_bytes // 4,
             zeros_offset=(sizes.code_bytes + sizes.scale_bytes) // 4,
             block_size=sizes.block_bytes // 4,
+            expert_size=sizes.expert_bytes // 4,
+            has_row_scales=sizes.has_row_scales,
         )
 
 
@@ -75,6 +81,15 @@ def _shifted_codes(
 
 
 @triton.jit
+def _small_floats(codes: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
+    """float32 values of the codes in the low bits, through float16, which has subnormals too."""
+    WIDTH: tl.constexpr = EXPONENT + MANTISSA
+    moved = (codes & (1 << WIDTH) - 1) << 10 - MANTISSA | (codes >> WIDTH & 1) << 15
+    values = moved.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    return values * (1 << 16 - (1 << EXPONENT - 1))
+
+
+@triton.jit
 def _load_values(
     block_at: tl.tensor,
     column: tl.tensor,
@@ -83,14 +98,19 @@ def _load_values(
     TYPE: tl.constexpr,
     ARCHITECTURE: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, depth] elements, or codes: int4 as `_shifted_codes` gives them, int8 as they are."""
+    """[rows, depth] unscaled elements: int4 as `_shifted_codes` gives them, int8 as they are."""
     CHUNKS: tl.constexpr = TILES.depth * MATRIX.bits // 256
     WARPS: tl.constexpr = TILES.rows // 16
     chunk, warp = tl.arange(0, CHUNKS)[:, None, None], tl.arange(0, WARPS)[None, :, None]
     offsets = warp // 4 * (MATRIX.blocks * MATRIX.block_size) + warp % 4 * 128 + chunk * 512
     words = tl.load(block_at + column * (2 * MATRIX.bits) + offsets + tl.arange(0, 128))
     # Each branch gives the axes (warp, half, lane / 4) and (chunk, step, +8, lane % 4, neighbour).
-    if MATRIX.bits == 4:
+    if MATRIX.element == "fp4":
+        words = words.reshape(CHUNKS, WARPS, 8, 4, 4)
+        words = tl.join(words, words >> 16)
+        codes = tl.join(tl.join(words, words >> 4), tl.join(words >> 8, words >> 12))
+        values = _small_floats(codes, 2, 1).permute(1, 6, 2, 0, 4, 7, 3, 5)
+    elif MATRIX.bits == 4:
         words = words.reshape(CHUNKS, WARPS, 8, 4, 4)
         near = tl.join(
             _shifted_codes(words, 0, TYPE, ARCHITECTURE),
@@ -105,7 +125,13 @@ def _load_values(
         words = words.reshape(CHUNKS, WARPS, 8, 4, 2, 2)
         upper = tl.join(words & 255, words >> 16 & 255)
         lower = tl.join(words >> 8 & 255, words >> 24 & 255)
-        values = tl.join(upper, lower).permute(1, 7, 2, 0, 4, 5, 3, 6).to(tl.float32)
+        values = tl.join(upper, lower).permute(1, 7, 2, 0, 4, 5, 3, 6)
+        if (
+            MATRIX.element == "fp8"
+        ):  # the scales take the 256, to stay clear of float16's subnormals
+            values = _small_floats(values, 4, 3) * (1 / 256)
+        else:
+            values = values.to(tl.float32)
     else:
         words = words.reshape(CHUNKS, WARPS, 2, 2, 8, 4)
         values = _stored_floats(words, MATRIX, ARCHITECTURE).permute(1, 2, 4, 0, 3, 5, 6)
@@ -124,6 +150,21 @@ def _per_value(per_pair: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_byte_pairs(at: tl.tensor, entry: tl.tensor) -> tl.tensor:
+    """Loads whole words, because narrower loads are left out of the pipeline."""
+    words = tl.load(at + entry // 2) >> entry % 2 * 16
+    return tl.join(words & 255, words >> 8 & 255)
+
+
+@triton.jit
+def load_row_scales(expert_at: tl.tensor, rows: tl.tensor, MATRIX: tl.constexpr) -> tl.tensor:
+    """The global scale of each of these stored rows."""
+    in_pairs = rows // 16 * 16 + rows % 8 * 2 + rows // 8 % 2
+    words = tl.load(expert_at + (MATRIX.expert_size - MATRIX.strips * 64) + in_pairs)
+    return words.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def load_weights(
     strip_at: tl.tensor,
     first_column: tl.tensor,
@@ -136,7 +177,6 @@ def load_weights(
     block_at, column = strip_at + first_column // 128 * MATRIX.block_size, first_column % 128
     values = _load_values(block_at, column, MATRIX, TILES, TYPE, ARCHITECTURE)
     if MATRIX.groups:
-        # Whole words, even of byte-sized zeros: narrower loads are left out of the pipeline.
         GROUPS: tl.constexpr = max(1, MATRIX.groups * TILES.depth // 128)
         pair = tl.arange(0, TILES.rows // 2)[:, None]
         entry = pair % 32 * MATRIX.groups + column * MATRIX.groups // 128 + tl.arange(0, GROUPS)
@@ -145,15 +185,20 @@ def load_weights(
         if MATRIX.float_type == "float32":
             words = tl.join(tl.load(scales_at + 2 * entry), tl.load(scales_at + 2 * entry + 1))
             scales = words.to(tl.float32, bitcast=True)
+        elif MATRIX.float_type == "float8_e4m3fn":
+            scales = _small_floats(_load_byte_pairs(scales_at, entry), 4, 3)
+        elif MATRIX.float_type == "float8_e8m0fnu":
+            scales = (_load_byte_pairs(scales_at, entry) << 23).to(tl.float32, bitcast=True)
         else:
             scales = _stored_floats(tl.load(scales_at + entry), MATRIX, ARCHITECTURE)
+        if MATRIX.element == "fp8":
+            scales = scales.to(tl.float32) * 256
 
         SHIFT: tl.constexpr = 0 if MATRIX.bits == 8 else 1024 if tl.float16 == TYPE else 128
         if MATRIX.has_zeros:
-            words = tl.load(block_at + MATRIX.zeros_offset + entry // 2) >> entry % 2 * 16
-            zeros = (tl.join(words & 255, words >> 8 & 255) + SHIFT).to(tl.float32)
+            zeros = (_load_byte_pairs(block_at + MATRIX.zeros_offset, entry) + SHIFT).to(tl.float32)
             values -= _per_value(operand(zeros, TYPE, ARCHITECTURE), TILES)
-        else:
+        elif MATRIX.element == "int4" or MATRIX.element == "int8":
             values -= SHIFT + (1 << MATRIX.bits - 1)
         values *= _per_value(operand(scales, TYPE, ARCHITECTURE), TILES)
     return values

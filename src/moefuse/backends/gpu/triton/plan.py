@@ -36,7 +36,7 @@ class Plan:
 def plan_product(
     sizes: Geometry, slots: int, experts: int, target: Target, *, may_split: bool
 ) -> Plan:
-    """The thresholds follow a sweep of each layer in benchmarks/ on an H100."""
+    """The thresholds are reasoned, not swept; docs/performance.md has their result on Hopper."""
     load = slots / experts
     # Twice the mean load holds nearly every expert's tokens in one tile.
     tokens = next((size for size in (16, 32, 64) if 2 * load <= size), 64 if load <= 64 else 128)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from moefuse.backends.gpu.triton.decoding import load_weights
+from moefuse.backends.gpu.triton.decoding import load_row_scales, load_weights
 from moefuse.backends.gpu.triton.slots import local_experts
 from moefuse.backends.gpu.triton.targets import (
     follow_previous_kernel,
@@ -104,8 +104,9 @@ def product_kernel(
     if expert < 0:
         return
 
-    strip = (expert * MATRIX.strips + row_tile * (ROWS // 64)).to(tl.int64)
-    strip_at = data_at.to(tl.pointer_type(tl.int32)) + strip * (MATRIX.blocks * MATRIX.block_size)
+    expert_at = data_at.to(tl.pointer_type(tl.int32)) + expert.to(tl.int64) * MATRIX.expert_size
+    strip = (row_tile * (ROWS // 64)).to(tl.int64)
+    strip_at = expert_at + strip * (MATRIX.blocks * MATRIX.block_size)
     depth = tl.arange(0, TILES.depth)[:, None]
     # The first product reads tokens; the second reads what the first wrote for each slot.
     x_rows = slots if ACTIVATION is None else slots // CHOICES.top_k
@@ -122,6 +123,8 @@ def product_kernel(
         total = tl.dot(weights, x, total)
         wait_for_product(ARCHITECTURE)
 
+    if MATRIX.has_row_scales:
+        total *= load_row_scales(expert_at, row_tile * ROWS + tl.arange(0, ROWS), MATRIX)[:, None]
     HEIGHT: tl.constexpr = ROWS // MATRIX.parts
     rows = row_tile * HEIGHT + tl.arange(0, HEIGHT)
     up = None

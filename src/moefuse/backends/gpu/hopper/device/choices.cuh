@@ -22,7 +22,7 @@ inline int local_expert(const Choices& choices, int64 id) {
   return id >= 0 && id < choices.experts ? id : -1;
 }
 
-// In both sources, a warp calls `choose` for a token, and lane `place` calls `emit`.
+// In both sources, a warp calls `choose` for a token, and lane `place % 32` calls `emit`.
 
 template <int TOP_K_, class Id, class Weight_, class Entry>
 struct Given {
@@ -36,9 +36,10 @@ struct Given {
 
   template <class Emit>
   static void choose(const Choices& choices, int token, Emit emit) {
-    const int place = lane_index(), slot = token * TOP_K + place;
-    if (place < TOP_K)
+    for (int place = lane_index(); place < TOP_K; place += 32) {
+      const int slot = token * TOP_K + place;
       emit(place, expert(choices, slot), load_float<Weight>(choices.weights, slot));
+    }
   }
 };
 

@@ -68,7 +68,8 @@ inline int list_tiles(const int* counts, int experts, const Schedule& schedule) 
   return start + in_earlier_blocks;
 }
 
-template <class Source>
+// When REORDERED, it runs beside the kernel that gives each slot a row, and lists those rows.
+template <class Source, bool REORDERED>
 inline void dispatch(const DispatchArguments& arguments) {
   __shared__ int counts[MAX_EXPERTS], starts[MAX_EXPERTS];
   const Choices& choices = arguments.choices;
@@ -76,7 +77,7 @@ inline void dispatch(const DispatchArguments& arguments) {
   let_next_kernel_start();
   counts[threadIdx.x] = 0;
   __syncthreads();
-  wait_for_earlier_kernels();
+  if constexpr (!REORDERED) wait_for_earlier_kernels();
 
   // A claim is an expert, and a rank among this block's slots of it.
   const auto claim = [&](int expert) {
@@ -116,7 +117,7 @@ inline void dispatch(const DispatchArguments& arguments) {
   const auto settle = [&](int slot, int position) {
     if (position >= 0) {
       position = starts[position >> RANK_BITS] + position % (1 << RANK_BITS);
-      arguments.schedule.sorted_tokens[position] = slot / Source::TOP_K;
+      arguments.schedule.sorted_tokens[position] = REORDERED ? slot : slot / Source::TOP_K;
     }
     arguments.positions[slot] = position;
   };
@@ -128,4 +129,5 @@ inline void dispatch(const DispatchArguments& arguments) {
     settle(slot, arguments.positions[slot]);
   }
   cluster_wait();
+  if constexpr (REORDERED) wait_for_earlier_kernels();
 }

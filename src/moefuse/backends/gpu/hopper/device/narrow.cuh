@@ -30,12 +30,13 @@ template <class Format>
 struct NarrowStage {
   static constexpr int SCALES = Format::CODE_BYTES / 4;
   static constexpr int ZEROS = SCALES + Format::SCALE_BYTES / 4;
-  static constexpr int INPUT = ceil_divide(ZEROS + Format::ZERO_BYTES / 4, 128) * 128;
+  static constexpr int ROW_SCALES = ZEROS + Format::ZERO_BYTES / 4;
+  static constexpr int INPUT = ceil_divide(ROW_SCALES + 64 * Format::HAS_ROW_SCALES, 128) * 128;
   static constexpr int SLABS = Format::DEPTH / 64;
 };
 
 // Walks over a warp's pieces, and starts their copies.
-template <class Product>
+template <class Product, bool FOLLOWS>
 class Feeder {
   using Format = typename Product::Format;
   using Stage = NarrowStage<Format>;
@@ -47,6 +48,7 @@ class Feeder {
   const uint8* codes_;
   int to_groups_;  // from this lane's codes to its part of the scales and zeros
   const uint8* input_;
+  const float2* row_scales_;
   int columns_left_;
   uint32 visitors_;  // from this lane's token on
 
@@ -62,7 +64,8 @@ class Feeder {
     to_groups_ = Format::CODE_BYTES - within * 512 +
                  (lane < SCALE_LANES ? within * SCALE_LANES * 16
                                      : (3 * SCALE_LANES + within * ZERO_LANES) * 16);
-    const uint32 row = (BY_VISIT ? 0 : rank * arguments_.choices.tokens) + lane / 8;
+    row_scales_ = Product::row_scales(matrix, visit.expert, quarter) + 2 * lane;
+    const uint32 row = (FOLLOWS ? rank * arguments_.choices.tokens : 0) + lane / 8;
     const uint32 column = piece_ * Format::DEPTH + lane % 8 * 8;
     input_ = arguments_.input + 2 * (row * arguments_.columns + column);
     columns_left_ = arguments_.columns - column, visitors_ = visit.tokens >> lane / 8;
@@ -86,6 +89,8 @@ class Feeder {
     if (lane_index() < SCALE_LANES + ZERO_LANES) {
       copy_vector(stage + Stage::SCALES, codes_ + to_groups_);
     }
+    if (Format::HAS_ROW_SCALES && lane_index() < 4)
+      copy_vector(stage + Stage::ROW_SCALES, row_scales_);
   }
 
   // Eight lanes copy each token's rows.
@@ -127,7 +132,15 @@ inline void multiply_stage(float (&sums)[4], Shared stage, int tokens) {
     const Shared slab = stage + Stage::INPUT + step / 4 * tokens * 128;
     load_matrices(right, slab + swizzled(token, step % 4 * 2 + lane / 8));
   };
-  multiply_in_warp<Format, typename Product::Input, 512>(sums, weights, load_input);
+  if constexpr (Format::HAS_ROW_SCALES) {  // piece by piece, since down's sums span experts
+    float own[4] = {};
+    multiply_in_warp<Format, typename Product::Input, 512>(own, weights, load_input);
+    const float2 scales = load_scales<float>({.scales = stage + Stage::ROW_SCALES}, lane / 4, 1);
+#pragma unroll
+    for (int each = 0; each < 4; ++each) sums[each] += own[each] * (each < 2 ? scales.x : scales.y);
+  } else {
+    multiply_in_warp<Format, typename Product::Input, 512>(sums, weights, load_input);
+  }
 }
 
 template <class Product, class Source>
@@ -137,6 +150,8 @@ inline void store_unit(float (&sums)[4], int unit, int quarters, const Visits<So
   const int rank = Product::ROLE == Role::gate_up ? uint32(unit) / quarters : 0;
   const int quarter = unit - rank * quarters;
   const Visit visit = visits.list[rank];
+#pragma unroll
+  for (float& sum : sums) sum *= Product::RESULT_UNIT;
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int token = lane_index() % 4 * 2 + side;
@@ -178,7 +193,9 @@ inline void wait_for_oldest_stage(int stages) {
   __syncwarp();
 }
 
-template <class Product, class Source>
+// A kernel that FOLLOWS reads [visit, token] rows from the one before it, which has already waited
+// for all else. So it can route and load weights while that one runs.
+template <class Product, class Source, bool FOLLOWS>
 inline void narrow_product(const NarrowArguments& arguments) {
   using Stage = NarrowStage<typename Product::Format>;
   constexpr bool DOWN = Product::ROLE == Role::down;
@@ -187,8 +204,8 @@ inline void narrow_product(const NarrowArguments& arguments) {
   __shared__ float4 leftovers[NARROW_WARPS][32];  // of a unit that an earlier warp began
   const int warp = warp_index(), tokens = arguments.choices.tokens, stages = arguments.stages;
 
-  // Down starts once gate and up have waited, so it may read all but their result at once.
-  if constexpr (!DOWN) wait_for_earlier_kernels(), let_next_kernel_start();
+  if constexpr (!FOLLOWS) wait_for_earlier_kernels();
+  if constexpr (!DOWN) let_next_kernel_start();
   visits.find(arguments.choices);
 
   const int quarters = ceil_divide(arguments.matrix.rows, 16 / Product::PARTS);
@@ -201,16 +218,16 @@ inline void narrow_product(const NarrowArguments& arguments) {
 
   const int stage_bytes = Stage::INPUT + tokens * Stage::SLABS * 128;
   const Shared ring = shared_address(rings) + warp * stages * stage_bytes;
-  Feeder<Product> feeder(arguments, visits.list, DOWN ? visits.count : quarters,
-                         unread ? first_unit * depth + begin : 0);
-  if constexpr (DOWN) {
-    Feeder<Product> ahead = feeder;
+  Feeder<Product, FOLLOWS> feeder(arguments, visits.list, DOWN ? visits.count : quarters,
+                                  unread ? first_unit * depth + begin : 0);
+  if constexpr (FOLLOWS) {
+    auto ahead = feeder;
     for (int stage = 0; stage < min(stages, unread); ++stage) {
       if (stage) ahead.advance();
       ahead.copy_weights(ring + stage * stage_bytes);
     }
     wait_for_earlier_kernels();
-    let_next_kernel_start();
+    if constexpr (DOWN) let_next_kernel_start();
   }
   const auto refill = [&](Shared stage, bool with_weights) {
     if (uncopied) {
@@ -220,7 +237,7 @@ inline void narrow_product(const NarrowArguments& arguments) {
     }
     commit_copies();
   };
-  for (int stage = 0; stage < stages; ++stage) refill(ring + stage * stage_bytes, !DOWN);
+  for (int stage = 0; stage < stages; ++stage) refill(ring + stage * stage_bytes, !FOLLOWS);
 
   int unit = uint32(begin) / depth, done = begin - unit * depth;
   bool began_here = done == 0;

@@ -33,10 +33,18 @@ struct Product {
   };
   using Input = typename Choose<ROLE == Role::down>::Type;
   using Output = typename Choose<ROLE == Role::gate_up>::Type;
+  static constexpr float RESULT_UNIT = Decoder<Format, Input>::RESULT_UNIT;
 
   // A thread's two rows lie in a *quarter* of a strip. With a gate they make one output.
   static int output_row(int quarter, int half) {
     return (PARTS == 2 ? quarter : 2 * quarter + half) * 8 + lane_index() / 4;
+  }
+
+  // A quarter's global scales: a pair for each thread's rows. They follow the expert's strips.
+  static const float2* row_scales(const Matrix& matrix, int expert, int quarter) {
+    const int quarters = ceil_divide(matrix.rows, 128) * 8 * PARTS;
+    const uint8* end = matrix.data + (expert + 1) * matrix.expert_bytes;
+    return reinterpret_cast<const float2*>(end) - 8 * (quarters - quarter);
   }
 
   static float bias(const Matrix& matrix, int expert, int quarter, int half) {

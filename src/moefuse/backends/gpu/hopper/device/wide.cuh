@@ -16,8 +16,9 @@ inline void warm_cache(const WideArguments& arguments) {
   const Matrix& matrix = arguments.first.matrix;
   const int strip = blockIdx.x + lane_index() * gridDim.x;
   if (strip < arguments.warm_strips) {
-    prefetch_to_cache(matrix.data + int64(strip) * matrix.pieces * Format::PIECE_BYTES,
-                      arguments.warm_bytes);
+    const int expert = strip / arguments.first.strips, within = strip % arguments.first.strips;
+    const int64 offset = int64(within) * matrix.pieces * Format::PIECE_BYTES;
+    prefetch_to_cache(matrix.data + expert * matrix.expert_bytes + offset, arguments.warm_bytes);
   }
 }
 

@@ -48,31 +48,22 @@ template <class Product, int WIDTH>
 inline void multiply_in_warpgroup(float (&sums)[WIDTH / 2], const Weights& weights, Shared input) {
   using Format = typename Product::Format;
   using Type = typename Product::Input;
-  constexpr int BATCH = WIDTH <= 64         ? Format::STEPS
-                        : WIDTH < MAX_WIDTH ? 4
-                                            : 2;  // as the registers allow
+  // As many steps at a time as the registers allow.
+  constexpr int BATCH = WIDTH <= 64 ? Format::STEPS : WIDTH < MAX_WIDTH ? 4 : 2;
   Decoder<Format, Type> decoder;
-  uint4 chunk;
-  uint32 scales[2];
 #pragma unroll
   for (int first = 0; first < Format::STEPS; first += BATCH) {
     uint32 operands[BATCH][4];
 #pragma unroll
     for (int each = 0; each < BATCH; ++each) {
-      const int step = first + each;
-      if (step % Format::CHUNK_STEPS == 0) {
-        chunk = decoder.load_chunk(weights.codes + step / Format::CHUNK_STEPS * 2048);
-      }
-      if (Format::GROUPS && step % Format::GROUP_STEPS == 0) {
-        decoder.start_group(weights.zeros, step / Format::GROUP_STEPS);
-        const float2 wide = decoder.scales(weights.scales, step / Format::GROUP_STEPS);
-        scales[0] = Type::pair(wide.x, wide.x), scales[1] = Type::pair(wide.y, wide.y);
-      }
-      decoder.decode(operands[each], chunk, step % Format::CHUNK_STEPS);
+      decoder.read(operands[each], weights, 2048, first + each);
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         uint32& operand = operands[each][index];
-        if (Format::GROUPS) operand = Type::multiply(operand, scales[index % 2]);
+        if constexpr (decltype(decoder)::LEAVES_SCALES) {
+          const float scale = index % 2 ? decoder.scales.y : decoder.scales.x;
+          operand = Type::multiply(operand, Type::pair(scale, scale));
+        }
         asm volatile("" : "+r"(operand));  // or it would sink below the fence
       }
     }
@@ -203,6 +194,11 @@ inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, co
   for (int first = item.first_strip; first < item.end_strip; first += phase.side_by_side()) {
     const int strip = first + own_strip;
     const int own_end = strip < item.end_strip ? phase.matrix.pieces - own_piece : 0;
+    const int quarter = 4 * strip + threadIdx.x % 128 / 32;
+    float2 row_scales = {1, 1};
+    if (Product::Format::HAS_ROW_SCALES && strip < item.end_strip) {
+      row_scales = Product::row_scales(phase.matrix, item.expert, quarter)[lane_index() / 4];
+    }
     float sums[WIDTH / 2] = {};
     for (int piece = 0; piece < phase.matrix.pieces;
          piece += split, place.advance(arguments.stages)) {
@@ -220,7 +216,10 @@ inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, co
     if (split > 1) join_split<WIDTH>(sums, pipeline, consumer, split);
     if (own_piece) continue;
 
-    const int quarter = 4 * strip + threadIdx.x % 128 / 32;
+    row_scales = {row_scales.x * Product::RESULT_UNIT, row_scales.y * Product::RESULT_UNIT};
+#pragma unroll
+    for (int index = 0; index < WIDTH / 2; ++index)
+      sums[index] *= index % 4 < 2 ? row_scales.x : row_scales.y;
     if constexpr (Product::HAS_BIAS) {
       const float biases[2] = {Product::bias(phase.matrix, item.expert, quarter, 0),
                                Product::bias(phase.matrix, item.expert, quarter, 1)};
