@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from moefuse import formats, layers, ops
+from moefuse import layers, ops
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.engines import configs, families, internals, parity
-from moefuse.engines.builder import Source
 from moefuse.engines.modules import MoEBlock, PairMoEBlock, RoutedExperts, stop_at_logits
 from moefuse.spec import Activation, LayerShape
 
@@ -23,14 +21,13 @@ class Blocks:
     """Made from the stock model on the meta device, which it refuses if it cannot match it."""
 
     def __init__(self, skeleton: Any, family: families.Family) -> None:
-        self._skeleton, self._family = skeleton, family
+        self._family = family
         self.activations = {
             name: _activation(module, skeleton.config)
             for name, module in skeleton.named_modules()
             if internals.is_experts(module)
         }
         self._names = [name.rpartition(".")[0] for name in self.activations]
-        self.gates = {f"{name}.{family.shared_gate}" for name in self._names if family.shared_gate}
         self.selection_bias = None
         try:
             self.routing = family.routing(skeleton.config)
@@ -44,16 +41,6 @@ class Blocks:
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"config.json's routing is not valid: {error}") from error
 
-    def read_routers(self, weights: Source) -> dict[str, Tensor]:
-        """In float32 however they are stored: a router is too small to gain from packing."""
-        routers = {}
-        for block in self._names if self.routing is not None else ():
-            name = f"{block}.{self._family.router}"
-            count, hidden = self._skeleton.get_submodule(name).weight.shape
-            stored = weights.matrix(name, (count, hidden), torch.device("cpu"))
-            routers[f"{name}.weight"] = formats.dequantize(stored)
-        return routers
-
     def fuse(self, model: Any, tensors: dict[str, Tensor]) -> None:
         """`model` already holds its packed experts. `tensors` are its small ones, not yet cast."""
         family = self._family
@@ -66,7 +53,7 @@ class Blocks:
             router = getattr(block, family.router)
             stop_at_logits(router)
             if family.float32_logits:
-                router.weight = nn.Parameter(tensors[f"{name}.{family.router}.weight"])
+                router.weight = nn.Parameter(tensors[f"{name}.{family.router}.weight"].float())
             bias = None
             if self.selection_bias:
                 bias = tensors[f"{name}.{self.selection_bias}"]

@@ -4,11 +4,12 @@ import copy
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig
+from transformers import CONFIG_MAPPING, GenerationConfig
 from transformers import __version__ as transformers_version
 
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
+from moefuse.engines import internals
 
 # Through these a config could pick code to run, or another quantizer.
 _WITHHELD_KEYS = (
@@ -29,7 +30,8 @@ def model_config(checkpoint: Checkpoint) -> Any:
             f"{transformers_version} does not know, and moefuse never runs a checkpoint's own code"
         )
     try:
-        return CONFIG_MAPPING[model_type].from_dict(_screened(checkpoint.config))
+        fields = internals.with_infinities(checkpoint.config)
+        return CONFIG_MAPPING[model_type].from_dict(_screened(fields))
     except Exception as error:  # each model validates in its own way
         raise CheckpointError(f"config.json is not valid: {one_line(error)}") from error
 
@@ -59,7 +61,7 @@ def skeleton(config: Any) -> Any:
     """The stock model on the meta device: every name and shape, and no memory."""
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
+            return internals.auto_class(config).from_config(
                 copy.deepcopy(config), trust_remote_code=False, experts_implementation="eager"
             )
     except Exception as error:

@@ -6,11 +6,13 @@ modules out beforehand, so that they are never allocated; the loader puts packed
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForPreTraining, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -18,6 +20,8 @@ from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 QUANT_METHOD = "moefuse"
+# Small, and either too decisive to quantize or held by a module that reads their `weight` itself.
+_PLAIN_LINEARS = frozenset({"gate", "router", "shared_expert_gate", "weights_proj", "dt_proj"})
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -25,13 +29,19 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def large_modules(model: Any) -> dict[str, nn.Module]:
-    """The modules whose weights moefuse reads itself. A subclass may compute something else."""
-    embedding = model.get_input_embeddings()
+    """The modules whose weights moefuse packs. A subclass may compute something else."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    in_float32 = model._keep_in_fp32_modules_strict or ()
+
+    def stays_plain(name: str) -> bool:
+        is_pinned = any(re.search(pattern, f"{name}.weight") for pattern in in_float32)
+        return is_pinned or not _PLAIN_LINEARS.isdisjoint(name.split("."))
+
     return {
         name: module
         for name, module in model.named_modules()
         if is_experts(module)
-        or type(module) is nn.Linear
+        or (type(module) is nn.Linear and (module is head or not stays_plain(name)))
         or (type(module) is nn.Embedding and module is embedding)
     }
 
@@ -60,6 +70,16 @@ class _Quantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def with_infinities(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no infinity, so a saved config spells it as an object."""
+    return PreTrainedConfig._decode_special_floats(fields)
+
+
+def auto_class(config: Any) -> Any:
+    """transformers lists Mistral 4's causal model among those for pre-training only."""
+    return AutoModelForPreTraining if config.model_type == "mistral4" else AutoModelForCausalLM
 
 
 def renamer(model: nn.Module) -> Callable[[str], str]:

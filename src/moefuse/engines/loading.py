@@ -12,12 +12,14 @@ from rich.progress import Progress
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moefuse import backends, layers
+from moefuse import backends, formats, layers
 from moefuse.checkpoints import Checkpoint, CheckpointError
+from moefuse.checkpoints.errors import one_line
 from moefuse.engines import configs, internals, native
 from moefuse.engines.blocks import Blocks
 from moefuse.engines.builder import Builder, Source
-from moefuse.engines.families import find_family
+from moefuse.engines.families import UNLISTED, find_family
+from moefuse.engines.modules import RoutedExperts
 from moefuse.engines.options import Options
 from moefuse.engines.random_weights import RandomWeights
 from moefuse.engines.workers import build_each
@@ -76,7 +78,7 @@ def load_checkpoint(
         weights = RandomWeights(skeleton, options, dtype)
     else:
         weights = checkpoint.open_weights(internals.renamer(skeleton))
-    small = _read_small_tensors(skeleton, weights, blocks)
+    small = read_small_tensors(skeleton, weights)
     model = _model_without_large_modules(skeleton, checkpoint, small, dtype, options)
     builder = Builder(weights, options, dtype)
     _add_embedding_and_head(model, skeleton, weights, builder)
@@ -85,6 +87,8 @@ def load_checkpoint(
     if blocks is not None:
         blocks.fuse(model, small)
     model.to(options.device).eval().requires_grad_(False)
+    if family is UNLISTED:
+        _check_runs(model)
     native.attach(model, family)
     return model
 
@@ -98,7 +102,19 @@ def describe_kernels(model: PreTrainedModel) -> str:
     activations = "int8" if int8 else str(model.dtype).removeprefix("torch.")
     backend = backends.select(model.device).description if packed else "PyTorch (nothing is packed)"
     step = ", native decoder step" if native.is_attached(model) else ""
-    return f"{backend}, {activations} activations{step}"
+    routed_apart = any(isinstance(each, RoutedExperts) for each in model.modules())
+    return f"{backend}, {activations} activations{step}" + ", the model's own router" * routed_apart
+
+
+def _check_runs(model: Any) -> None:
+    """A family that was never tried may reach for a weight that is now packed."""
+    try:
+        model(torch.zeros(1, 2, dtype=torch.int64, device=model.device), use_cache=False)
+    except (AttributeError, TypeError) as error:
+        raise CheckpointError(
+            f"the MoE family {model.config.model_type!r} is not supported: its layers do not run "
+            f"on packed weights ({one_line(error)})"
+        ) from error
 
 
 def _check_quantization(checkpoint: Checkpoint, options: Options, random_weights: bool) -> None:
@@ -118,18 +134,27 @@ def _check_quantization(checkpoint: Checkpoint, options: Options, random_weights
         )
     if checkpoint.quantization.quantizes_activations:
         warnings.warn(
-            "the checkpoint has its own scheme for quantizing activations or the key-value cache, "
-            "which moefuse does not apply",
+            "the checkpoint asks for quantized activations or a quantized key-value cache; moefuse "
+            "uses 16-bit ones instead (on a CPU, those that dtype and activation_dtype name)",
             stacklevel=2,
         )
 
 
-def _read_small_tensors(skeleton: Any, weights: Source, blocks: Blocks | None) -> dict[str, Tensor]:
-    large = internals.large_modules(skeleton)
-    tensors = {} if blocks is None else blocks.read_routers(weights)
+def read_small_tensors(skeleton: Any, weights: Source) -> dict[str, Tensor]:
+    """All but the large modules' tensors. A router may be stored quantized, and is decoded."""
+    large, cpu = internals.large_modules(skeleton), torch.device("cpu")
+    tensors = {}
     for name, stock in skeleton.state_dict().items():
-        if name not in tensors and name.rpartition(".")[0] not in large:
-            tensors[name] = weights.tensor(name, stock.shape, torch.device("cpu"))
+        module, _, part = name.rpartition(".")
+        if module in large:
+            continue
+        if not stock.is_floating_point():
+            tensors[name] = weights.integers(name, stock.shape)
+        elif part == "weight" and stock.ndim == 2:
+            matrix = weights.matrix(module, tuple(stock.shape), cpu)
+            tensors[name] = matrix if isinstance(matrix, Tensor) else formats.dequantize(matrix)
+        else:
+            tensors[name] = weights.tensor(name, stock.shape, cpu)
     return tensors
 
 
@@ -193,8 +218,6 @@ def _add_inner_modules(
     def build(name: str) -> nn.Module:
         if blocks is not None and internals.is_experts(inner[name]):
             return builder.experts(name, inner[name], blocks.activations[name])
-        if blocks is not None and name in blocks.gates:
-            return builder.gate(name, inner[name])
         return builder.linear(name, inner[name])
 
     shapes = {name: [each.shape for each in stock.parameters()] for name, stock in inner.items()}
