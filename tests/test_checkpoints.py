@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from safetensors import safe_open
 
 import moefuse
 from moefuse import engines
@@ -17,27 +16,14 @@ from tests.checkpoint_files import (
 )
 from tests.models import relative_error, save_random_model
 
-
-def unsupported_format(folder):
-    """A pattern for the format's name, if it is one that moefuse must refuse."""
-    scheme = json.loads((folder / "config.json").read_text())["quantization_config"]
-    stated = " ".join(str(scheme.get(key)) for key in ("quant_method", "format", "quant_algo"))
-    for word, name in ("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"), ("fp8", "fp8"), ("float-", "fp8"):
-        if word in stated.lower():
-            return f"(?i){name}.*not supported"
-    if scheme.get("bits") in (2, 3):
-        return f"{scheme['bits']}-bit.*not supported"
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            orders = [file.get_tensor(name) for name in file.keys() if name.endswith("g_idx")]  # noqa: SIM118
-        if any((order.diff() < 0).any() for order in orders):
-            return "act-order.*not supported"
-    return None
+pytestmark = pytest.mark.filterwarnings("ignore:the checkpoint asks for quantized activations")
+each_checkpoint = pytest.mark.parametrize("folder", all_checkpoints(), ids=lambda path: path.name)
 
 
-REFUSALS = {folder: unsupported_format(folder) for folder in all_checkpoints()}
-SUPPORTED = [folder for folder, refusal in REFUSALS.items() if refusal is None]
-each_supported = pytest.mark.parametrize("folder", SUPPORTED, ids=lambda folder: folder.name)
+def float32_limit(folder):
+    """auto-round decodes FP8 in bfloat16, so the logits that it gives carry that rounding."""
+    scheme = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
+    return 0.01 if "autoround_version" in scheme and scheme["quant_method"] == "fp8" else 1e-4
 
 
 def error_of(model, folder):
@@ -45,15 +31,15 @@ def error_of(model, folder):
     return relative_error(model(ids.to(model.device)).logits, logits)
 
 
-@each_supported
+@each_checkpoint
 def test_logits_on_a_cpu(cpu_kernels, folder):
     exact = moefuse.load(folder, device="cpu", dtype="float32", activation_dtype="float")
-    assert error_of(exact, folder) < 1e-4
+    assert error_of(exact, folder) < float32_limit(folder)
     assert error_of(moefuse.load(folder, device="cpu"), folder) < 0.04
 
 
 @pytest.mark.gpu
-@each_supported
+@each_checkpoint
 def test_logits_and_generation_on_a_gpu(folder):
     model = moefuse.load(folder, device="cuda", dtype="bfloat16")
     assert error_of(model, folder) < 0.03
@@ -67,14 +53,6 @@ def test_logits_and_generation_on_a_gpu(folder):
     whole = model(torch.tensor([prompt + answer[:-1]], device="cuda")).logits[0, 7:].float()
     shortfall = whole.amax(1) - whole[range(16), answer]
     assert (shortfall < 0.1 * whole.std()).sum() >= 14
-
-
-@pytest.mark.parametrize("folder", [each for each in REFUSALS if REFUSALS[each]], ids=str)
-def test_other_formats_are_refused_by_name(folder):
-    with pytest.raises(moefuse.CheckpointError, match=REFUSALS[folder]) as refusal:
-        moefuse.load(folder)
-    refusal.value.args = (str(refusal.value).replace(folder.name, ""),)
-    assert refusal.match(REFUSALS[folder])  # the folder's name must not be what matched
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq"])

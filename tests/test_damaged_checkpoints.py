@@ -52,11 +52,6 @@ def renamed(old, new):
     return lambda folder: (folder / old).rename(folder / new)
 
 
-def one_float_expert(folder):
-    without(EXPERT)(folder)
-    replaced(f"{EXPERT}.weight", lambda _: torch.zeros(192, 128))(folder)
-
-
 DAMAGE = {
     "no-expert": (AWQ, without(EXPERT), f"{EXPERT}.weight is missing"),
     "no-scales": (AWQ, without(f"{EXPERT}.scales"), f"{EXPERT}.scales is missing"),
@@ -69,13 +64,13 @@ DAMAGE = {
     "shape": (AWQ, replaced(f"{EXPERT}.qweight", lambda it: it[1:]), f"{EXPERT}.qweight must"),
     "type": (GPTQ, replaced(f"{EARLY}.qweight", torch.Tensor.float), f"{EARLY}.qweight must"),
     "infinite": (GPTQ, replaced(f"{EARLY}.scales", lambda it: it / 0), f"{EARLY}.scales cannot"),
-    "order": (GPTQ, replaced(f"{EARLY}.g_idx", lambda it: it + 5), f"{EARLY}.g_idx names"),
-    "mixed": (AWQ, one_float_expert, f"{EXPERT} is float32"),
+    "order": (GPTQ, replaced(f"{EARLY}.g_idx", lambda it: it + 5), f"{EARLY}.g_idx cannot"),
     "no-scheme": (AWQ, config(quantization_config=None), "has no quantization_config"),
     "gemv": (AWQ, scheme(version="gemv"), "AWQ GEMV"),
     "marlin": (GPTQ, scheme(checkpoint_format="marlin"), "marlin"),
-    "fp8": (AWQ, scheme(quant_method="fp8"), "'fp8', which is not supported"),
-    "fp4": (COMPRESSED, scheme(format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
+    "other-method": (AWQ, scheme(quant_method="hqq"), "'hqq', which is not supported"),
+    "wrong-method": (AWQ, scheme(quant_method="fp8"), "qweight is stored as I32"),
+    "sparse": (COMPRESSED, scheme(format="marlin-24"), "marlin-24"),
     "quoted-flag": (ASYMMETRIC_GPTQ, scheme(sym="false"), "sym must be true or false"),
     "no-shard": (SHARDED, renamed(SHARD, "other"), f"{SHARD} is missing"),
     "cut": (SHARDED, rewritten(SHARD, lambda data: data[:-1]), f"{SHARD} is cut short"),

@@ -10,6 +10,7 @@ from moefuse.checkpoints import config, hub
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.folder import gguf_error, no_weights_error, read_json
 from moefuse.checkpoints.index import Index
+from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.weights import Weights
 
 
@@ -52,16 +53,15 @@ class Checkpoint:
         if not isinstance(given, str) or not hub.is_hub_id(given):
             raise CheckpointError(f"{self.name} is neither a folder nor a hub id (owner/name)")
 
-    def _parse_quantization(self) -> config.Quantization | None:
+    def _parse_quantization(self) -> Quantization | None:
         if self.quantization_fields is None:
             return None
         try:
             return config.parse(self.quantization_fields)
         except config.UnsupportedFormat as format:
             raise CheckpointError(
-                f"{self._quantized_example()} is stored as {format}, which is not supported yet; "
-                "use an AWQ, GPTQ or compressed-tensors checkpoint with 4-bit or 8-bit integers, "
-                "or an unquantized one"
+                f"{self._quantized_example()} is stored as {format}, which is not supported; "
+                "use an AWQ, GPTQ, compressed-tensors, FP8, NVFP4, MXFP4 or unquantized checkpoint"
             ) from None
 
     def _quantized_example(self) -> str:

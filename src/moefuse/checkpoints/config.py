@@ -1,15 +1,13 @@
-"""What a checkpoint's quantization config says that its tensors cannot.
+"""Finds a checkpoint's quantization config, and reads each writer's spelling of it."""
 
-Bits and skip lists are not among those things: they are often incomplete, and shapes tell.
-"""
-
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.folder import read_json
+from moefuse.checkpoints.quantization import Quantization, Rule
 
 SIDE_FILES = (
     "quantize_config.json",
@@ -23,16 +21,26 @@ _AUTO_ROUND_PACKINGS = {
     "auto_round:gptqmodel": "gptq_v2",
     "auto_round:auto_awq": "awq",
 }
+_COMPRESSED_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "mixed-precision",
+)
+# Each of ModelOpt's algorithms, and whether it quantizes activations.
+_MODELOPT_ALGORITHMS = {
+    "nvfp4": True,
+    "w4a16_nvfp4": False,
+    "fp8": True,
+    "fp8_per_channel_per_token": True,
+    "fp8_pb_wo": False,
+}
 
 Fields = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Quantization:
-    layout: str  # "awq", "gptq" (zero points stored less one), "gptq_v2" or "compressed-tensors"
-    group_sizes: tuple[int, ...]  # all that the config names; a short last group hides the size
-    symmetric: bool | None  # None: the config does not say, or modules differ
-    quantizes_activations: bool = False
 
 
 class UnsupportedFormat(Exception):
@@ -53,30 +61,27 @@ def find_fields(folder: Path, config: Fields) -> Fields | None:
 
 def parse(fields: Fields) -> Quantization:
     method = _method(fields)
-    if method == "awq":
-        return _awq(fields)
-    if method == "gptq":
-        return _gptq(fields)
-    if method in ("auto-round", "intel/auto-round"):
-        return _auto_round(fields)
-    if method == "compressed-tensors":
-        return _compressed_tensors(fields)
-    algorithm = _object("quantization", fields.get("quantization") or fields).get("quant_algo")
-    raise UnsupportedFormat(f"quant_method {method!r}" + (f" ({algorithm})" if algorithm else ""))
+    if method not in _PARSERS:
+        raise UnsupportedFormat(f"quant_method {method!r}")
+    return _PARSERS[method](fields)
 
 
 def _method(fields: Fields) -> str:
     if named := _word(fields, "quant_method", "method"):
         return named.replace("_", "-")
     # Side files and early writers leave the method out.
+    if producer := _word(_object("producer", fields.get("producer")), "name"):
+        return producer
+    if "quant_algo" in _object("quantization", fields.get("quantization") or fields):
+        return "modelopt"
     if "w_bit" in fields or "zero_point" in fields:
         return "awq"
     if "config_groups" in fields:
         return "compressed-tensors"
+    if "packing_format" in fields:
+        return "auto-round"
     if "bits" in fields and ("desc_act" in fields or "sym" in fields):
         return "gptq"
-    if producer := _word(_object("producer", fields.get("producer")), "name"):
-        return producer
     raise CheckpointError("the quantization config has no quant_method")
 
 
@@ -86,9 +91,8 @@ def _awq(fields: Fields) -> Quantization:
             raise UnsupportedFormat(f"AWQ {_word(fields, key).upper()}")
     if _word(fields, "backend") == "llm-awq":
         raise UnsupportedFormat("AWQ as packed by llm-awq")
-    has_zeros = _flag(fields, "zero_point")
-    sizes = _group_sizes([fields, *_overrides(fields)])
-    return Quantization("awq", sizes, None if has_zeros is None else not has_zeros)
+    without_zeros = {"sym": _flag(fields, "zero_point") is False}
+    return _with_overrides("awq", fields | without_zeros)
 
 
 def _gptq(fields: Fields) -> Quantization:
@@ -112,56 +116,113 @@ def _auto_round(fields: Fields) -> Quantization:
 
 
 def _with_overrides(layout: str, fields: Fields) -> Quantization:
-    # Where modules differ their stored zero points are used, so no pattern has to be matched.
-    overrides = list(_overrides(fields))
-    answers = {_flag(fields, "sym"), *(_flag(each, "sym") for each in overrides if "sym" in each)}
-    return Quantization(layout, _group_sizes([fields, *overrides]), _agreed(answers))
+    holders = [fields, *(fields | override for override in _overrides(fields))]
+    rules = (
+        Rule(
+            _integer(each, "bits", "w_bit"),
+            _integer(each, "group_size", "q_group_size"),
+            _flag(each, "sym"),
+            _flag(each, "desc_act") and not _flag(each, "static_groups"),
+        )
+        for each in holders
+    )
+    narrow = any((_integer(each, "act_bits") or 16) < 16 for each in holders)
+    return Quantization(layout, tuple(dict.fromkeys(rules)), quantizes_activations=narrow)
 
 
 def _overrides(fields: Fields) -> Iterator[Fields]:
     for key in ("dynamic", "extra_config"):
-        rules = _object(key, fields.get(key)).values()
-        yield from (rule for rule in rules if isinstance(rule, dict))
+        for override in _object(key, fields.get(key)).values():
+            if isinstance(override, dict) and override.get("bits") not in (16, 32):
+                yield override
 
 
 def _compressed_tensors(fields: Fields) -> Quantization:
     sparsity = _object("sparsity_config", fields.get("sparsity_config"))
     if sparsity and _word(sparsity, "format") != "dense":
         raise UnsupportedFormat(f"compressed-tensors sparsity ({_word(sparsity, 'format')})")
-    if fields.get("transform_config"):
-        raise UnsupportedFormat("compressed-tensors with transforms (transform_config)")
-    named_groups = _object("config_groups", fields.get("config_groups"))
-    groups = [_object(name, group) for name, group in named_groups.items()]
-    schemes = [_object("weights", group["weights"]) for group in groups if group.get("weights")]
+    _check_transforms(_object("transform_config", fields.get("transform_config")))
+    groups = _objects(fields, "config_groups")
     for holder in (fields, *groups):
-        layout = _word(holder, "format")
-        if layout not in ("", "pack-quantized", "mixed-precision"):
-            kind = "FP8, " if layout == "float-quantized" else ""
-            raise UnsupportedFormat(f"compressed-tensors ({kind}{layout})")
+        if _word(holder, "format") not in ("", *_COMPRESSED_FORMATS):
+            raise UnsupportedFormat(f"compressed-tensors ({_word(holder, 'format')})")
+    schemes = [_object("weights", group["weights"]) for group in groups if group.get("weights")]
+    rules, blocks = [], []
     for scheme in schemes:
-        if _word(scheme, "type") == "float":
-            raise UnsupportedFormat(f"compressed-tensors (FP{scheme.get('num_bits')})")
-        if _word(scheme, "strategy") not in ("", "group", "channel"):
-            raise UnsupportedFormat(f"compressed-tensors with a scale per {scheme['strategy']}")
+        size = _integer(scheme, "group_size") or -1
+        if _word(scheme, "strategy") == "block":
+            blocks.append(_block(scheme, "block_structure"))
+        elif size > 0:
+            blocks.append((1, size))
+        if _word(scheme, "type") != "float":
+            shuffled = _word(scheme, "actorder") in ("group", "dynamic", "true")
+            bits, symmetric = _integer(scheme, "num_bits"), _flag(scheme, "symmetric")
+            rules.append(Rule(bits, size, symmetric, shuffled))
     asked = [group.get(f"{side}_activations") for group in groups for side in ("input", "output")]
-    return Quantization(
-        "compressed-tensors",
-        _group_sizes(schemes),
-        _agreed({_flag(scheme, "symmetric") for scheme in schemes}),
-        quantizes_activations=any(asked) or bool(fields.get("kv_cache_scheme")),
-    )
+    narrow = any(asked) or bool(fields.get("kv_cache_scheme"))
+    return Quantization("compressed-tensors", tuple(rules), tuple(blocks), narrow)
 
 
-def _group_sizes(holders: Iterable[Fields]) -> tuple[int, ...]:
-    sizes = [holder.get("group_size", holder.get("q_group_size")) for holder in holders]
-    for size in sizes:
-        if size is not None and not isinstance(size, int):
-            raise CheckpointError(f"the config's group_size must be an integer, not {size!r}")
-    return tuple(dict.fromkeys(size for size in sizes if size is not None and size > 0))
+def _check_transforms(transforms: Fields) -> None:
+    """A rotation of the weights alone is already in them. Any other would have to be run."""
+    for transform in _objects(transforms, "config_groups"):
+        for use in transform.get("apply") or [None]:
+            location = _word(_object("apply", use), "location")
+            if location not in ("weight_input", "weight_output"):
+                raise UnsupportedFormat(
+                    f"compressed-tensors with a transform at run time (location {location!r})"
+                )
 
 
-def _agreed(answers: set[bool | None]) -> bool | None:
-    return answers.pop() if len(answers) == 1 else None
+def _fp8(fields: Fields) -> Quantization:
+    if _word(fields, "fmt").removeprefix("float8_") not in ("", "e4m3", "e4m3fn"):
+        raise UnsupportedFormat(f"FP8 of the type {_word(fields, 'fmt')}")
+    blocks = (_block(fields, "weight_block_size"),) if fields.get("weight_block_size") else ()
+    return Quantization("fp8", blocks=blocks, quantizes_activations=True)
+
+
+def _modelopt(fields: Fields) -> Quantization:
+    fields = _object("quantization", fields.get("quantization") or fields)
+    holders = [fields, *_objects(fields, "quantized_layers")]
+    algorithms = {_word(holder, "quant_algo") for holder in holders} - {"", "mixed_precision"}
+    if unknown := algorithms - _MODELOPT_ALGORITHMS.keys():
+        raise UnsupportedFormat(f"ModelOpt's {min(unknown).upper()}")
+    cache = fields.get("kv_cache_quant_algo") or fields.get("kv_cache_scheme")
+    narrow = bool(cache) or any(_MODELOPT_ALGORITHMS[each] for each in algorithms)
+    blocks = ((128, 128),) if "fp8_pb_wo" in algorithms else ()
+    return Quantization("modelopt", blocks=blocks, quantizes_activations=narrow)
+
+
+_PARSERS: dict[str, Callable[[Fields], Quantization]] = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "auto-round": _auto_round,
+    "intel/auto-round": _auto_round,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "modelopt": _modelopt,
+    "modelopt-fp4": _modelopt,
+    "mxfp4": lambda fields: Quantization("mxfp4"),
+}
+
+
+def _block(fields: Fields, key: str) -> tuple[int, int]:
+    match fields.get(key):
+        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+            return rows, columns
+        case str(text) if re.fullmatch(r"[1-9]\d*x[1-9]\d*", text):  # early compressed-tensors
+            first, _, second = text.partition("x")
+            return int(first), int(second)
+    raise CheckpointError(f"the config's {key} must be two sizes, not {fields.get(key)!r}")
+
+
+def _integer(fields: Fields, *keys: str) -> int | None:
+    for key in keys:
+        if (value := fields.get(key)) is not None:
+            if not isinstance(value, int):
+                raise CheckpointError(f"the config's {key} must be an integer, not {value!r}")
+            return value
+    return None
 
 
 def _word(fields: Fields, *keys: str) -> str:
@@ -179,3 +240,7 @@ def _object(name: str, value: Any) -> Fields:
     if value is not None and not isinstance(value, dict):
         raise CheckpointError(f"the config's {name} must be an object, not {value!r}")
     return value or {}
+
+
+def _objects(fields: Fields, key: str) -> list[Fields]:
+    return [_object(name, each) for name, each in _object(key, fields.get(key)).items()]

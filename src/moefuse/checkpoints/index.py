@@ -29,6 +29,7 @@ _DTYPES = {
     "F64": torch.float64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "U8": torch.uint8,
     "I8": torch.int8,
     "I16": torch.int16,
@@ -77,6 +78,9 @@ class Index:
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
     def __getitem__(self, name: str) -> Entry:
         return self._entries[name]
 
@@ -85,7 +89,7 @@ class Index:
         entries = [self._entries[name] for name in names]
         if (dtype := _DTYPES.get(entries[0].dtype)) is None:
             raise CheckpointError(
-                f"{names[0]} is stored as {entries[0].dtype}, which is not supported yet"
+                f"{names[0]} is stored as {entries[0].dtype}, which is not supported"
             )
         shape, skipped = entries[0].shape, 0
         if run is not None:

@@ -7,10 +7,13 @@ from torch import Tensor, nn
 
 from moefuse import formats, layers
 from moefuse.checkpoints import CheckpointError, Weights
+from moefuse.checkpoints.experts import ExpertsShape
+from moefuse.engines import internals
 from moefuse.engines.modules import NarrowEmbedding
 from moefuse.engines.options import Options
 from moefuse.engines.random_weights import RandomWeights
 from moefuse.formats import Scheme, Weight
+from moefuse.layers.banks import Projections
 from moefuse.layers.packing import expert_runs, quantize
 from moefuse.spec import Activation
 
@@ -25,17 +28,22 @@ class Builder:
         self._device = options.device
 
     def experts(self, name: str, stock: Any, activation: Activation) -> layers.Experts:
-        count, hidden, width = stock.down_proj.shape
-        read_stored = self._weights.experts(name, count, (width, hidden), self._device)
+        stored = self._weights.experts(name, shape := experts_shape(stock), self._device)
         scheme = self._options.recipe.feed_forward
 
-        def read(run: slice) -> tuple[Weight, Weight, Weight]:
-            gate, up, down = (self._prepare(name, weight, scheme) for weight in read_stored(run))
-            return gate, up, down
+        def read(run: slice) -> Projections:
+            gate, up, down = stored.read(run)
+            up, down = (self._prepare(name, weight, scheme) for weight in (up, down))
+            return None if gate is None else self._prepare(name, gate, scheme), up, down
 
-        activation_dtype = self._options.activation_dtype
         return layers.pack_experts(
-            read, count, self._device, activation, activation_dtype=activation_dtype
+            read,
+            shape.count,
+            self._device,
+            activation,
+            stored.biases,
+            self._options.activation_dtype,
+            stored.kinds,
         )
 
     def linear(self, name: str, stock: Any) -> nn.Module:
@@ -85,6 +93,16 @@ class Builder:
     def _cast(self, weight: Tensor) -> Tensor:
         """Widening would double the memory and add nothing."""
         return weight if self._dtype == torch.float32 else weight.to(self._dtype)
+
+
+def experts_shape(stock: Any) -> ExpertsShape:
+    return ExpertsShape(
+        *internals.expert_sizes(stock),
+        gated=stock.has_gate,
+        has_bias=stock.has_bias,
+        interleaved=not stock.is_concatenated,
+        transposed=stock.is_transposed,
+    )
 
 
 def _plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:

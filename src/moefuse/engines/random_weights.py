@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse.checkpoints.weights import ExpertReader
+from moefuse.checkpoints.experts import ExpertsShape, StoredExperts
 from moefuse.engines.options import Options
 from moefuse.formats import Weight
 from moefuse.formats.random import random_weight
@@ -28,24 +28,30 @@ class RandomWeights:
             )
         return torch.randn(shape, dtype=self._dtype, device=device)
 
+    def integers(self, name: str, shape: Sequence[int]) -> Tensor:
+        """A table of experts by token, in which no token has an expert twice."""
+        scores = torch.rand(shape[0], self._skeleton.config.num_local_experts)
+        return scores.topk(shape[1]).indices
+
     def matrix(self, module: str, shape: tuple[int, int], device: torch.device) -> Weight:
         recipe = self._options.recipe
         scheme = recipe.head if self._is_head(module) else recipe.inner_scheme(module)
         return random_weight(shape, scheme, self._dtype, device)
 
-    def experts(
-        self, prefix: str, count: int, up_shape: tuple[int, int], device: torch.device
-    ) -> ExpertReader:
-        scheme = self._options.recipe.feed_forward
+    def experts(self, prefix: str, shape: ExpertsShape, device: torch.device) -> StoredExperts:
+        scheme, inner = self._options.recipe.feed_forward, (shape.width, shape.hidden)
 
-        def read(run: slice) -> tuple[Weight, Weight, Weight]:
-            gate, up, down = (
-                random_weight((run.stop - run.start, *shape), scheme, self._dtype, device)
-                for shape in (up_shape, up_shape, up_shape[::-1])
-            )
-            return gate, up, down
+        def read(run: slice) -> tuple[Weight | None, Weight, Weight]:
+            def draw(rows: int, columns: int) -> Weight:
+                sizes = run.stop - run.start, rows, columns
+                return random_weight(sizes, scheme, self._dtype, device)
 
-        return read
+            return draw(*inner) if shape.gated else None, draw(*inner), draw(*inner[::-1])
+
+        if not shape.has_bias:
+            return StoredExperts(read)
+        up, down = (torch.zeros(shape.count, size) for size in inner)
+        return StoredExperts(read, biases=(up if shape.gated else None, up, down))
 
     def check_all_read(self, ignored_patterns: Iterable[str]) -> None:
         """Nothing is made that was not asked for."""

@@ -6,34 +6,34 @@ along a first axis, the layers' shape [out, in] and the config. It gives a `form
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 
-from moefuse.checkpoints.config import Quantization
-from moefuse.checkpoints.layouts import awq, compressed_tensors, gptq, plain
-from moefuse.checkpoints.layouts.parts import BadTensor, Shape, Tensors, check_shape
+from moefuse.checkpoints.layouts import awq, compressed_tensors, fp4, fp8, gptq, plain
+from moefuse.checkpoints.layouts.parts import FLOATS, BadTensor, Shape, Tensors, take
+from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import Weight
 
 __all__ = [
     "ALL_PARTS",
     "CODE_PARTS",
+    "FLOATS",
+    "FLOAT_TYPES",
     "QUANTIZED_PARTS",
     "BadTensor",
     "Shape",
-    "check_shape",
     "choose",
+    "take",
 ]
 
-# Each layout's tensors, its codes first, and its reader.
-_QUANTIZED = {
-    "awq": (awq.PARTS, awq.read),
-    "gptq": (gptq.PARTS, gptq.read),
-    "gptq_v2": (gptq.PARTS, gptq.read),
-    "compressed-tensors": (compressed_tensors.PARTS, compressed_tensors.read),
-}
-QUANTIZED_PARTS = tuple(dict.fromkeys(part for parts, _ in _QUANTIZED.values() for part in parts))
-ALL_PARTS = (*plain.PARTS, *QUANTIZED_PARTS)
-CODE_PARTS = {*plain.PARTS, *(parts[0] for parts, _ in _QUANTIZED.values())}
+FLOAT_TYPES = ("F16", "BF16", "F32")  # as safetensors spells them
+CODE_PARTS = ("weight", "qweight", "weight_packed", "blocks")
+_READERS = (plain, awq, gptq, compressed_tensors, fp8, fp4)
+ALL_PARTS = tuple(dict.fromkeys(part for reader in _READERS for part in reader.PARTS))
+QUANTIZED_PARTS = tuple(part for part in ALL_PARTS if part != "weight")
+# AWQ and GPTQ give their tensors the same names and types, so only the config tells them apart.
+_WORD_READERS = {"awq": awq, "gptq": gptq, "gptq_v2": gptq}
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,31 @@ class Layout:
     read: Callable[[Tensors, Shape], Weight]
 
 
-def choose(present: Collection[str], quantization: Quantization | None) -> Layout:
-    """The tensors that a module has decide whether it is quantized."""
-    if not present or "weight" in present:
+def choose(types: Mapping[str, str], quantization: Quantization | None) -> Layout:
+    """A module's tensors decide its layout. `types` has the safetensors type of each."""
+    if not types or types.get("weight") in FLOAT_TYPES:
         return Layout(plain.PARTS, plain.read)
+    codes = next((part for part in CODE_PARTS if part in types), None)
     if quantization is None:
-        raise BadTensor(min(present), "is quantized, but config.json has no quantization_config")
-    parts, read = _QUANTIZED[quantization.layout]
-    return Layout(parts, functools.partial(read, config=quantization))
+        raise BadTensor(
+            codes or min(types), "is quantized, but config.json has no quantization_config"
+        )
+    reader = _reader(codes, types, quantization.layout)
+    return Layout(reader.PARTS, functools.partial(reader.read, config=quantization))
+
+
+def _reader(codes: str | None, types: Mapping[str, str], layout: str) -> ModuleType:
+    if codes is None:
+        usual = {"compressed-tensors": "weight_packed", "mxfp4": "blocks"}.get(layout, "weight")
+        missing = "qweight" if layout in _WORD_READERS else usual
+        raise BadTensor(missing, "is missing from the checkpoint")
+    match codes, types[codes]:
+        case "qweight", _ if layout in _WORD_READERS:
+            return _WORD_READERS[layout]
+        case "weight", "F8_E4M3":
+            return fp8
+        case ("weight_packed", "I32") | ("weight", "I8") if layout == "compressed-tensors":
+            return compressed_tensors
+        case "weight" | "weight_packed" | "blocks", "U8" | "I8":
+            return fp4
+    raise BadTensor(codes, f"is stored as {types[codes]}, which is not supported for {layout}")

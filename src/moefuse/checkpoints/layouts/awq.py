@@ -3,17 +3,18 @@
 import torch
 from torch import Tensor
 
-from moefuse.checkpoints.config import Quantization
 from moefuse.checkpoints.layouts import parts
 from moefuse.checkpoints.layouts.parts import FLOATS, WORDS, Shape, Tensors, take
+from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import QuantizedWeight
 
 PARTS = ("qweight", "qzeros", "scales")
+_NAMES = {"codes": "qweight", "scales": "scales"}
 
 
 def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeight:
     rows, columns = shape
-    bits = parts.infer_bits("qweight", take(tensors, "qweight", WORDS).shape[2], rows)
+    bits = parts.infer_bits(take(tensors, "qweight", WORDS).shape[2], rows)
     if bits != 4:
         raise parts.BadTensor("qweight", f"holds {bits}-bit AWQ codes; only 4 bits are supported")
     words = parts.words_for(rows, bits)
@@ -22,7 +23,7 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
     scales = take(tensors, "scales", FLOATS, (groups, rows)).mT
     group_size = parts.infer_group_size("scales", groups, columns, config)
     zeros = _unpack(take(tensors, "qzeros", WORDS, (groups, words)), rows)
-    return parts.finish("scales", codes, scales, zeros, bits, group_size)
+    return parts.finish(_NAMES, codes, scales, element="int4", group_size=group_size, zeros=zeros)
 
 
 def zeros_are_middle(qzeros: Tensor) -> bool:

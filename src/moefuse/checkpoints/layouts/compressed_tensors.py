@@ -1,14 +1,22 @@
-"""compressed-tensors' pack-quantized: `weight_packed` [out, in*bits/32] and its companions."""
+"""compressed-tensors' integers: `weight_packed` [out, in*bits/32], or an int8 `weight`."""
 
 import torch
 from torch import Tensor
 
-from moefuse.checkpoints.config import Quantization
 from moefuse.checkpoints.layouts import parts
-from moefuse.checkpoints.layouts.parts import FLOATS, WORDS, Shape, Tensors, take
+from moefuse.checkpoints.layouts.parts import FLOATS, WORDS, BadTensor, Shape, Tensors, take
+from moefuse.checkpoints.quantization import Quantization, Rule
 from moefuse.formats import QuantizedWeight
 
-PARTS = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
+PARTS = (
+    "weight_packed",
+    "weight",
+    "weight_scale",
+    "weight_zero_point",
+    "weight_shape",
+    "weight_g_idx",
+)
+_NAMES = {"scales": "weight_scale", "zeros": "weight_zero_point", "g_idx": "weight_g_idx"}
 
 
 def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeight:
@@ -16,24 +24,63 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
     if "weight_shape" in tensors:
         for stated in take(tensors, "weight_shape", (torch.int64, torch.int32), (2,)).tolist():
             if stated != list(shape):
-                raise parts.BadTensor("weight_shape", f"must say {list(shape)}, not {stated}")
-    stored_words = take(tensors, "weight_packed", WORDS).shape[2]
-    bits = parts.infer_bits("weight_packed", stored_words, columns)
-    words = take(tensors, "weight_packed", WORDS, (rows, parts.words_for(columns, bits)))
+                raise BadTensor("weight_shape", f"must say {list(shape)}, not {stated}")
+    codes, bits = _codes(tensors, shape, config)
+    tensors = {**tensors, **_for_each_row(tensors, rows)}
     groups = take(tensors, "weight_scale", FLOATS).shape[2]
     scales = take(tensors, "weight_scale", FLOATS, (rows, groups))
     group_size = parts.infer_group_size("weight_scale", groups, columns, config)
-    parts.check_column_order(tensors, "weight_g_idx", columns, group_size)
-    has_zeros = "weight_zero_point" in tensors or config.symmetric is False
+    rules = [rule for rule in config.rules if _fits(rule, group_size, columns)]
+    if not rules:
+        raise BadTensor("weight_scale", f"has {groups} groups, which fits no scheme of the config")
+    rules = [rule for rule in rules if rule.bits == bits] or rules
+    has_zeros = "weight_zero_point" in tensors or all(rule.symmetric is False for rule in rules)
     zeros = _zeros(tensors, rows, groups, bits) if has_zeros else None
-    codes = parts.unpack_words(words, bits, columns)
-    return parts.finish("weight_scale", codes, scales, zeros, bits, group_size)
+    shuffled = groups > 1 and all(rule.shuffled for rule in rules)
+    g_idx = parts.column_groups(tensors, "weight_g_idx", columns, shuffled)
+    if g_idx is not None:  # -1 throughout is the writer's mark for a module it never reordered
+        in_order = torch.arange(columns, device=g_idx.device) // group_size
+        g_idx = torch.where((g_idx == -1).all(1, keepdim=True), in_order, g_idx)
+    return parts.finish_integers(
+        _NAMES, codes, scales, bits, group_size=group_size, zeros=zeros, g_idx=g_idx
+    )
+
+
+def _codes(tensors: Tensors, shape: Shape, config: Quantization) -> tuple[Tensor, int]:
+    rows, columns = shape
+    if "weight" in tensors:
+        return _unsigned(take(tensors, "weight", (torch.int8,), shape), 8), 8
+    bits = parts.infer_bits(take(tensors, "weight_packed", WORDS).shape[2], columns)
+    stated = [rule.bits or bits for rule in config.rules]
+    if stated and bits not in stated:
+        bits = stated[0]
+    if bits not in (2, 3, 4, 8):
+        raise BadTensor("weight_packed", f"holds {bits}-bit codes; only 2, 3, 4 and 8 are read")
+    words = take(tensors, "weight_packed", WORDS, (rows, parts.words_for(columns, bits)))
+    return parts.unpack_words(words, bits, columns), bits
+
+
+def _for_each_row(tensors: Tensors, rows: int) -> Tensors:
+    """Repeats a scale and a zero point that serve the whole matrix."""
+    return {
+        part: tensor.reshape(-1, 1, 1).expand(-1, rows, 1)
+        for part, tensor in tensors.items()
+        if part in ("weight_scale", "weight_zero_point") and tensor.shape[1:] in ((), (1,))
+    }
+
+
+def _fits(rule: Rule, group_size: int, columns: int) -> bool:
+    stated = columns if rule.group_size in (None, -1) else rule.group_size
+    return min(stated or columns, columns) == group_size
 
 
 def _zeros(tensors: Tensors, rows: int, groups: int, bits: int) -> Tensor:
     part = "weight_zero_point"
     if take(tensors, part, (*WORDS, torch.int8)).dtype == torch.int8:  # early releases: signed
-        signed = take(tensors, part, (torch.int8,), (rows, groups))
-        return signed.view(torch.uint8) + (1 << (bits - 1))
+        return _unsigned(take(tensors, part, (torch.int8,), (rows, groups)), bits)
     words = take(tensors, part, WORDS, (parts.words_for(rows, bits), groups))
     return parts.unpack_words(words.mT, bits, rows).mT.contiguous()
+
+
+def _unsigned(signed: Tensor, bits: int) -> Tensor:
+    return signed.view(torch.uint8) + (1 << (bits - 1))

@@ -1,28 +1,41 @@
 """GPTQ: `qweight` [in*bits/32, out], `qzeros` [groups, out*bits/32], `scales` [groups, out]."""
 
-from moefuse.checkpoints.config import Quantization
+from torch import Tensor
+
 from moefuse.checkpoints.layouts import parts
 from moefuse.checkpoints.layouts.parts import FLOATS, WORDS, Shape, Tensors, take
+from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import QuantizedWeight
 
 PARTS = ("qweight", "qzeros", "scales", "g_idx")
-_ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
+_NAMES = {"codes": "qweight", "scales": "scales", "g_idx": "g_idx"}
+_ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
 def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeight:
     rows, columns = shape
-    bits = parts.infer_bits("qweight", take(tensors, "qweight", WORDS).shape[1], columns)
+    bits = parts.infer_bits(take(tensors, "qweight", WORDS).shape[1], columns)
     words = take(tensors, "qweight", WORDS, (parts.words_for(columns, bits), rows))
     groups = take(tensors, "scales", FLOATS).shape[1]
     scales = take(tensors, "scales", FLOATS, (groups, rows)).mT
     group_size = parts.infer_group_size("scales", groups, columns, config)
-    parts.check_column_order(tensors, "g_idx", columns, group_size)
+    shuffled = groups > 1 and all(rule.shuffled for rule in config.rules)
+    g_idx = parts.column_groups(tensors, "g_idx", columns, shuffled)
     zeros = None
-    if not config.symmetric:  # symmetric files hold all sorts of things in qzeros
+    if "qzeros" in tensors or not config.symmetric:  # its shape confirms the bits and the groups
         zero_words = take(tensors, "qzeros", WORDS, (groups, parts.words_for(rows, bits)))
-        if config.layout == "gptq":
-            # The writer subtracted from the whole word, so a zero of 0 borrowed from its neighbour.
-            zero_words = zero_words + _ONE_IN_EACH_FIELD[bits]
-        zeros = parts.unpack_words(zero_words, bits, rows).mT.contiguous()
+        if not config.symmetric:  # symmetric files hold all sorts of things in qzeros
+            zeros = _zeros(zero_words, bits, rows, config.layout == "gptq").mT.contiguous()
     codes = parts.unpack_words(words.mT, bits, columns)
-    return parts.finish("scales", codes, scales, zeros, bits, group_size)
+    return parts.finish_integers(
+        _NAMES, codes, scales, bits, group_size=group_size, zeros=zeros, g_idx=g_idx
+    )
+
+
+def _zeros(words: Tensor, bits: int, rows: int, stored_less_one: bool) -> Tensor:
+    if not stored_less_one:
+        return parts.unpack_words(words, bits, rows)
+    if bits == 3:  # fields straddle words, so the writer took 1 from each field on its own
+        return (parts.unpack_words(words, bits, rows) + 1) & 7
+    # The writer subtracted from the whole word, so a zero of 0 borrowed from its neighbour.
+    return parts.unpack_words(words + _ONE_IN_EACH_FIELD[bits], bits, rows)

@@ -1,11 +1,12 @@
 """What the readers share: checks on a layer's tensors, and unpacking of 32-bit words."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moefuse.checkpoints.config import Quantization
+from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import QuantizedWeight
 
 Tensors = Mapping[str, Tensor]
@@ -13,6 +14,7 @@ Shape = tuple[int, int]
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 WORDS = (torch.int32,)
+EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 
 
 class BadTensor(Exception):
@@ -41,16 +43,23 @@ def take(
     return tensor
 
 
+def one_of(tensors: Tensors, spellings: Sequence[str], usual: str) -> str:
+    """The name under which a part is stored."""
+    found = [part for part in spellings if part in tensors]
+    if not found:
+        raise BadTensor(usual, "is missing from the checkpoint")
+    if len(found) > 1:
+        raise BadTensor(found[0], f"and {found[1]} are both stored, and only one can apply")
+    return found[0]
+
+
 def words_for(count: int, bits: int) -> int:
     return -(-count * bits // 32)
 
 
-def infer_bits(part: str, words: int, count: int) -> int:
+def infer_bits(words: int, count: int) -> int:
     """The width of a code, given that `count` of them fill `words`. A misfit counts as 4 bits."""
-    bits = next((bits for bits in (4, 8, 2, 3) if words_for(count, bits) == words), 4)
-    if bits < 4:
-        raise BadTensor(part, f"holds {bits}-bit codes, which are not supported yet (only 4 and 8)")
-    return bits
+    return next((bits for bits in (4, 8, 2, 3) if words_for(count, bits) == words), 4)
 
 
 def infer_group_size(part: str, groups: int, columns: int, config: Quantization) -> int:
@@ -67,34 +76,47 @@ def infer_group_size(part: str, groups: int, columns: int, config: Quantization)
 def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
     """One byte for each of the first `count` fields along the last axis, lowest bits first."""
     fields = words.contiguous().flatten().view(torch.uint8)
-    if bits == 4:  # widen each byte to two, so that every step is a contiguous pass
-        pairs = fields.to(torch.int16)
-        fields = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+    # Each step widens the type and spreads the fields, so that it is one contiguous pass.
+    if bits == 4:
+        fields = _spread(fields.to(torch.int16), (4, 0x0F0F))
+    elif bits == 2:
+        fields = _spread(fields.to(torch.int32), (12, 0x000F000F), (6, 0x03030303))
+    elif bits == 3:
+        rows = fields.view(*words.shape[:-1], -1)
+        triples = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % 3)).view(-1, 3)
+        eights = torch.nn.functional.pad(triples, (0, 5)).view(torch.int64)
+        masks = 0x00000FFF00000FFF, 0x003F003F003F003F, 0x0707070707070707
+        fields = _spread(eights, *zip((20, 10, 5), masks, strict=True))
     return fields.view(*words.shape[:-1], -1)[..., :count].contiguous()
 
 
-def check_column_order(tensors: Tensors, part: str, columns: int, group_size: int) -> None:
-    if part not in tensors:
-        return
-    order = take(tensors, part, (torch.int32, torch.int64), (columns,))
-    in_order = torch.arange(columns, device=order.device) // group_size
-    if (order != in_order).any():
-        if order.min() < 0 or order.max() > in_order[-1]:
-            raise BadTensor(part, f"names groups outside 0..{int(in_order[-1])}")
-        raise BadTensor(part, "is shuffled (act-order), which is not supported yet")
+def _spread(wide: Tensor, *steps: tuple[int, int]) -> Tensor:
+    for shift, mask in steps:
+        wide.bitwise_or_(wide << shift).bitwise_and_(mask)
+    return wide.view(torch.uint8)
+
+
+def column_groups(tensors: Tensors, part: str, columns: int, needed: bool) -> Tensor | None:
+    if part not in tensors and not needed:
+        return None
+    return take(tensors, part, (torch.int32, torch.int64), (columns,))
+
+
+def finish_integers(
+    names: Mapping[str, str], codes: Tensor, scales: Tensor, bits: int, **fields: Any
+) -> QuantizedWeight:
+    """Codes of 2 or 3 bits become 4-bit ones with the same values."""
+    if bits < 4 and fields["zeros"] is None:
+        codes = codes + (8 - (1 << (bits - 1)))
+    return finish(names, codes, scales, element=f"int{max(bits, 4)}", **fields)
 
 
 def finish(
-    scales_part: str,
-    codes: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    bits: int,
-    group_size: int,
+    names: Mapping[str, str], codes: Tensor, scales: Tensor, **fields: Any
 ) -> QuantizedWeight:
+    """`names` gives the stored part behind a field of the weight, for an error to blame."""
     try:
-        return QuantizedWeight(
-            codes, scales.contiguous(), element=f"int{bits}", group_size=group_size, zeros=zeros
-        )
-    except ValueError as error:  # shapes are checked and codes cannot be out of range
-        raise BadTensor(scales_part, f"cannot be used: {error}") from None
+        return QuantizedWeight(codes, scales.contiguous(), **fields)
+    except ValueError as error:  # its message starts with the field
+        part = names.get(str(error).partition(" ")[0], names["scales"])
+        raise BadTensor(part, f"cannot be used: {error}") from None
