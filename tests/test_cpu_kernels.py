@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import moefuse
 from moefuse.backends.cpu import core, decoder
+from moefuse.layers import packing
 from moefuse.spec import Activation, Routing
 from tests.cases import INT4, INTEGER_KINDS, KINDS, Kind, Layer, random_weight, worst_row_error
 
@@ -56,6 +57,26 @@ def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, activation_dty
     whole = run(1100)
     for tokens in *range(1, 14), 49:
         assert torch.equal(run(tokens), whole[-tokens:])
+
+
+@pytest.mark.parametrize("group_size", [32, 128, None])
+@pytest.mark.parametrize("activation_dtype", ["int8", "float"])
+def test_int8_codes_that_fit_six_bits_take_six(cpu_target, group_size, activation_dtype):
+    codes = torch.randint(-32, 32, (75, 328), dtype=torch.int8)
+    scales = torch.rand(75, -(-328 // (group_size or 328))).half()
+
+    def pack(last_code):
+        codes[-1, -1] = last_code
+        weight = moefuse.QuantizedWeight(codes, scales, element="int8", group_size=group_size)
+        linear = moefuse.Linear.from_quantized(weight, activation_dtype=activation_dtype)
+        assert torch.equal(packing.unpack(linear._packed()).codes[0, 0], weight.codes)
+        return linear
+
+    narrow, wide = pack(31), pack(32)
+    assert narrow._data.nbytes < 0.8 * wide._data.nbytes == 0.8 * pack(-33)._data.nbytes
+    for tokens in 1, 4, 30:
+        x = torch.randn(tokens, 328)
+        assert torch.equal(narrow(x)[:, :-1], wide(x)[:, :-1])
 
 
 def variants(value):

@@ -73,6 +73,16 @@ def test_native_rounding_is_that_of_the_definition(cpu_target, scheme):
     assert torch.allclose(group_errors(weight, ours), group_errors(weight, defined), rtol=1e-4)
 
 
+def test_a_scheme_may_use_fewer_bits_than_its_element(cpu_target):
+    weight, scheme = torch.randn(50, 256), formats.Scheme("int8", 128, True, used_bits=6)
+    steps = weight.unflatten(1, (2, 128)).abs().amax(-1, keepdim=True).double() / 31
+    plain = grid_errors(weight.unflatten(1, (2, 128)), steps, 32, 63).sum()
+    for quantize in formats.quantize, backends.named(cpu_target.name).quantize:
+        quantized = quantize(weight, scheme)
+        assert [int(code) for code in quantized.codes.aminmax()] == [128 - 32, 128 + 31]
+        assert group_errors(weight, quantized).sum() < 0.92 * plain
+
+
 def test_values_that_lie_on_a_grid_are_kept(quantize):
     codes = torch.rand(30, 4, 64).argsort() % 16
     weight = ((codes - torch.randint(16, (30, 4, 1))) * 0.125).flatten(1)

@@ -18,6 +18,7 @@ class Layout:
     parts: int  # 2 where gate and up are packed together, else 1
     rows: int  # of each part
     columns: int
+    stored_bits: int | None = None  # of a code, where `Backend.narrowest` found fewer to be enough
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,10 @@ class Backend(ABC):
     def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
         """`formats.quantize`, which a backend overrides to be faster."""
         return quantize(weight, scheme)
+
+    def narrowest(self, weight: Weight, layout: Layout) -> Layout:
+        """`layout`, or a smaller one that loses nothing of this particular weight."""
+        return layout
 
     @abstractmethod
     def pack(self, weight: Weight, layout: Layout) -> Tensor:

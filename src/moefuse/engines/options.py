@@ -1,6 +1,6 @@
 """The choices that a user makes when loading, checked before any file is opened."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,6 +10,7 @@ from moefuse.layers.packing import check_activation_dtype
 from moefuse.layers.placement import choose_device, choose_dtype
 
 _FEED_FORWARD_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2"}
+_ATTENTION_NAMES = {"q_proj", "k_proj", "o_proj"}
 
 
 @dataclass(frozen=True)
@@ -17,13 +18,16 @@ class Recipe:
     """The scheme for each kind of weight. None keeps floats. Routers are never quantized."""
 
     feed_forward: Scheme | None = None  # experts, shared experts and dense MLPs
-    attention: Scheme | None = None
+    attention: Scheme | None = None  # queries, keys and output
+    values: Scheme | None = None  # and any other layer, which may make them
     head: Scheme | None = None
 
     def inner_scheme(self, module: str) -> Scheme | None:
         """For a module inside a decoder layer."""
-        in_feed_forward = _FEED_FORWARD_NAMES.intersection(module.split("."))
-        return self.feed_forward if in_feed_forward else self.attention
+        parts = module.split(".")
+        if _FEED_FORWARD_NAMES.intersection(parts):
+            return self.feed_forward
+        return self.attention if parts[-1] in _ATTENTION_NAMES else self.values
 
 
 def _recipe(quantize: str | None) -> Recipe:
@@ -31,9 +35,12 @@ def _recipe(quantize: str | None) -> Recipe:
         return Recipe()
     scheme = formats.parse_scheme(quantize)
     if quantize not in ("int4", "int8"):
-        return Recipe(scheme, scheme, None)
-    # Attention is a small share of an MoE model's weights, yet over half of int4's loss.
-    return Recipe(scheme, formats.parse_scheme("int8"), formats.parse_scheme("int8"))
+        return Recipe(scheme, scheme, scheme, None)
+    # Attention is a small share of an MoE model's weights, yet over half of int4's loss. Six bits
+    # remove nearly all of that, except for the values, and a CPU stores no more than are used.
+    eight = formats.parse_scheme("int8")
+    six = replace(eight, used_bits=6) if quantize == "int4" else eight
+    return Recipe(scheme, six, eight, six)
 
 
 class Options:

@@ -15,6 +15,15 @@ class Scheme:
     element: str
     group_size: int | None  # None: whole rows
     symmetric: bool
+    used_bits: int | None = None  # if symmetric, keeps to the element's middle 2 ** used_bits codes
+
+    @property
+    def code_bits(self) -> int:
+        return self.used_bits or ELEMENT_BITS[self.element]
+
+    @property
+    def lowest_code(self) -> int:
+        return ((1 << ELEMENT_BITS[self.element]) - (1 << self.code_bits)) // 2
 
     @property
     def step_fractions(self) -> tuple[float, ...]:
@@ -23,9 +32,11 @@ class Scheme:
         A shorter step clips the extremes to place the rest more finely. A long group has more to
         gain from that, and 256 levels nothing.
         """
-        if self.element == "int8":
+        if self.code_bits == 8:
             return (1.0,)
         spacing = 1 / 64 if self.group_size is None else 1 / 128
+        if self.code_bits > 4:
+            spacing /= 2
         return tuple(1 - spacing * shorter for shorter in (*range(28), *range(-4, 0)))
 
 
@@ -65,7 +76,7 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     if not (high - low).isfinite().all():
         raise ValueError("a weight that holds NaN or infinity cannot be quantized")
 
-    top = (1 << ELEMENT_BITS[scheme.element]) - 1
+    top = (1 << scheme.code_bits) - 1
     half = (top + 1) // 2
     full = torch.maximum(-low / half, high / (half - 1)) if scheme.symmetric else (high - low) / top
     scales = _round_up(full * full.new_tensor(scheme.step_fractions), scale_type(weight))
@@ -78,7 +89,7 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     scales, inverses, zeros = (each.gather(-1, best) for each in (scales, inverses, zeros))
     codes = (groups * inverses).round_().add_(zeros).clamp_(0, top)
     return QuantizedWeight(
-        codes.to(torch.uint8).flatten(-2)[..., :columns],
+        codes.to(torch.uint8).add_(scheme.lowest_code).flatten(-2)[..., :columns],
         scales.squeeze(-1),
         element=scheme.element,
         group_size=scheme.group_size,

@@ -2,7 +2,7 @@
 
 import torch
 
-from moefuse.formats.format import ELEMENT_BITS, Format
+from moefuse.formats.format import Format
 from moefuse.formats.quantize import Scheme, parse_scheme
 from moefuse.formats.weight import Weight, assemble, derive
 

@@ -68,6 +68,8 @@ class Packer:
         """`weight` is [experts in the run, parts, rows, columns], sorted, on any device."""
         format = formats.format_of(weight)
         layout = Layout(self._backend.name, format, *formats.shape_of(weight)[1:])
+        if self._experts == 1:  # of several, a later one might not fit
+            layout = self._backend.narrowest(weight, layout)
         if self._packed is not None and layout != self._packed.layout:
             first = self._packed.layout
             raise ValueError(

@@ -1,5 +1,7 @@
 """The CPU backend: the C++ core in `csrc/`, with one instance for each instruction set."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -52,12 +54,21 @@ class Native(Backend):
         codes = _empty(*rows, columns, dtype=torch.uint8)
         scales = _empty(*rows, groups, dtype=scale_type(weight))
         zeros = None if scheme.symmetric else _empty(*rows, groups, dtype=torch.uint8)
-        bits, fractions = formats.ELEMENT_BITS[scheme.element], scheme.step_fractions
+        bits, fractions = scheme.code_bits, scheme.step_fractions
         self._kernels.round(
             weight.contiguous(), columns, group_size, bits, fractions, codes, scales, zeros
         )
+        if scheme.lowest_code:
+            codes += scheme.lowest_code
         format = formats.Format(scheme.element, group_size if groups > 1 else None)
         return formats.assemble(format, codes, scales, zeros)
+
+    def narrowest(self, weight: Weight, layout: Layout) -> Layout:
+        if isinstance(weight, Tensor) or weight.element != "int8" or weight.zeros is not None:
+            return layout
+        least, most = weight.codes.aminmax()
+        fits = least >= 128 - 32 and most < 128 + 32
+        return dataclasses.replace(layout, stored_bits=6) if fits else layout
 
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
         if layout.format.element in ("fp8", "fp4"):

@@ -18,14 +18,15 @@ except ImportError as error:
         "installed, run `pip install .` in moefuse's source folder"
     ) from error
 
-_ELEMENTS = ("int4", "int8", "float16", "bfloat16", "float32")  # as csrc/types.h numbers them
+# As csrc/types.h numbers them.
+_ELEMENTS = ("int4", "int8", "float16", "bfloat16", "float32", "int6")
 
 
 @functools.cache
 def native_layout(layout: Layout) -> _core.Layout:
     format = layout.format
     return _core.Layout(
-        _ELEMENTS.index(format.element),
+        _ELEMENTS.index(f"int{layout.stored_bits}" if layout.stored_bits else format.element),
         format.group_size or 0,
         _ELEMENTS.index(format.scale_type or "float32"),
         format.has_zeros,
