@@ -9,7 +9,7 @@ namespace moefuse {
 namespace {
 
 constexpr Index largest_side = Index{1} << 24;
-constexpr int run_columns = 32;  // the smallest group
+constexpr int longest_run = 32;
 
 // Four bytes' low nibbles as 16 bits, and back.
 std::uint16_t fold_nibbles(std::uint32_t word) { return word | word >> 12; }
@@ -41,7 +41,7 @@ struct Packing {
   }
   template <class Move>
   static void with_padding(Plain* plain, Index bytes, Move move) {
-    Byte padded[run_columns * sizeof(float)] = {};
+    Byte padded[longest_run * sizeof(float)] = {};
     std::memcpy(padded, plain, bytes);
     move(padded);
   }
@@ -72,22 +72,26 @@ struct Unpacking {
   }
   template <class Move>
   static void with_padding(Plain* plain, Index bytes, Move move) {
-    Byte padded[run_columns * sizeof(float)];
+    Byte padded[longest_run * sizeof(float)];
     move(padded);
     std::memcpy(plain, padded, bytes);
   }
 };
 
-// Moves `run_columns` values of one row, a word to or from each line.
-template <class Direction, int bits>
+// An element's smallest group.
+constexpr int run_columns_of(Element element) { return element == Element::fp4 ? 16 : longest_run; }
+
+// Moves a run of one row's values, a word to or from each line.
+template <class Direction, Element element>
 void move_run(typename Direction::Plain* plain, typename Direction::Packed* lines, Index row) {
+  constexpr int bits = bits_of(element), run_columns = run_columns_of(element);
   if constexpr (bits == 6) {
     for (int column = 0; column < run_columns; column += 8, lines += panel_rows * 6) {
       Direction::copy_sixes(plain + column, lines + row * 4, lines + panel_rows * 4 + row * 2);
     }
     return;
   }
-  constexpr int word_bytes = bits == 16 ? 2 : 4;
+  constexpr int word_bytes = bits == 16 || element == Element::fp8 ? 2 : 4;
   for (int line = 0; line < run_columns * bits / 8 / word_bytes; ++line) {
     auto* word = lines + (line * panel_rows + row) * word_bytes;
     if constexpr (bits == 4) {
@@ -98,10 +102,11 @@ void move_run(typename Direction::Plain* plain, typename Direction::Packed* line
   }
 }
 
-template <class Direction, int bits>
+template <class Direction, Element element>
 void move_panel(const Layout& layout, Unpacked<typename Direction::Plain> plain, Index first_row,
                 Index rows, typename Direction::Packed* packed) {
-  constexpr Index value_bytes = divide_up(bits, 8);
+  constexpr Index value_bytes = divide_up(bits_of(element), 8);
+  constexpr Index run_columns = run_columns_of(element);
   const Index scale_bytes = layout.scale_bytes;
   Direction::clear(packed, layout.panel_bytes);
   for (Index column = 0; column < layout.columns; column += run_columns) {
@@ -119,7 +124,7 @@ void move_panel(const Layout& layout, Unpacked<typename Direction::Plain> plain,
     const Index columns_left = layout.columns - column;
     for (Index row = 0; row < rows; ++row) {
       auto* values = plain.values + ((first_row + row) * layout.columns + column) * value_bytes;
-      const auto move = [&](auto* run) { move_run<Direction, bits>(run, packed, row); };
+      const auto move = [&](auto* run) { move_run<Direction, element>(run, packed, row); };
       if (columns_left >= run_columns) {
         move(values);
       } else {
@@ -131,49 +136,75 @@ void move_panel(const Layout& layout, Unpacked<typename Direction::Plain> plain,
 }
 
 template <class Direction>
+auto panel_mover(Element element) {
+  if (element == Element::int4) return move_panel<Direction, Element::int4>;
+  if (element == Element::int6) return move_panel<Direction, Element::int6>;
+  if (element == Element::int8) return move_panel<Direction, Element::int8>;
+  if (element == Element::fp4) return move_panel<Direction, Element::fp4>;
+  if (element == Element::fp8) return move_panel<Direction, Element::fp8>;
+  if (element == Element::float32) return move_panel<Direction, Element::float32>;
+  return move_panel<Direction, Element::float16>;  // bfloat16 moves alike
+}
+
+template <class Direction>
 void move_matrices(Team& team, const Layout& layout, Index experts,
                    Unpacked<typename Direction::Plain> plain, typename Direction::Packed* packed) {
-  const int bits = bits_of(layout.format.element);
-  const auto move = bits == 4    ? move_panel<Direction, 4>
-                    : bits == 6  ? move_panel<Direction, 6>
-                    : bits == 8  ? move_panel<Direction, 8>
-                    : bits == 16 ? move_panel<Direction, 16>
-                                 : move_panel<Direction, 32>;
+  const auto move = panel_mover<Direction>(layout.format.element);
   team.for_each(experts * layout.tiles * layout.parts * tile_panels, [&](Index panel, int) {
     const Index part = panel / tile_panels % layout.parts;
     const Index tile = panel / tile_panels / layout.parts % layout.tiles;
     const Index expert = panel / tile_panels / layout.parts / layout.tiles;
-    const Index row = tile * tile_rows + panel % tile_panels * panel_rows;
-    move(layout, plain, (expert * layout.parts + part) * layout.rows + row,
-         std::clamp<Index>(layout.rows - row, 0, panel_rows), packed + panel * layout.panel_bytes);
+    const Index place = panel % tile_panels, row = tile * tile_rows + place * panel_rows;
+    const Index first_row = (expert * layout.parts + part) * layout.rows + row;
+    const Index rows = std::clamp<Index>(layout.rows - row, 0, panel_rows);
+    auto* panels = packed + panel / tile_panels * layout.tile_bytes;
+    move(layout, plain, first_row, rows, panels + place * layout.panel_bytes);
+    if (!layout.format.has_global_scale) return;
+    auto* scales = panels + tile_panels * layout.panel_bytes + place * panel_rows * sizeof(float);
+    Direction::clear(scales, panel_rows * sizeof(float));
+    if (rows == 0) return;
+    Direction::copy(plain.global_scales + first_row * sizeof(float), scales, rows * sizeof(float));
   });
+}
+
+void check_format(const Format& format, Index columns) {
+  const Element element = format.element, scale_type = format.scale_type;
+  const Index group_size = format.group_size;
+  require(element != Element::e8m0, "E8M0 is only for scales");
+  require(!format.has_zeros || element == Element::int4 || element == Element::int8,
+          "only int4 and int8 take zero points");
+  require(!format.has_global_scale || element == Element::fp4, "only fp4 takes a global scale");
+  if (is_plain_float(element)) return require(!group_size, "plain floats take no groups");
+  if (element == Element::fp4) {
+    return require((scale_type == Element::fp8 && group_size == 16) ||
+                       (scale_type == Element::e8m0 && group_size == 32),
+                   "fp4 takes E4M3 scales in groups of 16, or E8M0 scales in groups of 32");
+  }
+  require(is_plain_float(scale_type), "integers and fp8 take scales of 16 or 32 bits");
+  require(group_size == 32 || (0 <= group_size && group_size < columns && group_size % 64 == 0),
+          "group_size must be 32, a multiple of 64 that is less than a row, or 0 for whole rows");
 }
 
 }  // namespace
 
 Layout::Layout(Format format, Index parts, Index rows, Index columns)
     : format(format), parts(parts), rows(rows), columns(columns) {
-  const bool integer = is_integer(format.element);
   const Index group_size = format.group_size;
   require(parts == 1 || parts == 2, "a matrix must have one or two parts");
   require(0 < rows && rows <= largest_side && 0 < columns && columns <= largest_side,
           "a matrix must have 1 to 16,777,216 rows and columns");
-  require(group_size == 32 || (0 <= group_size && group_size < columns && group_size % 64 == 0),
-          "group_size must be 32, a multiple of 64 that is less than a row, or 0 for whole rows");
-  require(integer ? !is_integer(format.scale_type) : !group_size && !format.has_zeros,
-          "integer elements take float scales, and float elements take no groups or zero points");
-  require(format.element != Element::int6 || !format.has_zeros, "int6 takes no zero points");
+  check_format(format, columns);
 
   tiles = divide_up(rows, tile_rows);
   padded_columns = divide_up(columns, column_alignment) * column_alignment;
   group_columns = group_size ? group_size : padded_columns;
   groups = divide_up(columns, group_columns);
-  scale_bytes = integer ? bits_of(format.scale_type) / 8 : 0;
+  scale_bytes = is_plain_float(format.element) ? 0 : bits_of(format.scale_type) / 8;
   header_bytes = panel_rows * (scale_bytes + format.has_zeros);
   column_bytes = panel_rows * bits_of(format.element) / 8;
   panel_bytes =
       divide_up(padded_columns, group_columns) * header_bytes + padded_columns * column_bytes;
-  tile_bytes = tile_panels * panel_bytes;
+  tile_bytes = tile_panels * panel_bytes + format.has_global_scale * tile_rows * sizeof(float);
   expert_bytes = tiles * parts * tile_bytes;
 }
 

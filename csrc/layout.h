@@ -4,10 +4,11 @@
 // For each group of columns it holds 16 scales, then 16 zero points, then the codes. Codes come in
 // lines of one 32-bit word for each row: four int8 columns, or eight int4 columns with the first
 // four in the low nibbles. Eight int6 columns are such a line of their low nibbles, then half a
-// line with 16 high bits for each row. Float elements have no groups, and a line is one column.
+// line with 16 high bits for each row. FP4 lies as int4 does, and a line of FP8 is two columns, 16
+// bits for each row. Plain floats have no groups, and a line is one column.
 //
-// A tile is four panels in a row, which a kernel reads as four streams. With two parts, each tile
-// of gate is followed by the same rows of up.
+// A tile is four panels in a row, which a kernel reads as four streams, and then its rows'
+// global scales, if any. With two parts, each tile of gate is followed by the same rows of up.
 #pragma once
 
 #include "types.h"
@@ -22,9 +23,10 @@ constexpr int column_alignment = tile_rows;
 
 struct Format {
   Element element;
-  Index group_size;    // 0 for whole rows and for float elements
-  Element scale_type;  // ignored for float elements
+  Index group_size;    // 0 for whole rows and for plain floats
+  Element scale_type;  // ignored for plain floats
   bool has_zeros;
+  bool has_global_scale = false;  // a float32 factor for each row of FP4
 };
 
 struct Layout {
@@ -42,10 +44,11 @@ struct Layout {
   Index panel_bytes, tile_bytes, expert_bytes;
 };
 
-// Row-major [experts, parts, rows, columns or groups], with a byte for each integer code.
+// Row-major [experts, parts, rows, columns or groups], with a byte for each code.
 template <class Pointee>
 struct Unpacked {
   Pointee *values, *scales, *zeros;
+  Pointee* global_scales = nullptr;  // one for each row
 };
 
 class Team;

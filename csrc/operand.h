@@ -43,17 +43,37 @@ class Operand {
     }
   }
 
-  // Sets a row from the same row of `x`.
-  void fill(Index row, Input x) {
+  // Sets a row from row `token` of `x`, whose columns are taken in `order` unless that is null.
+  void fill(Index row, Input x, Index token, const std::int32_t* order) {
+    x = x + token * columns_;
     for (Index column = 0; column < columns_; column += column_alignment) {
       alignas(64) float values[column_alignment];
       const Index count = std::min<Index>(columns_ - column, column_alignment);
-      kernels_.widen((x + (row * columns_ + column)).data, x.type, count, values);
+      if (!order) {
+        kernels_.widen((x + column).data, x.type, count, values);
+      } else if (x.type == Element::float32) {
+        gather<std::uint32_t>(x, order + column, count, values);
+      } else {
+        gather<std::uint16_t>(x, order + column, count, values);
+      }
       set(row, column / column_alignment, values);
     }
   }
 
  private:
+  // An index outside the row gives all ones, which is NaN in every type.
+  template <class Bits>
+  void gather(Input row, const std::int32_t* order, Index count, float* values) const {
+    Bits picked[column_alignment];
+    for (Index column = 0; column < count; ++column) {
+      const Index source = static_cast<std::uint32_t>(order[column]);
+      Bits bits = ~Bits{};
+      if (source < columns_) std::memcpy(&bits, row.data + source * sizeof bits, sizeof bits);
+      picked[column] = bits;
+    }
+    kernels_.widen(reinterpret_cast<const Byte*>(picked), row.type, count, values);
+  }
+
   static Index run_bytes(const Matrix& matrix) {
     const int block = block_columns(matrix);
     return block ? column_alignment / block * (sizeof(BlockHeader) + block)

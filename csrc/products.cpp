@@ -70,7 +70,7 @@ void write(const Kernels& kernels, const Tile& tile, Range tokens, const TileRow
 // A chunk's valid choices, sorted by expert and then by token.
 struct Schedule {
   struct Slot {
-    Index token;
+    Index token, expert;
     float weight;
   };
   struct Run {
@@ -78,15 +78,17 @@ struct Schedule {
     Range slots;
   };
 
-  Schedule(const Kernels& kernels, const Bank& bank, const Choices& choices, Range chunk) {
+  Schedule(const Kernels& kernels, Index experts, const Indices& map, const Choices& choices,
+           Range chunk) {
     const Index first = chunk.begin * choices.top_k, count = chunk.size() * choices.top_k;
-    const Index experts = bank.down.experts;
-    std::vector<float> weights(count);
-    kernels.widen((choices.weights + first).data, choices.weights.type, count, weights.data());
+    std::vector<float> weights(count, 1);
+    if (choices.weights.data) {
+      kernels.widen((choices.weights + first).data, choices.weights.type, count, weights.data());
+    }
 
     std::vector<Index> chosen(count), next_slot(experts + 1);
     for (Index choice = 0; choice < count; ++choice) {
-      chosen[choice] = position_in(bank, choices.ids[first + choice]);
+      chosen[choice] = position_of(experts, map, choices.ids[first + choice]);
       if (chosen[choice] >= 0) ++next_slot[chosen[choice] + 1];
     }
     std::partial_sum(next_slot.begin(), next_slot.end(), next_slot.begin());
@@ -98,15 +100,15 @@ struct Schedule {
     slots.resize(next_slot.back());
     for (Index choice = 0; choice < count; ++choice) {
       if (chosen[choice] < 0) continue;
-      slots[next_slot[chosen[choice]]++] = {choice / choices.top_k, weights[choice]};
+      slots[next_slot[chosen[choice]]++] = {choice / choices.top_k, chosen[choice],
+                                            weights[choice]};
     }
   }
 
   // Negative if the id names no expert of the bank.
-  static Index position_in(const Bank& bank, Index id) {
-    const Indices& map = bank.expert_map;
+  static Index position_of(Index experts, const Indices& map, Index id) {
     if (map.data) id = 0 <= id && id < map.size ? map[id] : -1;
-    return id < bank.down.experts ? id : -1;
+    return id < experts ? id : -1;
   }
 
   Range slots_of(const Run& run, Range tokens) const {
@@ -122,12 +124,30 @@ struct Schedule {
   std::vector<Run> runs;  // one for each expert in use
 };
 
+// A row for each slot, with its token's columns in the order of its expert.
+Operand slot_inputs(const Processor& processor, const Matrix& matrix, const Schedule& schedule,
+                    Input x) {
+  Operand rows(processor, matrix, std::ssize(schedule.slots));
+  processor.team.for_each_token(std::ssize(schedule.slots), [&](Index row) {
+    const Schedule::Slot& slot = schedule.slots[row];
+    rows.fill(row, x, slot.token, matrix.order_of(slot.expert));
+  });
+  return rows;
+}
+
+Operand token_inputs(const Processor& processor, const Matrix& matrix, Input x, Index tokens) {
+  Operand rows(processor, matrix, tokens);
+  processor.team.for_each_token(tokens, [&](Index token) { rows.fill(token, x, token, nullptr); });
+  return rows;
+}
+
 // Sets each slot's row of `hidden`. A task is one tile of one expert.
 void project_up(const Processor& processor, const Bank& bank, const Schedule& schedule,
                 const Operand& x, Operand& hidden) {
   const Kernels& kernels = processor.kernels;
   const Index tiles = bank.gate_up.layout.tiles, parts = bank.gate_up.layout.parts;
-  const auto token_of = [&](Index slot) { return schedule.slots[slot].token; };
+  const bool by_slot = bank.gate_up.order;
+  const auto row_of = [&](Index slot) { return by_slot ? slot : schedule.slots[slot].token; };
   const Index tasks = std::ssize(schedule.runs) * tiles;
   processor.team.for_each(tasks, [&](Index task, int) {
     const Schedule::Run& run = schedule.runs[task / tiles];
@@ -138,7 +158,7 @@ void project_up(const Processor& processor, const Bank& bank, const Schedule& sc
       for (Index part = 0; part < parts; ++part) {
         const Tile tile{bank.gate_up, run.expert, task % tiles, part};
         const Byte* next_tile = part + 1 < parts ? tile.end() : next.data();
-        multiply(kernels, tile, next_tile, x, batch, token_of, sums[part]);
+        multiply(kernels, tile, next_tile, x, batch, row_of, sums[part]);
       }
       for (Index position = 0; position < batch.size(); ++position) {
         float* gate = sums[0][position];
@@ -172,7 +192,7 @@ void project_down(const Processor& processor, const Matrix& down, const Schedule
         alignas(64) TileRow sums[batch_tokens];
         multiply(processor.kernels, tile, next.data(), hidden, batch, std::identity{}, sums);
         for (Index position = 0; position < batch.size(); ++position) {
-          const auto [token, weight] = schedule.slots[batch.begin + position];
+          const auto [token, expert, weight] = schedule.slots[batch.begin + position];
           processor.kernels.add_scaled(sums[position], weight, tile_rows,
                                        totals[token - span.begin]);
         }
@@ -194,15 +214,17 @@ void project(const Processor& processor, std::initializer_list<Projection> proje
     const Operand* operand_of[most];
     Index task_ends[most], tasks = 0;
     for (int index = 0; const Projection& each : projections) {
-      if (index == 0 || Operand::block_columns(each.weight) != Operand::block_columns(first)) {
+      if (index == 0 || Operand::block_columns(each.weight) != Operand::block_columns(first) ||
+          each.weight.order != first.order) {
         operands[index].emplace(processor, each.weight, chunk.size());
       }
       operand_of[index] = &*operands[operands[index] ? index : 0];
       task_ends[index++] = tasks += each.weight.layout.tiles * batches;
     }
     processor.team.for_each_token(chunk.size(), [&](Index token) {
-      for (auto& operand : operands) {
-        if (operand) operand->fill(token, x + chunk.begin * first.layout.columns);
+      for (int index = 0; const Projection& each : projections) {
+        auto& operand = operands[index++];
+        if (operand) operand->fill(token, x, chunk.begin + token, each.weight.order);
       }
     });
     const auto row_of = [&](Index token) { return token - chunk.begin; };
@@ -223,17 +245,28 @@ void project(const Processor& processor, std::initializer_list<Projection> proje
   });
 }
 
+void project_each(const Processor& processor, const Matrix& weight, Indices ids, Input x,
+                  Index tokens, Output out) {
+  const Layout& layout = weight.layout;
+  for_each_piece({0, tokens}, longest_chunk(Operand::row_bytes(weight)), [&](Range chunk) {
+    const Schedule schedule(processor.kernels, weight.experts, {}, {{}, ids, 1}, chunk);
+    const Operand rows = slot_inputs(processor, weight, schedule, x + chunk.begin * layout.columns);
+    project_down(processor, weight, schedule, rows, chunk.size(), out + chunk.begin * layout.rows);
+  });
+}
+
 void experts(const Processor& processor, const Bank& bank, const Choices& choices, Input x,
              Index tokens, Output out) {
   const Index width = bank.gate_up.layout.columns;
-  const Index bytes_per_token =
-      Operand::row_bytes(bank.gate_up) + choices.top_k * Operand::row_bytes(bank.down);
+  const bool by_slot = bank.gate_up.order;
+  const Index bytes_per_token = (by_slot ? choices.top_k : 1) * Operand::row_bytes(bank.gate_up) +
+                                choices.top_k * Operand::row_bytes(bank.down);
   for_each_piece({0, tokens}, longest_chunk(bytes_per_token), [&](Range chunk) {
-    const Schedule schedule(processor.kernels, bank, choices, chunk);
-    Operand input(processor, bank.gate_up, chunk.size());
+    const Schedule schedule(processor.kernels, bank.down.experts, bank.expert_map, choices, chunk);
+    const Input rows = x + chunk.begin * width;
+    const Operand input = by_slot ? slot_inputs(processor, bank.gate_up, schedule, rows)
+                                  : token_inputs(processor, bank.gate_up, rows, chunk.size());
     Operand hidden(processor, bank.down, std::ssize(schedule.slots));
-    processor.team.for_each_token(chunk.size(),
-                                  [&](Index token) { input.fill(token, x + chunk.begin * width); });
     project_up(processor, bank, schedule, input, hidden);
     project_down(processor, bank.down, schedule, hidden, chunk.size(), out + chunk.begin * width);
   });

@@ -11,15 +11,21 @@ using Index = std::int64_t;
 using Byte = std::uint8_t;
 
 // int6 is how int8 is stored when it is symmetric and uses only its middle 64 codes.
-enum class Element { int4, int8, float16, bfloat16, float32, int6 };
+// fp8 is E4M3, fp4 is E2M1, and e8m0, a bare exponent, is only ever a scale.
+enum class Element { int4, int8, float16, bfloat16, float32, int6, fp8, fp4, e8m0 };
 
 constexpr bool is_integer(Element element) {
   return element == Element::int4 || element == Element::int6 || element == Element::int8;
 }
 
+constexpr bool is_plain_float(Element element) {
+  return element == Element::float16 || element == Element::bfloat16 || element == Element::float32;
+}
+
 constexpr int bits_of(Element element) {
-  if (is_integer(element)) return element == Element::int4 ? 4 : element == Element::int6 ? 6 : 8;
-  return element == Element::float32 ? 32 : 16;
+  if (is_plain_float(element)) return element == Element::float32 ? 32 : 16;
+  if (element == Element::int4 || element == Element::fp4) return 4;
+  return element == Element::int6 ? 6 : 8;
 }
 
 constexpr Index divide_up(Index value, Index divisor) { return (value + divisor - 1) / divisor; }

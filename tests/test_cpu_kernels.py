@@ -116,7 +116,7 @@ def test_no_argument_crashes_a_product():
     weights, ids = torch.ones(3, 2), torch.ones(3, 2, dtype=torch.int32)
     codes, zeros = (torch.zeros(3, width, dtype=torch.uint8) for width in (144, 2))
     scales, dense = torch.ones(3, 2, dtype=torch.bfloat16), packed(144, 144)
-    layout = core._core.Layout(0, 128, 3, True, 1, 3, 144)
+    layout = core._core.Layout(0, 128, 3, True, 1, 3, 144, False)
     data = torch.zeros(layout.expert_bytes, dtype=torch.uint8)
     calls = [
         (kernels.route, (logits, 4, routing, bias, weights, ids)),
@@ -124,9 +124,9 @@ def test_no_argument_crashes_a_product():
         (kernels.moe, (x, fields, logits, routing, bias, out)),
         (kernels.linear, (x, core.native_matrix(dense), out)),
         (kernels.round, (x, 144, 128, 4, (1.0,), codes, scales, zeros)),
-        (layout.pack, (codes, scales, zeros, data)),
-        (layout.unpack, (codes, scales, zeros, data)),
-        (core._core.Layout, (0, 128, 3, True, 1, 3, 144)),
+        (layout.pack, (codes, scales, zeros, None, data)),
+        (layout.unpack, (codes, scales, zeros, None, data)),
+        (core._core.Layout, (0, 128, 3, True, 1, 3, 144, False)),
     ]
     for function, arguments in calls:
         assert refusals(function, arguments) > 4 * len(arguments)

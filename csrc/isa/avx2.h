@@ -47,6 +47,13 @@ MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return _mm256_cvtph_ps(load<__m128i>(source));
 }
 
+MOEFUSE_INLINE Floats twice_e2m1(Words words, int byte, int nibble) {
+  const SignedBytes table = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12,
+                             0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  const auto codes = as<__m256i>(words >> 4 * nibble & 0x0F0F0F0F);
+  return byte_to_floats(as<SignedBytes>(_mm256_shuffle_epi8(as<__m256i>(table), codes)), byte);
+}
+
 MOEFUSE_INLINE Halves to_float16(Floats values) {
   return as<Halves>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -51,6 +51,11 @@ MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return _mm512_cvtph_ps(load<__m256i>(source));
 }
 
+MOEFUSE_INLINE Floats twice_e2m1(Words words, int byte, int nibble) {
+  const Floats table = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  return _mm512_permutexvar_ps(as<__m512i>(words >> (8 * byte + 4 * nibble)), table);
+}
+
 MOEFUSE_INLINE Halves to_float16(Floats values) {
   return as<Halves>(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -45,6 +45,12 @@ MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return as<Floats>(vcvt_f32_f16(load<float16x4_t>(source)));
 }
 
+MOEFUSE_INLINE Floats twice_e2m1(Words words, int byte, int nibble) {
+  const int8x16_t table = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  const auto codes = as<uint8x16_t>(words >> 4 * nibble & 0x0F0F0F0F);
+  return byte_to_floats(as<SignedBytes>(vqtbl1q_s8(table, codes)), byte);
+}
+
 MOEFUSE_INLINE Halves to_float16(Floats values) {
   return as<Halves>(vcvt_f16_f32(as<float32x4_t>(values)));
 }

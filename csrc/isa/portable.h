@@ -55,6 +55,15 @@ MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return as<Floats>((magnitude < 0x7C00 ? finite : normal | 0x7F800000) | (half & 0x8000) << 16);
 }
 
+// Twice the value of the E2M1 code in one nibble of one byte of each lane. A compiler shares the
+// work on whole words among the calls for their four bytes.
+MOEFUSE_INLINE Floats twice_e2m1(Words words, int byte, int nibble) {
+  const auto codes = as<SignedBytes>(words >> 4 * nibble & 0x0F0F0F0F);
+  const SignedBytes low = codes & 7, negative = codes > 7;
+  const SignedBytes magnitudes = low + ((low > 4) & (low - 4)) + ((low > 6) & 2);
+  return byte_to_floats((magnitudes ^ negative) - negative, byte);
+}
+
 // Rounds to nearest, ties to even.
 MOEFUSE_INLINE Halves to_float16(Floats values) {
   const Words bits = as<Words>(values), magnitude = bits & 0x7FFFFFFF;

@@ -41,8 +41,8 @@ const Value& instance(nb::handle value, const char* message) {
 }
 
 inline Matrix matrix_from(nb::handle value) {
-  constexpr const char* form = "a matrix must be (layout, data, bias, int8_activations)";
-  const nb::tuple fields = fields_of(value, 4, form);
+  constexpr const char* form = "a matrix must be (layout, data, bias, int8_activations, order)";
+  const nb::tuple fields = fields_of(value, 5, form);
   const Layout& layout = instance<Layout>(fields[0], form);
   const Tensor data("data", fields[1]);
   const Index experts = data.rows_of(layout.expert_bytes);
@@ -53,6 +53,8 @@ inline Matrix matrix_from(nb::handle value) {
   if (!fields[2].is_none()) {
     matrix.bias = Tensor("bias", fields[2]).input(experts, layout.parts * layout.rows);
   }
+  if (!fields[4].is_none())
+    matrix.order = Tensor("order", fields[4]).int32(experts, layout.columns);
   return matrix;
 }
 
@@ -72,6 +74,7 @@ inline Bank bank_from(nb::handle value) {
   require(first.rows == second.columns && first.columns == second.rows && second.parts == 1 &&
               bank.gate_up.experts == bank.down.experts,
           "down must be [E, H, I] where gate and up are [E, I, H]");
+  require(!bank.down.order, "down's order must be folded into the rows of gate and up");
   return bank;
 }
 

@@ -54,6 +54,21 @@ void call_linear(const Kernels& kernels, nb::handle x, nb::handle weight, nb::ha
                tokens);
 }
 
+void call_products(const Kernels& kernels, nb::handle x, nb::handle weight, nb::handle ids,
+                   nb::handle out) {
+  const Matrix matrix = matrix_from(weight);
+  const Layout& layout = matrix.layout;
+  require(layout.parts == 1, "the matrices must have one part");
+  const Tensor input("x", x);
+  const Index tokens = input.rows_of(layout.columns);
+  if (tokens == 0) return;
+  const Indices indices = Tensor("ids", ids).indices();
+  require(indices.size == tokens, "each row of x must have one id");
+  on_processor(kernels, torch_threads(), project_each, matrix, indices,
+               input.input(tokens, layout.columns), tokens,
+               Tensor("out", out).output(tokens, layout.rows));
+}
+
 void call_experts(const Kernels& kernels, nb::handle x, nb::handle fields, nb::handle weights,
                   nb::handle ids, nb::handle out) {
   const Bank bank = bank_from(fields);
@@ -88,6 +103,7 @@ void bind_products(nb::module_& module) {
       .def("route", call_route, "logits"_a, "experts"_a, "routing"_a, "bias"_a.none(), "weights"_a,
            "ids"_a)
       .def("linear", call_linear)
+      .def("products", call_products)
       .def("experts", call_experts)
       .def("moe", call_moe, "x"_a, "bank"_a, "logits"_a, "routing"_a, "bias"_a.none(), "out"_a);
   module.def("kernels_named", kernels_named, nb::rv_policy::reference);

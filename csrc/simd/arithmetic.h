@@ -32,11 +32,13 @@ struct Block {
   }
 };
 
+// A block must not cross a group.
+template <int columns_of_block = 32>
 struct FloatArithmetic {
   using Weights = Floats;
   static constexpr int widest_bits = 32;
   static constexpr int step_vectors = step_columns;
-  static constexpr int most_steps = 4;
+  static constexpr int most_steps = columns_of_block / step_columns;
 
   MOEFUSE_INLINE static int block_columns(const TileProduct&) { return most_steps * step_columns; }
   MOEFUSE_INLINE static int block_bytes(int columns) { return columns * sizeof(float); }

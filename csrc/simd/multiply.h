@@ -9,6 +9,7 @@
 #pragma once
 
 #include "simd/arithmetic.h"
+#include "simd/small_floats.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
@@ -161,7 +162,12 @@ template <class Arithmetic>
 template <class Arithmetic, class Decoder>
 MOEFUSE_INLINE void read_group(const Layout& layout, const Byte* header, Group& group) {
   const Index panel_bytes = layout.panel_bytes;
-  if constexpr (Decoder::has_scales) {
+  if constexpr (requires { Decoder::byte_scales(header); }) {
+    unrolled<tile_vectors>([&](int vector) {
+      const Byte* scales = header + panel_of(vector) * panel_bytes;
+      group.scales[vector] = Decoder::byte_scales(scales + row_of(vector));
+    });
+  } else if constexpr (Decoder::has_scales) {
     with_float_type(layout.format.scale_type, [&]<Element type>() {
       unrolled<tile_vectors>([&](int vector) {
         const Byte* scales = header + panel_of(vector) * panel_bytes;
@@ -224,7 +230,35 @@ template <class Decoder>
 void multiply_integers(const TileProduct& product) {
   using Arithmetic = IntegerArithmetic<Decoder::bits>;
   if (product.block_columns) return multiply_with<Arithmetic, Decoder>(product);
-  multiply_with<FloatArithmetic, Decoder>(product);
+  multiply_with<FloatArithmetic<>, Decoder>(product);
+}
+
+// The decoder's unit and the global scales apply to finished sums, and so the bias comes last.
+template <class Decoder, int block_columns = 32>
+void multiply_small_floats(const TileProduct& product) {
+  const bool has_global_scale = product.layout.format.has_global_scale;
+  const Byte* global_scales = product.tile + tile_panels * product.layout.panel_bytes;
+  for (int row = 0; has_global_scale && row < tile_rows; row += panel_rows) {
+    prefetch(global_scales + row * sizeof(float));
+  }
+  TileProduct unbiased = product;
+  unbiased.bias = nullptr;
+  multiply_with<FloatArithmetic<block_columns>, Decoder>(unbiased);
+  for (int token = 0; token < product.tokens; ++token) {
+    for (int row = 0; row < tile_rows; row += lanes) {
+      Floats sums = load<Floats>(product.sums[token] + row) * Decoder::unit;
+      if (has_global_scale) sums *= load<Floats>(global_scales + row * sizeof(float));
+      if (product.bias) sums += load<Floats>(product.bias + row);
+      store(product.sums[token] + row, sums);
+    }
+  }
+}
+
+inline void multiply_fp4(const TileProduct& product) {
+  if (product.layout.format.scale_type == Element::e8m0) {
+    return multiply_small_floats<Fp4Decoder<Element::e8m0>>(product);
+  }
+  multiply_small_floats<Fp4Decoder<Element::fp8>, 16>(product);
 }
 
 inline void multiply(const TileProduct& product) {
@@ -232,8 +266,10 @@ inline void multiply(const TileProduct& product) {
   if (element == Element::int4) return multiply_integers<IntegerDecoder<4>>(product);
   if (element == Element::int6) return multiply_integers<Int6Decoder>(product);
   if (element == Element::int8) return multiply_integers<IntegerDecoder<8>>(product);
+  if (element == Element::fp8) return multiply_small_floats<Fp8Decoder>(product);
+  if (element == Element::fp4) return multiply_fp4(product);
   with_float_type(element, [&]<Element type>() {
-    multiply_with<FloatArithmetic, FloatDecoder<type>>(product);
+    multiply_with<FloatArithmetic<>, FloatDecoder<type>>(product);
   });
 }
 

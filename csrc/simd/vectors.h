@@ -21,6 +21,7 @@ using Words [[gnu::vector_size(4 * lanes)]] = std::uint32_t;
 using Shorts [[gnu::vector_size(4 * lanes)]] = std::int16_t;
 using UnsignedShorts [[gnu::vector_size(4 * lanes)]] = std::uint16_t;
 using Halves [[gnu::vector_size(2 * lanes)]] = std::uint16_t;  // a 16-bit float for each lane
+using SignedBytes [[gnu::vector_size(4 * lanes)]] = std::int8_t;
 
 template <class Target, class Source>
 MOEFUSE_INLINE Target as(Source bits) {
@@ -42,6 +43,11 @@ MOEFUSE_INLINE void store(void* target, Value value) {
 MOEFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
 MOEFUSE_INLINE Ints splat(std::int32_t value) { return value - Ints{}; }
 MOEFUSE_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+// Byte `index` of each lane, which is signed.
+MOEFUSE_INLINE Floats byte_to_floats(SignedBytes bytes, int index) {
+  return to_floats(as<Ints>(as<Words>(bytes) << (24 - 8 * index)) >> 24);
+}
 
 template <class Value>
 MOEFUSE_INLINE Value smaller(Value a, Value b) {

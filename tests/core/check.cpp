@@ -61,12 +61,27 @@ struct Stored {
   Exact values;
 };
 
+// The value of a code with a sign, an exponent and a fraction, as IEEE 754 reads them.
+double small_float(int code, int exponent_bits, int fraction_bits) {
+  const int exponent = code >> fraction_bits & ((1 << exponent_bits) - 1);
+  const double fraction = std::ldexp(code % (1 << fraction_bits), -fraction_bits);
+  const int power = std::max(exponent, 1) - (1 << (exponent_bits - 1)) + 1;
+  return std::ldexp(fraction + (exponent > 0), power) *
+         (code >> (exponent_bits + fraction_bits) ? -1 : 1);
+}
+
+Byte random_e4m3() { return generator() % 127 + generator() % 2 * 128; }  // all but NaN
+
 struct RandomMatrix {
   RandomMatrix(Team& team, const Layout& layout, Index experts)
       : layout(layout), experts(experts), data(experts * layout.expert_bytes) {
     const Format& format = layout.format;
     const Index rows = experts * layout.parts * layout.rows,
                 levels = 1 << bits_of(format.element) % 16;
+    if (format.element == Element::fp8 || format.element == Element::fp4) {
+      pack_small_floats(team, rows);
+      return;
+    }
     if (!is_integer(format.element)) {
       const Stored floats(format.element, rows * layout.columns);
       pack(team, layout, experts, {floats.bytes.data(), nullptr, nullptr}, data.data());
@@ -85,6 +100,28 @@ struct RandomMatrix {
       values.push_back((codes[index] - zeros[group]) * scales.values[group]);
     }
     pack(team, layout, experts, {codes.data(), scales.bytes.data(), zeros.data()}, data.data());
+  }
+
+  void pack_small_floats(Team& team, Index rows) {
+    const Format& format = layout.format;
+    const bool is_fp8 = format.element == Element::fp8, is_e4m3 = format.scale_type == Element::fp8;
+    Stored scales(format.scale_type, is_fp8 ? rows * layout.groups : 0);
+    while (std::ssize(scales.values) < rows * layout.groups) {
+      const Byte code = is_e4m3 ? random_e4m3() : 120 + generator() % 8;
+      scales.bytes.push_back(code);
+      scales.values.push_back(is_e4m3 ? small_float(code, 4, 3) : std::ldexp(1, code - 127));
+    }
+    const Stored global(Element::float32, rows);
+    std::vector<Byte> codes(rows * layout.columns);
+    for (Index index = 0; index < std::ssize(codes); ++index) {
+      const Index row = index / layout.columns, column = index % layout.columns;
+      const Byte code = codes[index] = is_fp8 ? random_e4m3() : generator() % 16;
+      values.push_back((is_fp8 ? small_float(code, 4, 3) : small_float(code, 2, 1)) *
+                       scales.values[row * layout.groups + column / layout.group_columns] *
+                       (format.has_global_scale ? global.values[row] : 1));
+    }
+    pack(team, layout, experts, {codes.data(), scales.bytes.data(), nullptr, global.bytes.data()},
+         data.data());
   }
 
   Matrix packed(bool int8_activations) const {
@@ -236,6 +273,7 @@ void check_rounding(const Processor& processor) {
 void check_all(const Processor& processor) {
   for (const Element type : {Element::float16, Element::bfloat16, Element::float32}) {
     check_linear(processor, {type, 0, type, false}, false);
+    check_linear(processor, {Element::fp8, 128, type, false}, false);
     for (const Element element : {Element::int4, Element::int6, Element::int8}) {
       for (const Index group_size : {32, 128, 0}) {
         for (const int variant : {0, 1, 2, 3}) {
@@ -247,6 +285,8 @@ void check_all(const Processor& processor) {
     for (const Index tokens : {1, 30}) check_attention(processor, type, tokens);
     check_rows(processor.kernels, type);
   }
+  check_linear(processor, {Element::fp4, 16, Element::fp8, false, true}, false);
+  check_linear(processor, {Element::fp4, 32, Element::e8m0, false}, false);
   for (const bool int8_activations : {false, true}) check_moe(processor, int8_activations);
   check_rounding(processor);
 }

@@ -26,10 +26,11 @@ _DESCRIPTIONS = {
 }
 
 
-def _tensors(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def _tensors(weight: Weight) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     if isinstance(weight, Tensor):
-        return weight, None, None
-    return weight.codes, weight.scales, weight.zeros
+        return weight, None, None, None
+    scales = weight.scales.view(torch.uint8) if weight.element == "fp4" else weight.scales
+    return weight.codes, scales, weight.zeros, weight.global_scale
 
 
 def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
@@ -38,6 +39,7 @@ def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
 
 class Native(Backend):
     offers_int8_activations = True
+    follows_orders = True
     has_decoder = True
 
     def __init__(self, name: str) -> None:
@@ -71,8 +73,6 @@ class Native(Backend):
         return dataclasses.replace(layout, stored_bits=6) if fits else layout
 
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
-        if layout.format.element in ("fp8", "fp4"):
-            raise ValueError(f"{layout.format.element} does not run on a CPU yet")
         native = native_layout(layout)
         data = _empty(formats.shape_of(weight)[0], native.expert_bytes, dtype=torch.uint8)
         native.pack(*_tensors(formats.map_tensors(weight, Tensor.contiguous)), data)
@@ -90,6 +90,7 @@ class Native(Backend):
                 _empty(*rows, layout.columns, dtype=torch.uint8),
                 _empty(*rows, native.groups, dtype=getattr(torch, format.scale_type)),
                 _empty(*rows, native.groups, dtype=torch.uint8) if format.has_zeros else None,
+                _empty(*rows, 1, dtype=torch.float32) if format.has_global_scale else None,
             )
         native.unpack(*_tensors(weight), data.contiguous())
         return weight
@@ -127,7 +128,7 @@ class Native(Backend):
         )
 
     def products(self, x: Tensor, weight: Packed, ids: Tensor, out: Tensor) -> None:
-        raise ValueError("gate and up must agree in format and column order on a CPU, for now")
+        self._kernels.products(x, native_matrix(weight), ids, out)
 
     def linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
         self._kernels.linear(x, native_matrix(weight), out)

@@ -14,13 +14,24 @@ class Layout:
         parts: int,
         rows: int,
         columns: int,
+        has_global_scale: bool,
         /,
     ) -> None: ...
     def pack(
-        self, values: Tensor, scales: Tensor | None, zeros: Tensor | None, data: Tensor
+        self,
+        values: Tensor,
+        scales: Tensor | None,
+        zeros: Tensor | None,
+        global_scale: Tensor | None,
+        data: Tensor,
     ) -> None: ...
     def unpack(
-        self, values: Tensor, scales: Tensor | None, zeros: Tensor | None, data: Tensor
+        self,
+        values: Tensor,
+        scales: Tensor | None,
+        zeros: Tensor | None,
+        global_scale: Tensor | None,
+        data: Tensor,
     ) -> None: ...
 
 class Routing:
@@ -39,8 +50,8 @@ class Routing:
 class Activation:
     def __init__(self, kind: int, limit: float, alpha: float, /) -> None: ...
 
-# Layout, data, bias, and whether activations become int8.
-_Matrix = tuple[Layout, Tensor, Tensor | None, bool]
+# Layout, data, bias, whether activations become int8, and the order of the columns.
+_Matrix = tuple[Layout, Tensor, Tensor | None, bool, Tensor | None]
 
 # Gate and up, down, their activation, and the expert map.
 _Bank = tuple[_Matrix, _Matrix, Activation, Tensor | None]
@@ -67,6 +78,7 @@ class Kernels:
         ids: Tensor,
     ) -> None: ...
     def linear(self, x: Tensor, weight: _Matrix, out: Tensor, /) -> None: ...
+    def products(self, x: Tensor, weight: _Matrix, ids: Tensor, out: Tensor, /) -> None: ...
     def experts(
         self, x: Tensor, bank: _Bank, weights: Tensor, ids: Tensor, out: Tensor, /
     ) -> None: ...

@@ -19,7 +19,8 @@ except ImportError as error:
     ) from error
 
 # As csrc/types.h numbers them.
-_ELEMENTS = ("int4", "int8", "float16", "bfloat16", "float32", "int6")
+_ELEMENTS = ("int4", "int8", "float16", "bfloat16", "float32", "int6", "fp8", "fp4", "e8m0")
+_SCALE_TYPES = {None: "float32", "float8_e4m3fn": "fp8", "float8_e8m0fnu": "e8m0"}
 
 
 @functools.cache
@@ -28,11 +29,12 @@ def native_layout(layout: Layout) -> _core.Layout:
     return _core.Layout(
         _ELEMENTS.index(f"int{layout.stored_bits}" if layout.stored_bits else format.element),
         format.group_size or 0,
-        _ELEMENTS.index(format.scale_type or "float32"),
+        _ELEMENTS.index(_SCALE_TYPES.get(format.scale_type, format.scale_type)),
         format.has_zeros,
         layout.parts,
         layout.rows,
         layout.columns,
+        format.has_global_scale,
     )
 
 
@@ -56,7 +58,8 @@ def native_activation(activation: Activation) -> _core.Activation:
 
 
 def native_matrix(packed: Packed) -> "_core._Matrix":
-    return native_layout(packed.layout), packed.data, packed.bias, packed.int8_activations
+    layout = native_layout(packed.layout)
+    return layout, packed.data, packed.bias, packed.int8_activations, packed.order
 
 
 def native_bank(bank: Bank, expert_map: Tensor | None) -> "_core._Bank":

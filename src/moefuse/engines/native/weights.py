@@ -54,8 +54,8 @@ def _layer(layer: Any) -> Layer:
 def _sparse(block: Any) -> Sparse:
     fused = block.experts
     (bank, *others), bias = fused.experts._packed(), from_bits(fused._bias)
-    if others or bank.up is not None or bank.gate_up.order is not None:
-        raise Obstacle("its experts mix formats, or have shuffled columns")
+    if others or bank.up is not None:
+        raise Obstacle("its experts mix formats, or gate and up differ in column order")
     return Sparse(block.router.weight, fused.routing, bias, bank, fused._expert_map)
 
 
@@ -72,8 +72,6 @@ def _weight(module: Any) -> Tensor | None:
 def _packed(module: nn.Module) -> Packed:
     if not isinstance(module, layers.Linear):
         raise Obstacle(f"a {type(module).__name__} stands where a packed Linear should")
-    if module._order is not None:
-        raise Obstacle("a linear layer has shuffled columns")
     return module._packed()
 
 

@@ -1,0 +1,53 @@
+// Decoders for FP8 and FP4 elements, and for FP4's one-byte scales.
+//
+// Each gives whatever power of two times the true value is cheapest to make. `unit` undoes that,
+// once for each finished sum. None passes through a subnormal float32 that its value does not
+// need, since some CPUs take a hundred cycles over those.
+#pragma once
+
+#include "simd/decoders.h"
+
+namespace moefuse::MOEFUSE_ISA {
+
+// The E4M3 codes in the high bytes, over 256. With its exponent field one bit wider, a code is
+// a float16, subnormals included. Weights are checked for NaN before they are packed.
+MOEFUSE_INLINE Floats from_e4m3(Halves codes) {
+  using SignedHalves [[gnu::vector_size(2 * lanes)]] = std::int16_t;
+  const Halves halves = as<Halves>(as<SignedHalves>(codes) >> 1) & 0xBF80;
+  return load_float16(reinterpret_cast<const Byte*>(&halves));
+}
+
+struct Fp8Decoder {
+  static constexpr int bits = 8;
+  static constexpr bool has_scales = true;
+  static constexpr int middle_code = 0;
+  static constexpr float unit = 256;
+
+  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints) {
+    const auto pairs = load<Halves>(step + (index / 2 * panel_rows + row) * 2);
+    return from_e4m3(index % 2 ? pairs : pairs << 8);
+  }
+};
+
+template <Element scale_type>
+struct Fp4Decoder {
+  static constexpr int bits = 4;
+  static constexpr bool has_scales = true;
+  static constexpr int middle_code = 0;
+  static constexpr float unit = scale_type == Element::fp8 ? 0.5f * 256 : 0.5f;
+
+  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints) {
+    return twice_e2m1(load<Words>(step + row * 4), index % 4, index / 4);
+  }
+
+  MOEFUSE_INLINE static Floats byte_scales(const Byte* source) {
+    if constexpr (scale_type == Element::fp8) {
+      using Codes [[gnu::vector_size(lanes)]] = Byte;
+      return from_e4m3(__builtin_convertvector(load<Codes>(source), Halves) << 8);
+    } else {
+      return as<Floats>(larger(load_bytes(source) << 23, splat(as<std::int32_t>(0x1p-127f))));
+    }
+  }
+};
+
+}  // namespace moefuse::MOEFUSE_ISA
