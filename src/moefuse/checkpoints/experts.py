@@ -45,7 +45,7 @@ class StoredExperts:
 def find_experts(
     store: Store, prefix: str, shape: ExpertsShape, device: torch.device
 ) -> StoredExperts:
-    projections = _projections(store, prefix, shape)
+    projections = find_projections(store, prefix, shape)
     drop_zeros = store.zeros_are_needless([parts for p in projections for parts in p.matrices])
     halves = (slice(0, shape.width), slice(shape.width, None))
     if shape.interleaved:
@@ -72,7 +72,7 @@ def _rows(weight: Weight, rows: slice) -> Weight:
     return formats.map_tensors(weight, lambda tensor: tensor[:, rows])
 
 
-def _projections(store: Store, prefix: str, shape: ExpertsShape) -> Sequence[Projection]:
+def find_projections(store: Store, prefix: str, shape: ExpertsShape) -> Sequence[Projection]:
     """The spelling of which most is stored, so that a missing tensor is named in that spelling."""
 
     def module(pattern: str, name: str, expert: int) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -60,6 +60,14 @@ class Weights:
 
     def experts(self, prefix: str, shape: ExpertsShape, device: torch.device) -> StoredExperts:
         return find_experts(self._store, prefix, shape, device)
+
+    def stored_name(self, name: str) -> str:
+        return self._store.stored_name(name)
+
+    def read_rest(self) -> Iterator[tuple[str, Tensor]]:
+        """The tensors that nobody asked for, under their names on disk."""
+        for name in sorted(self._store.unread):
+            yield self.stored_name(name), self._store.read([name], CPU)[0]
 
     def check_all_read(self, ignored_patterns: Iterable[str]) -> None:
         patterns, quantization = list(ignored_patterns), self._store.quantization

@@ -54,11 +54,6 @@ class Builder:
         weight = self._matrix(name, stock) if tied_table is None else tied_table
         return self._linear(name, stock, weight, self._options.recipe.head)
 
-    def gate(self, name: str, stock: Any) -> nn.Module:
-        """A linear layer too small to pack, and too decisive to quantize."""
-        weight = formats.dequantize(self._matrix(name, stock)).to(self._dtype)
-        return _plain_linear(weight, self._bias(name, stock))
-
     def embedding(self, name: str, stock: Any) -> nn.Embedding:
         table = self._weights.tensor(f"{name}.weight", stock.weight.shape, self._device)
         table = self._cast(table)
@@ -85,10 +80,7 @@ class Builder:
             return weight
         if scheme is None:
             return self._cast(weight)
-        try:
-            return _quantize_in_runs(weight, scheme)
-        except ValueError as error:
-            raise CheckpointError(f"{name}: {error}") from None
+        return quantize_named(name, weight, scheme)
 
     def _cast(self, weight: Tensor) -> Tensor:
         """Widening would double the memory and add nothing."""
@@ -112,6 +104,13 @@ def _plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     if bias is not None:
         linear.bias = nn.Parameter(bias)
     return linear
+
+
+def quantize_named(name: str, weight: Tensor, scheme: Scheme) -> Weight:
+    try:
+        return _quantize_in_runs(weight, scheme)
+    except ValueError as error:
+        raise CheckpointError(f"{name}: {error}") from None
 
 
 def _quantize_in_runs(weight: Tensor, scheme: Scheme) -> Weight:

@@ -12,15 +12,15 @@ from rich.progress import Progress
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moefuse import backends, formats, layers
+from moefuse import backends, layers
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
 from moefuse.engines import configs, internals, native
-from moefuse.engines.blocks import Blocks
 from moefuse.engines.builder import Builder, Source
-from moefuse.engines.families import UNLISTED, find_family
+from moefuse.engines.families import UNLISTED
 from moefuse.engines.modules import RoutedExperts
 from moefuse.engines.options import Options
+from moefuse.engines.outline import Outline
 from moefuse.engines.random_weights import RandomWeights
 from moefuse.engines.workers import build_each
 
@@ -67,25 +67,23 @@ def load_checkpoint(
 ) -> PreTrainedModel:
     """With `random_weights`, only the config is read."""
     _check_quantization(checkpoint, options, random_weights)
-    config = configs.model_config(checkpoint)
-    dtype = options.dtype_for(config.dtype)
-    skeleton = configs.skeleton(config)
-    family = find_family(skeleton)
-    blocks = None if family is None else Blocks(skeleton, family)
+    outline = Outline(checkpoint)
+    skeleton, family = outline.skeleton, outline.family
+    dtype = options.dtype_for(outline.config.dtype)
 
     weights: Source
     if random_weights:
         weights = RandomWeights(skeleton, options, dtype)
     else:
         weights = checkpoint.open_weights(internals.renamer(skeleton))
-    small = read_small_tensors(skeleton, weights)
+    small = outline.read_small_tensors(weights)
     model = _model_without_large_modules(skeleton, checkpoint, small, dtype, options)
     builder = Builder(weights, options, dtype)
-    _add_embedding_and_head(model, skeleton, weights, builder)
-    _add_inner_modules(model, skeleton, blocks, builder, options.device)
-    weights.check_all_read([*internals.ignored_patterns(skeleton), *_prediction_layers(config)])
-    if blocks is not None:
-        blocks.fuse(model, small)
+    _add_embedding_and_head(model, outline, weights, builder)
+    _add_inner_modules(model, outline, builder, options.device)
+    weights.check_all_read(outline.unused_patterns())
+    if outline.blocks is not None:
+        outline.blocks.fuse(model, small)
     model.to(options.device).eval().requires_grad_(False)
     if family is UNLISTED:
         _check_runs(model)
@@ -140,24 +138,6 @@ def _check_quantization(checkpoint: Checkpoint, options: Options, random_weights
         )
 
 
-def read_small_tensors(skeleton: Any, weights: Source) -> dict[str, Tensor]:
-    """All but the large modules' tensors. A router may be stored quantized, and is decoded."""
-    large, cpu = internals.large_modules(skeleton), torch.device("cpu")
-    tensors = {}
-    for name, stock in skeleton.state_dict().items():
-        module, _, part = name.rpartition(".")
-        if module in large:
-            continue
-        if not stock.is_floating_point():
-            tensors[name] = weights.integers(name, stock.shape)
-        elif part == "weight" and stock.ndim == 2:
-            matrix = weights.matrix(module, tuple(stock.shape), cpu)
-            tensors[name] = matrix if isinstance(matrix, Tensor) else formats.dequantize(matrix)
-        else:
-            tensors[name] = weights.tensor(name, stock.shape, cpu)
-    return tensors
-
-
 def _model_without_large_modules(
     skeleton: Any,
     checkpoint: Checkpoint,
@@ -189,31 +169,21 @@ def _model_without_large_modules(
     return model
 
 
-def _outer_names(skeleton: Any) -> tuple[str, str]:
-    names = {module: name for name, module in skeleton.named_modules()}
-    return names[skeleton.get_input_embeddings()], names[skeleton.get_output_embeddings()]
-
-
-def _add_embedding_and_head(model: Any, skeleton: Any, weights: Source, builder: Builder) -> None:
-    embedding, head = _outer_names(skeleton)
-    tied = getattr(skeleton.config, "tie_word_embeddings", False)
-    if embedding in internals.large_modules(skeleton):
-        saved_as_head = tied and weights.has_matrix(head) and not weights.has_matrix(embedding)
-        source = head if saved_as_head else embedding
-        model.set_submodule(embedding, builder.embedding(source, skeleton.get_input_embeddings()))
-    table = model.get_submodule(embedding).weight if tied and not weights.has_matrix(head) else None
-    model.set_submodule(head, builder.head(head, skeleton.get_output_embeddings(), table))
+def _add_embedding_and_head(
+    model: Any, outline: Outline, weights: Source, builder: Builder
+) -> None:
+    embedding, head = outline.embedding, outline.head
+    if embedding in outline.large:
+        source = outline.embedding_source(weights)
+        model.set_submodule(embedding, builder.embedding(source, outline.large[embedding]))
+    table = model.get_submodule(embedding).weight if outline.head_is_table(weights) else None
+    model.set_submodule(head, builder.head(head, outline.skeleton.get_output_embeddings(), table))
 
 
 def _add_inner_modules(
-    model: Any, skeleton: Any, blocks: Blocks | None, builder: Builder, device: torch.device
+    model: Any, outline: Outline, builder: Builder, device: torch.device
 ) -> None:
-    outer = _outer_names(skeleton)
-    inner = {
-        name: stock
-        for name, stock in internals.large_modules(skeleton).items()
-        if name not in outer
-    }
+    inner, blocks = outline.inner, outline.blocks
 
     def build(name: str) -> nn.Module:
         if blocks is not None and internals.is_experts(inner[name]):
@@ -224,20 +194,14 @@ def _add_inner_modules(
     sizes = {name: sum(map(math.prod, shapes[name])) for name in inner}
     largest = max((math.prod(shape[-2:]) for name in inner for shape in shapes[name]), default=1)
     modules = build_each(build, list(inner), largest, device)
-    with _progress_bar() as progress, contextlib.closing(modules):
+    with progress_bar() as progress, contextlib.closing(modules):
         task = progress.add_task("Loading weights", total=sum(sizes.values()))
         for name, module in zip(inner, modules, strict=True):
             model.set_submodule(name, module)
             progress.advance(task, sizes[name])
 
 
-def _prediction_layers(config: Any) -> list[str]:
-    """DeepSeek-V3 numbers its layers for speculative decoding after the real ones."""
-    extra = getattr(config, "num_nextn_predict_layers", None) or 0
-    return [rf"^model\.layers\.{config.num_hidden_layers + layer}\." for layer in range(extra)]
-
-
-def _progress_bar() -> Progress:
+def progress_bar() -> Progress:
     console = Console(stderr=True)
     watched = console.is_terminal or console.is_jupyter
     return Progress(console=console, transient=True, redirect_stdout=False, disable=not watched)
