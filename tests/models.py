@@ -1,7 +1,7 @@
 """Tiny random models of each family, written by stock transformers."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForPreTraining
 
 _COMMON = {
     "vocab_size": 96,
@@ -49,22 +49,81 @@ FAMILIES = {
     "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 64},
     "llama": {},
 }
+_GROUPED = {key: value for key, value in _DEEPSEEK.items() if not key.endswith(("_dim", "_rank"))}
+_DELTA_NET = _QWEN | {
+    "shared_expert_intermediate_size": 96,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+ALL_FAMILIES = FAMILIES | {
+    "gpt_oss": _EXPERTS | {"head_dim": 32, "sliding_window": 6},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "flex_olmo": {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True},
+    "minimax": _EXPERTS | {"block_size": 8},
+    "minimax_m2": _EXPERTS | {"head_dim": 32},
+    "qwen3_next": _DELTA_NET | {"norm_topk_prob": False},
+    "qwen3_5_moe_text": _DELTA_NET,
+    "glm4_moe": _GROUPED,
+    "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 64},
+    "dots1": _GROUPED,
+    "mistral4": _DEEPSEEK | {"q_lora_rank": 64},
+    "lfm2_moe": _QWEN
+    | {"num_dense_layers": 1, "layer_types": ["conv", "full_attention"]}
+    | {"routed_scaling_factor": 1.5},
+    "nemotron_h": _GROUPED
+    | {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["mamba", "moe", "attention", "moe"],
+        "moe_shared_expert_intermediate_size": 96,
+        "head_dim": 32,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 32,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 8,
+    },
+    "deepseek_v4": {
+        "num_key_value_heads": 1,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "mlp_layer_types": ["hash_moe", "moe"],
+        "layer_types": ["sliding_attention", "compressed_sparse_attention"],
+        "swiglu_limit": 1.0,  # low enough for the shared expert to reach it too
+        "head_dim": 64,
+        "q_lora_rank": 64,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "index_n_heads": 2,
+        "index_head_dim": 32,
+        "sliding_window": 6,
+    },
+}
 
 
-def save_random_model(folder, family, **changes):
+def save_random_model(folder, family, *, expert_gain=1, **changes):
     """Returns the stock model in float32. Its values all fit bfloat16, in which it is saved."""
-    config = AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | changes)
-    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    config = AutoConfig.for_model(family, **_COMMON | ALL_FAMILIES.get(family, {}) | changes)
+    auto = AutoModelForPreTraining if family == "mistral4" else AutoModelForCausalLM
+    model = auto.from_config(config, experts_implementation="eager")
     model.eval().requires_grad_(False)
     # Stock initial values are so small or so even that a missing norm or bias would not show.
     for name, tensor in model.state_dict().items():
-        if tensor.ndim > 1:
-            tensor.normal_(std=tensor.shape[-1] ** -0.5)
+        if not tensor.is_floating_point():  # a table of experts by token
+            scores = torch.rand(len(tensor), config.num_local_experts)
+            tensor.copy_(scores.topk(tensor.shape[1]).indices)
+        elif tensor.ndim > 1:
+            gain = expert_gain if "gate_up_proj" in name else 1
+            tensor.normal_(std=gain * tensor.shape[-1] ** -0.5)
         else:
             tensor.uniform_(*(0.0, 0.5) if name.endswith("bias") else (0.5, 1.5))
         tensor.copy_(tensor.bfloat16())
     model.save_pretrained(folder)
-    return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    return auto.from_pretrained(folder, experts_implementation="eager")
 
 
 def relative_error(actual, expected):

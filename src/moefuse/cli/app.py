@@ -5,9 +5,13 @@ import typer
 from moefuse.cli.bench_latency import latency
 from moefuse.cli.bench_layer import layer
 from moefuse.cli.generate import generate
+from moefuse.cli.inspect import inspect
+from moefuse.cli.quantize import quantize
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 _app.command()(generate)
+_app.command()(inspect)
+_app.command()(quantize)
 _bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 _bench.command()(layer)
 _bench.command()(latency)

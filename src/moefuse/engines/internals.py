@@ -82,15 +82,23 @@ def auto_class(config: Any) -> Any:
     return AutoModelForPreTraining if config.model_type == "mistral4" else AutoModelForCausalLM
 
 
-def renamer(model: nn.Module) -> Callable[[str], str]:
+def renamer(model: Any) -> Callable[[str], str]:
     """From a tensor's name on disk to its name in the model."""
-    mapping = get_model_conversion_mapping(model)  # type: ignore[arg-type]
+    mapping = get_model_conversion_mapping(model)
     rules = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
+    known = model.state_dict().keys()
+    in_body = {
+        name.split(".")[1] for name in known if name.startswith(f"{model.base_model_prefix}.")
+    }
 
-    def rename(name: str) -> str:
+    def rename(stored: str) -> str:
+        name = stored
         for rule in rules:
             name = rule.rename_source_key(name)[0]
-        return name
+        if name not in known and name.partition(".")[0] in in_body:  # DeepSeek-V4 omits "model."
+            name = f"{model.base_model_prefix}.{name}"
+        # A rule meant for the original names may also catch one that is already the model's.
+        return stored if stored in known and name not in known else name
 
     return rename
 

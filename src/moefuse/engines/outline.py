@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moefuse import formats
 from moefuse.checkpoints import Checkpoint
+from moefuse.checkpoints.headers import Headers
 from moefuse.engines import configs, internals
 from moefuse.engines.blocks import Blocks
 from moefuse.engines.builder import Source
@@ -48,12 +49,12 @@ class Outline:
                 tensors[name] = weights.tensor(name, stock.shape, cpu)
         return tensors
 
-    def embedding_source(self, weights: Source) -> str:
+    def embedding_source(self, weights: Source | Headers) -> str:
         """A tied table may have been saved under the head's name."""
         as_head = self.tied and weights.has_matrix(self.head)
         return self.head if as_head and not weights.has_matrix(self.embedding) else self.embedding
 
-    def head_is_table(self, weights: Source) -> bool:
+    def head_is_table(self, weights: Source | Headers) -> bool:
         return self.tied and not weights.has_matrix(self.head)
 
     def unused_patterns(self) -> list[str]:

@@ -1,0 +1,31 @@
+"""`moefuse quantize`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from moefuse.cli import flags
+from moefuse.cli.units import format_bytes
+
+
+def quantize(
+    model: flags.Model,
+    out: Annotated[Path, Argument(metavar="OUT", help="A new or empty folder.")],
+    quantize: Annotated[str, Option(help="int4, int8, or a scheme such as int4-g128.")] = "int4",
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the checkpoint that OUT already holds.")
+    ] = False,
+    device: flags.Device = None,
+    revision: flags.Revision = None,
+    threads: flags.Threads = None,
+) -> None:
+    """Write an unquantized model as a compressed-tensors checkpoint, without calibration."""
+    from moefuse import engines
+    from moefuse.checkpoints import Checkpoint
+
+    options = engines.Options(device=flags.use_device(device, threads), quantize=quantize)
+    checkpoint = Checkpoint(model, revision)
+    size = engines.write_quantized(checkpoint, out.expanduser(), options, overwrite)
+    print(f"Wrote {format_bytes(size)} of weights to {out}", file=sys.stderr)

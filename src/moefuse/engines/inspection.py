@@ -1,0 +1,136 @@
+"""What loading a checkpoint would give, worked out from its config and its headers."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from moefuse import backends
+from moefuse.checkpoints import Checkpoint
+from moefuse.checkpoints.headers import Headers, StoredMatrix
+from moefuse.engines import internals
+from moefuse.engines.builder import experts_shape
+from moefuse.engines.options import Options
+from moefuse.engines.outline import Outline
+from moefuse.formats import Format, Scheme
+
+Record = dict[str, Any]
+
+
+def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
+    """Plain values, fit for JSON."""
+    quantization = checkpoint.quantization
+    if quantization is not None and options.quantize is not None:
+        raise ValueError(
+            f"{checkpoint.name} is already quantized ({quantization.layout}); leave quantize out"
+        )
+    outline = Outline(checkpoint)
+    headers = Headers(checkpoint, internals.renamer(outline.skeleton))
+    dtype = options.dtype_for(outline.config.dtype)
+    modules = list(_Survey(outline, headers, options, dtype).modules())
+    small = outline.small_tensors()
+    for name in small:
+        headers.require(name)
+    small_values = sum(tensor.numel() for tensor in small.values())
+    return {
+        "model": checkpoint.name,
+        "model_type": outline.config.model_type,
+        "quantization": None if quantization is None else quantization.layout,
+        "moe": _moe(outline),
+        "device": str(options.device),
+        "dtype": str(dtype).removeprefix("torch."),
+        "backend": backends.select(options.device).description,
+        "parameters": small_values + sum(module["parameters"] for module in modules),
+        "bytes": small_values * dtype.itemsize + sum(module["bytes"] for module in modules),
+        "modules": modules,
+    }
+
+
+def _moe(outline: Outline) -> Record | None:
+    blocks = outline.blocks
+    if blocks is None or not blocks.activations:
+        return None
+    name, activation = next(iter(blocks.activations.items()))
+    shape = experts_shape(outline.large[name])
+    routing = None  # the model's own router runs
+    if blocks.routing is not None:
+        routing = dataclasses.asdict(blocks.routing)
+        routing["selection_bias"] = blocks.selection_bias is not None
+    return {
+        "layers": len(blocks.activations),
+        "experts": shape.count,
+        "hidden": shape.hidden,
+        "width": shape.width,
+        "gated": shape.gated,
+        "biases": shape.has_bias,
+        "activation": dataclasses.asdict(activation),
+        "routing": routing,
+    }
+
+
+class _Survey:
+    def __init__(
+        self, outline: Outline, headers: Headers, options: Options, dtype: torch.dtype
+    ) -> None:
+        self._outline, self._headers, self._dtype = outline, headers, dtype
+        self._recipe, self._on_gpu = options.recipe, options.device.type == "cuda"
+
+    def modules(self) -> Iterator[Record]:
+        outline, headers, recipe = self._outline, self._headers, self._recipe
+        shape = tuple(outline.skeleton.get_input_embeddings().weight.shape)
+        table = headers.matrix(outline.embedding_source(headers), shape)
+        if outline.embedding in outline.large:
+            yield self._record(outline.embedding, table, None)
+        for name, stock in outline.inner.items():
+            if internals.is_experts(stock):
+                yield from self._experts(name, stock)
+            else:
+                yield self._record(name, self._stored(name, stock), recipe.inner_scheme(name))
+        if not outline.head_is_table(headers):
+            stock = outline.skeleton.get_output_embeddings()
+            yield self._record(outline.head, self._stored(outline.head, stock), recipe.head)
+        elif self._on_gpu and recipe.head is None:
+            yield self._record(outline.head, table, None) | {"parameters": 0, "bytes": 0}
+        else:  # packing makes a copy of the table
+            yield self._record(outline.head, table, recipe.head) | {"parameters": 0}
+
+    def _stored(self, name: str, stock: Any) -> StoredMatrix:
+        return self._headers.matrix(name, (stock.out_features, stock.in_features))
+
+    def _experts(self, name: str, stock: Any) -> Iterator[Record]:
+        """A record for each projection, or several where the experts' formats differ."""
+        alike = defaultdict(list)
+        for projection, expert, matrix in self._headers.experts(name, experts_shape(stock)):
+            alike[projection, matrix].append(expert)
+        for (projection, matrix), experts in alike.items():
+            record = self._record(f"{name}.{projection}", matrix, self._recipe.feed_forward)
+            totals = {key: record[key] * len(experts) for key in ("parameters", "bytes")}
+            yield record | totals | {"experts": experts}
+
+    def _record(self, name: str, matrix: StoredMatrix, scheme: Scheme | None) -> Record:
+        if matrix.format.scale_type is None:
+            matrix = StoredMatrix(self._loaded_format(matrix, scheme), matrix.shape)
+        return {
+            "name": name,
+            "shape": list(matrix.shape),
+            "format": str(matrix),
+            "element": matrix.format.element,
+            "group_size": matrix.format.group_size,
+            "parameters": math.prod(matrix.shape),
+            "bytes": matrix.bytes,
+        }
+
+    def _loaded_format(self, floats: StoredMatrix, scheme: Scheme | None) -> Format:
+        if scheme is None:
+            keeps_type = self._dtype == torch.float32
+            return floats.format if keeps_type else Format(str(self._dtype).removeprefix("torch."))
+        group_size = scheme.group_size
+        return Format(
+            scheme.element,
+            group_size if group_size and group_size < floats.shape[1] else None,
+            "float16" if floats.format.element == "float16" else "bfloat16",
+            has_zeros=not scheme.symmetric,
+        )

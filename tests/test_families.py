@@ -1,0 +1,141 @@
+"""Each MoE family against stock transformers, and the families that must be refused."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+import moefuse
+from moefuse import engines
+from moefuse.engines import families, graph
+from tests.checkpoint_files import change_config
+from tests.models import ALL_FAMILIES, FAMILIES, greedy_tokens, relative_error, save_random_model
+
+pytestmark = pytest.mark.usefixtures("cpu_kernels")
+
+IDS = torch.arange(3, 93, 3).view(2, 15)
+PROMPT = [5, 6, 7]
+FURTHER_FAMILIES = [family for family in ALL_FAMILIES if family not in FAMILIES]
+_FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+UNLISTED = {
+    "phimoe": _FOUR_EXPERTS,
+    "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2, "head_dim": 32},
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 64},
+    "jamba": {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1},
+}
+
+
+def load(folder, **options):
+    return moefuse.load(folder, **{"device": "cpu"} | options)
+
+
+def assert_matches(model, stock):
+    assert relative_error(model(IDS).logits, stock(IDS).logits) < 1e-5
+    assert greedy_tokens(model, PROMPT, 4) == greedy_tokens(stock, PROMPT, 4)
+
+
+def modules_of(model, kind):
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def test_every_row_of_the_table_has_a_tiny_model():
+    assert families.FAMILIES.keys() <= ALL_FAMILIES.keys()
+
+
+@pytest.mark.parametrize("family", FURTHER_FAMILIES)
+def test_a_listed_family_matches_stock_transformers(tmp_path, family):
+    # At this gain a tenth of gpt-oss's values pass its clamp of 7.
+    stock = save_random_model(tmp_path, family, expert_gain=8 if family == "gpt_oss" else 1)
+    model = load(tmp_path)
+    assert_matches(model, stock)
+    assert bool(modules_of(model, moefuse.FusedMoE)) == (family != "deepseek_v4")
+    assert "native" not in engines.describe_kernels(model)
+    if graph.obstacle(model, 16) is None:
+        loop, tokens = graph.GraphLoop(model, 16), []
+        loop.run(PROMPT, 8, [], tokens.append)
+        assert "stock layers" in loop.description
+        expected = greedy_tokens(stock, PROMPT, 8)
+        assert tokens[: len(expected)] == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *UNLISTED.items(),
+        ("nemotron_h", {"moe_latent_size": 64}),
+        ("deepseek_v4", {"scoring_func": "sigmoid"}),
+    ],
+)
+def test_a_family_with_another_rule_keeps_its_router_and_gets_packed_experts(
+    tmp_path, family, changes
+):
+    stock = save_random_model(tmp_path, family, **changes)
+    model = load(tmp_path)
+    assert_matches(model, stock)
+    assert modules_of(model, moefuse.Experts)
+    assert "the model's own router" in engines.describe_kernels(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("lfm2_moe", {"use_expert_bias": False}), ("olmoe", {"hidden_act": "gelu_pytorch_tanh"})],
+)
+def test_a_familys_settings_are_followed(tmp_path, family, changes):
+    stock = save_random_model(tmp_path, family, **changes)
+    assert_matches(load(tmp_path), stock)
+
+
+def test_the_language_model_of_a_vision_checkpoint_loads(tmp_path):
+    text = save_random_model(tmp_path / "text", "qwen3_5_moe_text").config.to_dict()
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = AutoConfig.for_model("qwen3_5_moe", text_config=text, vision_config=vision)
+    stock = AutoModelForImageTextToText.from_config(config, experts_implementation="eager").eval()
+    stock.save_pretrained(tmp_path)
+    assert relative_error(load(tmp_path)(IDS).logits, stock(IDS).logits) < 1e-5
+
+
+def test_gpt_oss_reports_router_logits_with_their_bias(tmp_path):
+    stock = save_random_model(tmp_path, "gpt_oss")
+    ours, theirs = (each(IDS, output_router_logits=True) for each in (load(tmp_path), stock))
+    assert relative_error(torch.cat(ours.router_logits), torch.cat(theirs.router_logits)) < 1e-5
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "jetmoe", "dbrx"])
+def test_a_family_without_the_experts_interface_is_refused_by_name(tmp_path, model_type):
+    extra = {"attn_config": {"rope_theta": 1e4}} if model_type == "dbrx" else {}
+    AutoConfig.for_model(model_type, num_hidden_layers=2, **extra).save_pretrained(tmp_path)
+    with pytest.raises(moefuse.CheckpointError, match=f"'{model_type}' is not supported"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("attribute", "replacement", "message"),
+    [
+        ("_apply_gate", lambda self, both: both.chunk(2, -1)[0].clamp(max=40), "an activation"),
+        ("state_dict", lambda self: {"down_proj": 0, "output_gain": 0}, "output_gain"),
+    ],
+)
+def test_experts_that_compute_something_else_are_refused(
+    tmp_path, monkeypatch, attribute, replacement, message
+):
+    stock = save_random_model(tmp_path, "phimoe", **UNLISTED["phimoe"])
+    monkeypatch.setattr(type(stock.model.layers[0].mlp.experts), attribute, replacement)
+    with pytest.raises(moefuse.CheckpointError, match=f"'phimoe' is not supported.*{message}"):
+        load(tmp_path)
+
+
+def test_a_setting_that_transformers_would_ignore_is_refused(tmp_path):
+    save_random_model(tmp_path, "minimax_m2")
+    change_config(tmp_path, lambda config: config.update(scoring_func="softmax"))
+    with pytest.raises(moefuse.CheckpointError, match="scoring_func"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", FURTHER_FAMILIES)
+def test_a_listed_family_runs_in_bfloat16(tmp_path, family, device):
+    stock = save_random_model(tmp_path, family)
+    model = load(tmp_path, device=device, dtype="bfloat16")
+    expected, logits = stock(IDS).logits, model(IDS.to(device)).logits.float().cpu()
+    # The median, because rounding may tip a near tie between two experts for a token.
+    assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.03
+    assert len(engines.Completer(model, 16).complete(PROMPT, 4, to_limit=True).ids) == 4
