@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
-from moefuse import backends
+from moefuse import backends, cli
 from moefuse.dependencies import DependencyError
 
 _IS_ARM = platform.machine() in ("aarch64", "arm64")
@@ -63,6 +64,21 @@ def cpu_kernels():
         if not torch.cuda.is_available():
             raise
         pytest.skip(str(reason))
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command in this process, and gives its exit status or message, stdout and stderr."""
+    monkeypatch.setattr("warnings.formatwarning", None)  # restores what the command replaces
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["moefuse", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
 
 
 _ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in GPU_BACKENDS]

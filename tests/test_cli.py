@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from moefuse import cli, dependencies
+from moefuse import dependencies
 from moefuse.bench import layer as layer_bench
 from moefuse.bench import machine
 from tests.checkpoint_files import FIXTURES, add_tokenizer, copy_of, expected
@@ -15,21 +15,6 @@ from tests.models import greedy_tokens, save_random_model
 
 EXACT = ("--device", "cpu", "--activation-dtype", "float")
 SHAPE = ("--shape", "8,2,256,128")
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs the command in this process, and gives its exit status or message, stdout and stderr."""
-    monkeypatch.setattr("warnings.formatwarning", None)  # restores what the command replaces
-
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["moefuse", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
