@@ -5,7 +5,6 @@ import os
 import shutil
 from pathlib import Path
 
-import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -56,24 +55,3 @@ def add_tokenizer(folder, size, **settings):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-
-
-def _words(fields, order=range(8)):
-    """Eight 4-bit fields along the last axis in each word, by arithmetic alone."""
-    runs = fields.long().unflatten(-1, (-1, 8))
-    words = sum(runs[..., source] * 16**place for place, source in enumerate(order))
-    return (words - (words >= 2**31) * 2**32).int().contiguous()
-
-
-def random_packed(method, rows, columns, group_size):
-    """A linear layer's tensors as AutoAWQ or GPTQ writes them, and its values [out, in]."""
-    group = torch.arange(columns) // group_size
-    codes, zeros = torch.randint(16, (columns, rows)), torch.randint(6, 10, (group[-1] + 1, rows))
-    scales = ((torch.rand(zeros.shape) + 0.5) / (5 * columns**0.5)).half()
-    if method == "awq":
-        order = (0, 2, 4, 6, 1, 3, 5, 7)
-        parts = {"qweight": _words(codes, order), "qzeros": _words(zeros, order)}
-    else:
-        parts = {"qweight": _words(codes.T).T.contiguous(), "qzeros": _words(zeros - 1)}
-        parts["g_idx"] = group.int()
-    return parts | {"scales": scales}, ((codes - zeros[group]) * scales[group].float()).T

@@ -7,12 +7,12 @@ import torch
 
 import moefuse
 from moefuse import engines
+from tests import stored_formats
 from tests.checkpoint_files import (
     all_checkpoints,
     change_config,
     change_tensors,
     expected,
-    random_packed,
 )
 from tests.models import relative_error, save_random_model
 
@@ -63,9 +63,11 @@ def test_dense_llama(tmp_path, method, width):
     def pack(tensors):
         for name, module in stock.model.layers.named_modules(prefix="model.layers"):
             if isinstance(module, torch.nn.Linear):
-                parts, module.weight.data = random_packed(method, *module.weight.shape, 64)
+                parts, module.weight.data = getattr(stored_formats, method)(
+                    *module.weight.shape, 64
+                )
                 del tensors[f"{name}.weight"]
-                tensors.update({f"{name}.{part}": tensor for part, tensor in parts.items()})
+                tensors.update(stored_formats.named(name, parts))
 
     change_tensors(tmp_path, pack)
     scheme = {"quant_method": method, "bits": 4, "group_size": 64, "sym": False}

@@ -5,8 +5,10 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import moefuse
+from moefuse.checkpoints import Checkpoint
 from tests.checkpoint_files import FIXTURES, change_config, change_tensors, copy_of, expected
 from tests.models import relative_error
 
@@ -16,7 +18,7 @@ COMPRESSED = "ct_qwen3_moe_w4a16_asym"
 # Not the first expert of its run, which is read together with its neighbours.
 EXPERT = "model.layers.1.mlp.experts.3.up_proj"
 EARLY = "model.layers.0.mlp.experts.3.up_proj"  # for the checkpoints that have one layer
-SHARD = "model-00002-of-00005.safetensors"
+SHARD, INDEX = "model-00002-of-00005.safetensors", "model.safetensors.index.json"
 
 
 def tensors(change):
@@ -50,6 +52,29 @@ def rewritten(name, change):
 
 def renamed(old, new):
     return lambda folder: (folder / old).rename(folder / new)
+
+
+def steps(*changes):
+    return lambda folder: [change(folder) for change in changes]
+
+
+def moved_and_linked(place):
+    def change(folder):
+        (folder / place).mkdir()
+        (folder / SHARD).rename(folder / place / "0a1b")
+        (folder / SHARD).symlink_to(f"{place}/0a1b")
+
+    return change
+
+
+def without_shards(folder):
+    for path in folder.glob("model-*"):
+        path.unlink()
+
+
+def two_models(folder):
+    (folder / "second.safetensors").write_bytes((folder / "model.safetensors").read_bytes())
+    (folder / "model.safetensors").rename(folder / "first.safetensors")
 
 
 DAMAGE = {
@@ -86,6 +111,16 @@ DAMAGE = {
         rewritten("generation_config.json", lambda _: b'{"eos_token_id": "2"}'),
         "eos_token_id",
     ),
+    "empty": (GPTQ, rewritten("model.safetensors", lambda _: b""), "is cut short"),
+    "gguf-inside": (GPTQ, rewritten("model.safetensors", lambda _: b"GGUF" * 9), "a GGUF file"),
+    "link-outside": (SHARDED, moved_and_linked("../elsewhere"), "outside its folder"),
+    "no-shard-or-index": (
+        SHARDED,
+        steps(renamed(SHARD, "other"), renamed(INDEX, "another")),
+        f"{SHARD} is missing",
+    ),
+    "no-shards": (SHARDED, without_shards, "00001-of-00005.safetensors is missing"),
+    "two-models": (GPTQ, two_models, "several sets of weights"),
     "cut-config": (AWQ, rewritten("config.json", lambda data: data[:99]), "is not valid JSON"),
 }
 
@@ -94,8 +129,9 @@ DAMAGE = {
 def test_damage_is_named(tmp_path, source, damage, message):
     folder = copy_of(FIXTURES / source, tmp_path)
     damage(folder)
-    with pytest.raises(moefuse.CheckpointError, match=re.escape(message)):
+    with pytest.raises(moefuse.CheckpointError, match=re.escape(message)) as error:
         moefuse.load(folder)
+    assert "\n" not in str(error.value)
 
 
 @pytest.mark.parametrize(("name", "message"), [("a.gguf", "GGUF"), ("pytorch_model.bin", "pickle")])
@@ -114,7 +150,46 @@ def saved_on_windows(data):
     return b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")
 
 
+def stale_index(folder):
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": SHARD}}))
+
+
+def in_two_parts(folder):
+    all = list(load_file(folder / "model.safetensors").items())
+    for part in (0, 1):
+        save_file(dict(all[part::2]), folder / f"weights_part{part}.SAFETENSORS")
+    (folder / "model.safetensors").unlink()
+
+
+def added(*names):
+    return tensors(lambda all: all.update({name: torch.ones(2, 2) for name in names}))
+
+
+def inside_a_vision_model(folder):
+    def wrap(fields):
+        text = dict(fields)
+        fields.clear()
+        fields.update(model_type="llava", text_config=text)
+
+    def rename(all):
+        all.update({f"language_model.{name}": all.pop(name) for name in list(all)})
+
+    steps(tensors(rename), added("vision_tower.patch.weight"))(folder)
+    change_config(folder, wrap)
+
+
 HARMLESS = {
+    "stale-index": (GPTQ, steps(renamed("model.safetensors", "4bit.safetensors"), stale_index)),
+    "unnumbered-parts": (GPTQ, in_two_parts),
+    "link-inside": (SHARDED, moved_and_linked("blobs")),
+    "prediction-layer": (
+        GPTQ,
+        added("model.layers.1.eh_proj.weight", "model.layers.1.mlp.gate.weight", "mtp.fc.weight"),
+    ),
+    "declared-prediction-layer": (
+        GPTQ,
+        steps(added("model.layers.1.mlp.gate.weight"), config(num_nextn_predict_layers=1)),
+    ),
     "windows": (AWQ, rewritten("config.json", saved_on_windows)),
     "capitals": (AWQ, scheme(quant_method="AWQ", version="GEMM")),
     "side-file": (ASYMMETRIC_GPTQ, scheme_in_a_side_file),
@@ -133,3 +208,28 @@ def test_harmless_changes_give_the_same_logits(tmp_path, cpu_kernels, source, ch
     ids, logits = expected(folder)
     model = moefuse.load(folder, device="cpu", activation_dtype="float")
     assert relative_error(model(ids).logits, logits) < 1e-4
+
+
+def test_the_language_model_is_taken_out_of_a_multimodal_one(tmp_path, cpu_kernels):
+    folder = copy_of(FIXTURES / GPTQ, tmp_path)
+    inside_a_vision_model(folder)
+    with pytest.warns(UserWarning, match="only the language model is loaded; vision_tower"):
+        model = moefuse.load(folder, device="cpu", activation_dtype="float")
+    ids, logits = expected(folder)
+    assert relative_error(model(ids).logits, logits) < 1e-4
+
+
+def test_links_into_a_hub_cache_are_followed(tmp_path):
+    snapshots = tmp_path / "models--owner--name" / "snapshots"
+    snapshots.mkdir(parents=True)
+    folder = copy_of(FIXTURES / SHARDED, snapshots)
+    moved_and_linked("../../blobs")(folder)
+    (tmp_path / "shortcut").symlink_to(folder)
+    assert Checkpoint(tmp_path / "shortcut", None).open_weights(str).has_matrix("lm_head")
+
+
+def test_the_form_of_gptq_zero_points_may_be_in_the_side_file_alone(tmp_path):
+    folder = copy_of(FIXTURES / ASYMMETRIC_GPTQ, tmp_path)
+    scheme(format=None, checkpoint_format=None)(folder)
+    (folder / "quantize_config.json").write_text('{"checkpoint_format": "gptq_v2"}')
+    assert Checkpoint(folder, None).quantization.layout == "gptq_v2"

@@ -1,5 +1,6 @@
 """Finds a checkpoint's quantization config, and reads each writer's spelling of it."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ _AUTO_ROUND_PACKINGS = {
     "auto_round:gptqmodel": "gptq_v2",
     "auto_round:auto_awq": "awq",
 }
+_CHECKED_GPTQMODEL = (7, 7)  # its source has since changed to subtract field by field
 _COMPRESSED_FORMATS = (
     "pack-quantized",
     "int-quantized",
@@ -52,11 +54,27 @@ def find_fields(folder: Path, config: Fields) -> Fields | None:
     for holder in (config, config.get("text_config")):
         for key in ("quantization_config", "compression_config"):
             if isinstance(holder, dict) and holder.get(key):
-                return _object(key, holder[key])
+                return _completed(folder, _lowered(_object(key, holder[key])))
     for name in SIDE_FILES:
         if (folder / name).is_file():
-            return read_json(folder / name)
+            fields = _lowered(read_json(folder / name))
+            return _lowered(_object(name, fields.get("quantization_config") or fields))
     return None
+
+
+def _lowered(fields: Fields) -> Fields:
+    return {key.lower(): value for key, value in fields.items()}
+
+
+def _completed(folder: Path, fields: Fields) -> Fields:
+    """GPTQ's tools keep their own record of the zero points' form, which config.json may lack."""
+    side = folder / "quantize_config.json"
+    if _word(fields, "quant_method") != "gptq" or not side.is_file():
+        return fields
+    if _word(fields, "checkpoint_format", "format"):
+        return fields
+    layout = _word(_lowered(read_json(side)), "checkpoint_format", "format")
+    return fields | {"checkpoint_format": layout} if layout else fields
 
 
 def parse(fields: Fields) -> Quantization:
@@ -101,7 +119,20 @@ def _gptq(fields: Fields) -> Quantization:
         layout = "marlin"
     if layout not in ("gptq", "gptq_v2"):
         raise UnsupportedFormat(f"GPTQ in the {layout} format")
-    return _with_overrides(layout, fields)
+    quantization, version = _with_overrides(layout, fields), _gptqmodel_version(fields)
+    if version is None or layout == "gptq_v2":
+        return quantization
+    has_three_bits = any(rule.bits == 3 for rule in quantization.rules)
+    if version < _CHECKED_GPTQMODEL and has_three_bits and not quantization.symmetric:
+        # Some of those releases shifted the zero points by a pattern that is not one in each field.
+        raise UnsupportedFormat("3-bit GPTQ with v1 zero points from a GPTQModel before 7.7")
+    return dataclasses.replace(quantization, zeros_borrow=version <= _CHECKED_GPTQMODEL)
+
+
+def _gptqmodel_version(fields: Fields) -> tuple[int, ...] | None:
+    writers = str(_object("meta", fields.get("meta")).get("quantizer"))
+    found = re.search(r"gptqmodel:(\d+)\.(\d+)", writers)
+    return None if found is None else tuple(map(int, found.groups()))
 
 
 def _auto_round(fields: Fields) -> Quantization:

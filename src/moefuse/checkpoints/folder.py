@@ -13,7 +13,8 @@ from moefuse.checkpoints.errors import CheckpointError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILES = "*.safetensors.index.json"
-_SHARD = re.compile(r"(.*)-(\d{1,5})-of-(\d{1,5})\.safetensors")
+_SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.safetensors)", re.IGNORECASE)
+_MODEL_TENSOR = re.compile(r"(model|language_model|lm_head|backbone|transformer|layers)\.")
 
 
 def refuse_pointer(path: Path, start: bytes) -> None:
@@ -45,36 +46,72 @@ def read_weight_map(folder: Path) -> dict[str, str]:
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{indices[0]} has no weight_map")
     for name in weight_map.values():
-        if not isinstance(name, str) or not name.endswith(".safetensors"):
+        if not isinstance(name, str) or not name.lower().endswith(".safetensors"):
             raise CheckpointError(f"{indices[0]} names {name!r}, which is not a safetensors file")
         if PurePath(name).anchor or ".." in PurePath(name).parts:
             raise CheckpointError(f"{indices[0]} names {name}, which is outside its folder")
     return weight_map
 
 
-def find_unindexed(folder: Path, tensor_names: Callable[[str], Iterable[str]]) -> list[str]:
-    """The weight files of a folder with no index, told apart from other safetensors files."""
+def find_weights(
+    folder: Path, tensor_names: Callable[[str], Iterable[str]]
+) -> tuple[list[str], dict[str, str]]:
+    """The weight files, told apart from other safetensors files, and the index if it applies."""
+    if (folder / SINGLE_FILE).exists():
+        return [SINGLE_FILE], {}
+    weight_map = read_weight_map(folder)
+    indexed = sorted(set(weight_map.values()))
+    if any((folder / name).exists() for name in indexed):
+        return indexed, weight_map
+    files = sorted(
+        path.name for path in folder.glob("[!.]*") if path.suffix.lower() == ".safetensors"
+    )
+    # Quantizers copy the source model's index along, so one that names no file here may be stale.
+    if files and (chosen := _choose_among(str(folder), files, tensor_names)):
+        return chosen, {}
+    if weight_map:
+        return indexed, weight_map
+    raise no_weights_error(folder, "safetensors weights")
+
+
+def choose_unindexed(
+    place: str, files: Iterable[str], tensor_names: Callable[[str], Iterable[str]]
+) -> list[str]:
+    """Those of the safetensors `files` that hold the model."""
+    if chosen := _choose_among(place, files, tensor_names):
+        return chosen
+    raise CheckpointError(f"{place} has no safetensors weights")
+
+
+def _choose_among(
+    place: str, files: Iterable[str], tensor_names: Callable[[str], Iterable[str]]
+) -> list[str]:
     sets = defaultdict(list)
-    for path in sorted(folder.glob("[!.]*.safetensors")):
-        shard = _SHARD.fullmatch(path.name)
-        sets[shard[1] if shard else path.stem].append(path.name)
-    if not sets:
-        raise no_weights_error(folder, "safetensors weights")
-    candidates = [sets["model"]] if "model" in sets else list(sets.values())
-    if len(candidates) > 1:
-        candidates = [
-            files
-            for files in candidates
-            if any(name.startswith("model.") for file in files for name in tensor_names(file))
-        ] or candidates
-    if len(candidates) > 1:
-        choices = ", ".join(files[0] for files in candidates)
-        raise CheckpointError(f"{folder} holds several sets of weights ({choices}); keep only one")
-    if shard := _SHARD.fullmatch(candidates[0][0]):
-        stem, first, count = shard.groups()
-        numbers = range(0, int(count) + 1) if int(first) == 0 else range(1, int(count) + 1)
-        return [f"{stem}-{number:0{len(first)}}-of-{count}.safetensors" for number in numbers]
-    return candidates[0]
+    for file in sorted(files):
+        shard = _SHARD.fullmatch(file)
+        sets[shard[1] if shard else PurePath(file).stem].append(file)
+    if "model" in sets:
+        return _whole_set(sets["model"])
+    held = {
+        stem: {name for file in group for name in tensor_names(file) if _MODEL_TENSOR.match(name)}
+        for stem, group in sets.items()
+    }
+    stems = [stem for stem in sets if held[stem]]
+    if len(set().union(*held.values())) < sum(map(len, held.values())):
+        choices = ", ".join(sets[stem][0] for stem in stems)
+        raise CheckpointError(f"{place} holds several sets of weights ({choices}); keep only one")
+    return [file for stem in stems for file in _whole_set(sets[stem])]
+
+
+def _whole_set(files: list[str]) -> list[str]:
+    """Numbered shards say how many there are, so a missing one can be named."""
+    if not (shard := _SHARD.fullmatch(files[0])):
+        return files
+    stem, first, count, suffix = shard.groups()
+    numbers = range(min(int(first), 1), int(count) + 1)
+    names = [f"{stem}-{number:0{len(first)}}-of-{count}{suffix}" for number in numbers]
+    # Counting from 0, some writers give the last number and others the total.
+    return files if int(first) == 0 and files == names[:-1] else names
 
 
 def no_weights_error(folder: Path, wanted: str) -> CheckpointError:
@@ -99,8 +136,10 @@ def checked_path(folder: Path, name: str) -> Path:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing; download the checkpoint again")
     roots = [home, Path(constants.HF_HUB_CACHE).resolve()]
-    if home.parent.name == "snapshots" and home.parents[1].name.startswith("models--"):
-        roots.append(home.parents[2])  # a hub cache other than the configured one
+    if home.parent.name == "snapshots":  # in a hub cache other than the configured one
+        repository = home.parents[1]
+        is_named = repository.name.startswith("models--")
+        roots.append(repository.parent if is_named else repository / "blobs")
     if not any(path.resolve().is_relative_to(root) for root in roots):
         raise CheckpointError(
             f"{path} links to {path.resolve()}, outside its folder and the hub cache; "

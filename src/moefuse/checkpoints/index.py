@@ -14,11 +14,9 @@ from torch import Tensor
 
 from moefuse.checkpoints.errors import CheckpointError, one_line
 from moefuse.checkpoints.folder import (
-    SINGLE_FILE,
     checked_path,
-    find_unindexed,
+    find_weights,
     gguf_error,
-    read_weight_map,
     refuse_pointer,
 )
 
@@ -58,13 +56,9 @@ class Index:
     """Reads rather than maps: mapped pages would count against the process until it lets go."""
 
     def __init__(self, folder: Path) -> None:
-        if (folder / SINGLE_FILE).exists():
-            weight_map, files = {}, [SINGLE_FILE]
-        elif weight_map := read_weight_map(folder):
-            files = sorted(set(weight_map.values()))
-        else:
-            files = find_unindexed(folder, lambda file: _read_header(checked_path(folder, file)))
-
+        files, weight_map = find_weights(
+            folder, lambda file: _read_header(checked_path(folder, file))
+        )
         self._entries: dict[str, Entry] = {}
         for file in files:
             for name, entry in _read_header(checked_path(folder, file)).items():

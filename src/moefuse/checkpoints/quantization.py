@@ -22,6 +22,7 @@ class Quantization:
     rules: tuple[Rule, ...] = ()
     blocks: tuple[tuple[int, int], ...] = ()  # rows and columns that share a scale, for FP8
     quantizes_activations: bool = False
+    zeros_borrow: bool = True  # in "gptq", the one was taken from whole words of zero points
 
     @property
     def group_sizes(self) -> set[int]:

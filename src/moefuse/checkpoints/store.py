@@ -1,6 +1,7 @@
 """A checkpoint's tensors under a model's names, and a record of which were read."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
@@ -17,6 +18,8 @@ from moefuse.formats import Weight
 Parts = Mapping[str, str]  # the name of each of a matrix's tensors, by what it is: "scales", ...
 
 CPU = torch.device("cpu")
+# A multimodal model keeps its language model under one of several prefixes.
+_WRAPPER = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 
 class Store:
@@ -30,10 +33,10 @@ class Store:
             module, _, part = stored.rpartition(".")
             if self._is_quantized_part(module, part):  # renaming rules know only the float weight
                 if module not in modules:
-                    modules[module] = rename(f"{module}.weight").removesuffix(".weight")
+                    modules[module] = rename(_unwrapped(f"{module}.weight")).removesuffix(".weight")
                 name = f"{modules[module]}.{part}"
             else:
-                name = rename(stored)
+                name = rename(_unwrapped(stored))
             if (other := self._stored_names.setdefault(name, stored)) != stored:
                 raise CheckpointError(f"{other} and {stored} are two names for one weight")
         self.unread = set(self._stored_names)
@@ -99,6 +102,11 @@ class Store:
                 if (stored := self.stored_name(name)).endswith(other):
                     raise CheckpointError(f"{stored.removesuffix(other)}{error}") from None
             raise CheckpointError(f"{module}.{error}") from None
+
+
+def _unwrapped(name: str) -> str:
+    inner = _WRAPPER.sub("", name)
+    return inner if inner == name or inner.startswith("lm_head.") else f"model.{inner}"
 
 
 def without_zeros(weight: Weight) -> Weight:

@@ -20,6 +20,12 @@ from moefuse.formats import Weight
 _ACTIVATION_SCALES = (
     r"[._]((in|out)put|activation|[qkv]|kv|prob)_(scale|global_scale|zero_point)$|_proj\.[kv]_bias$"
 )
+# Layers for speculative decoding: by their name, or by the tensors that only they have.
+_PREDICTION_LAYERS = r"(^|\.)mtp(_layers?)?\."
+_PREDICTION_MARK = re.compile(r"(model\.layers\.\d+\.)(enorm|eh_proj)\.")
+_OTHER_MODALITIES = re.compile(
+    r"(model\.)?(vision|visual|audio|embed_(vision|audio)|image|multi_modal|mm)(_\w+)?(\.|$)"
+)
 
 
 class Weights:
@@ -76,13 +82,21 @@ class Weights:
             quantization.quantizes_activations or quantization.layout == "modelopt"
         ):
             patterns.append(_ACTIVATION_SCALES)
-        unused = [
+        marks = filter(None, map(_PREDICTION_MARK.match, self._store.unread))
+        patterns += [_PREDICTION_LAYERS, *{f"^{re.escape(mark[1])}" for mark in marks}]
+        left = [
             self._store.stored_name(name)
             for name in sorted(self._store.unread)
             if not any(re.search(pattern, name) for pattern in patterns)
             # auto-gptq gives every linear layer a bias, whether the model has one or not.
             and not (name.endswith(".bias") and self._is_idle_bias(name))
         ]
+        unused = [name for name in left if not _OTHER_MODALITIES.match(name)]
+        if left and not unused:
+            warnings.warn(
+                f"only the language model is loaded; {left[0]} and its like are left out",
+                stacklevel=2,
+            )
         if unused:
             others = f" (nor for {len(unused) - 1} more)" if len(unused) > 1 else ""
             raise CheckpointError(

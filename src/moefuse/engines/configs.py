@@ -31,9 +31,20 @@ def model_config(checkpoint: Checkpoint) -> Any:
         )
     try:
         fields = internals.with_infinities(checkpoint.config)
-        return CONFIG_MAPPING[model_type].from_dict(_screened(fields))
+        return _language_model(CONFIG_MAPPING[model_type].from_dict(_screened(fields)))
     except Exception as error:  # each model validates in its own way
         raise CheckpointError(f"config.json is not valid: {one_line(error)}") from error
+
+
+def _language_model(config: Any) -> Any:
+    """Of a multimodal model, only the part that takes and gives text is loaded."""
+    text = getattr(config, "text_config", None)
+    if text is None:
+        return config
+    text.dtype = text.dtype or config.dtype
+    if getattr(config, "tie_word_embeddings", False):
+        text.tie_word_embeddings = True
+    return text
 
 
 def _screened(fields: dict[str, Any]) -> dict[str, Any]:

@@ -14,10 +14,17 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForPreTraining, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+)
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from moefuse.checkpoints import CheckpointError
 
 QUANT_METHOD = "moefuse"
 # Small, and either too decisive to quantize or held by a module that reads their `weight` itself.
@@ -86,6 +93,13 @@ def renamer(model: Any) -> Callable[[str], str]:
     """From a tensor's name on disk to its name in the model."""
     mapping = get_model_conversion_mapping(model)
     rules = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
+    # The readers stack and join experts themselves. Any other conversion would be skipped unseen.
+    conversions = [
+        rule
+        for rule in mapping
+        if isinstance(rule, WeightConverter)
+        and not all(isinstance(step, (MergeModulelist, Concatenate)) for step in rule.operations)
+    ]
     known = model.state_dict().keys()
     in_body = {
         name.split(".")[1] for name in known if name.startswith(f"{model.base_model_prefix}.")
@@ -95,6 +109,11 @@ def renamer(model: Any) -> Callable[[str], str]:
         name = stored
         for rule in rules:
             name = rule.rename_source_key(name)[0]
+        if any(rule.rename_source_key(name)[1] for rule in conversions):
+            raise CheckpointError(
+                f"{stored} is stored in a form that {model.config.model_type} rearranges while "
+                "loading, which is not supported"
+            )
         if name not in known and name.partition(".")[0] in in_body:  # DeepSeek-V4 omits "model."
             name = f"{model.base_model_prefix}.{name}"
         # A rule meant for the original names may also catch one that is already the model's.

@@ -64,5 +64,6 @@ class Outline:
 
 def _prediction_layers(config: Any) -> list[str]:
     """DeepSeek-V3 numbers its layers for speculative decoding after the real ones."""
-    extra = getattr(config, "num_nextn_predict_layers", None) or 0
+    keys = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
+    extra = max(getattr(config, key, None) or 0 for key in keys)
     return [rf"^model\.layers\.{config.num_hidden_layers + layer}\." for layer in range(extra)]

@@ -51,11 +51,7 @@ def _codes(tensors: Tensors, shape: Shape, config: Quantization) -> tuple[Tensor
     if "weight" in tensors:
         return _unsigned(take(tensors, "weight", (torch.int8,), shape), 8), 8
     bits = parts.infer_bits(take(tensors, "weight_packed", WORDS).shape[2], columns)
-    stated = [rule.bits or bits for rule in config.rules]
-    if stated and bits not in stated:
-        bits = stated[0]
-    if bits not in (2, 3, 4, 8):
-        raise BadTensor("weight_packed", f"holds {bits}-bit codes; only 2, 3, 4 and 8 are read")
+    bits = parts.stated_bits("weight_packed", bits, config)
     words = take(tensors, "weight_packed", WORDS, (rows, parts.words_for(columns, bits)))
     return parts.unpack_words(words, bits, columns), bits
 

@@ -14,7 +14,7 @@ _ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeight:
     rows, columns = shape
-    bits = parts.infer_bits(take(tensors, "qweight", WORDS).shape[1], columns)
+    bits = _bits(tensors, shape, config)
     words = take(tensors, "qweight", WORDS, (parts.words_for(columns, bits), rows))
     groups = take(tensors, "scales", FLOATS).shape[1]
     scales = take(tensors, "scales", FLOATS, (groups, rows)).mT
@@ -25,17 +25,26 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
     if "qzeros" in tensors or not config.symmetric:  # its shape confirms the bits and the groups
         zero_words = take(tensors, "qzeros", WORDS, (groups, parts.words_for(rows, bits)))
         if not config.symmetric:  # symmetric files hold all sorts of things in qzeros
-            zeros = _zeros(zero_words, bits, rows, config.layout == "gptq").mT.contiguous()
+            zeros = _zeros(zero_words, bits, rows, config).mT.contiguous()
     codes = parts.unpack_words(words.mT, bits, columns)
     return parts.finish_integers(
         _NAMES, codes, scales, bits, group_size=group_size, zeros=zeros, g_idx=g_idx
     )
 
 
-def _zeros(words: Tensor, bits: int, rows: int, stored_less_one: bool) -> Tensor:
-    if not stored_less_one:
+def _bits(tensors: Tensors, shape: Shape, config: Quantization) -> int:
+    """Where the codes and the zero points agree, the config need not list the module."""
+    rows, columns = shape
+    bits = parts.infer_bits(take(tensors, "qweight", WORDS).shape[1], columns)
+    if "qzeros" in tensors and tensors["qzeros"].shape[-1] == parts.words_for(rows, bits):
+        return bits
+    return parts.stated_bits("qweight", bits, config)
+
+
+def _zeros(words: Tensor, bits: int, rows: int, config: Quantization) -> Tensor:
+    if config.layout == "gptq_v2":
         return parts.unpack_words(words, bits, rows)
-    if bits == 3:  # fields straddle words, so the writer took 1 from each field on its own
-        return (parts.unpack_words(words, bits, rows) + 1) & 7
+    if bits == 3 or not config.zeros_borrow:  # 3-bit fields straddle words
+        return (parts.unpack_words(words, bits, rows) + 1) & ((1 << bits) - 1)
     # The writer subtracted from the whole word, so a zero of 0 borrowed from its neighbour.
     return parts.unpack_words(words + _ONE_IN_EACH_FIELD[bits], bits, rows)

@@ -62,6 +62,14 @@ def infer_bits(words: int, count: int) -> int:
     return next((bits for bits in (4, 8, 2, 3) if words_for(count, bits) == words), 4)
 
 
+def stated_bits(part: str, bits: int, config: Quantization) -> int:
+    """Half of a tensor looks like codes of half the width, so the config has to allow `bits`."""
+    stated = [rule.bits or bits for rule in config.rules]
+    if unread := [each for each in stated if each not in (2, 3, 4, 8)]:
+        raise BadTensor(part, f"may hold {unread[0]}-bit codes; only 2, 3, 4 and 8 bits are read")
+    return bits if bits in stated or not stated else stated[0]
+
+
 def infer_group_size(part: str, groups: int, columns: int, config: Quantization) -> int:
     if groups == 1:
         return columns
