@@ -59,6 +59,7 @@ _DELTA_NET = _QWEN | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_SPARSE_ATTENTION = _DEEPSEEK | {"q_lora_rank": 64, "index_n_heads": 2, "index_head_dim": 32}
 ALL_FAMILIES = FAMILIES | {
     "gpt_oss": _EXPERTS | {"head_dim": 32, "sliding_window": 6},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
@@ -69,6 +70,8 @@ ALL_FAMILIES = FAMILIES | {
     "qwen3_5_moe_text": _DELTA_NET,
     "glm4_moe": _GROUPED,
     "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 64},
+    "deepseek_v32": _SPARSE_ATTENTION,
+    "glm_moe_dsa": _SPARSE_ATTENTION,
     "dots1": _GROUPED,
     "mistral4": _DEEPSEEK | {"q_lora_rank": 64},
     "lfm2_moe": _QWEN

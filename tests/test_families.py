@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import moefuse
 from moefuse import engines
 from moefuse.engines import families, graph
-from tests.checkpoint_files import change_config
+from tests.checkpoint_files import change_config, change_tensors
 from tests.models import ALL_FAMILIES, FAMILIES, greedy_tokens, relative_error, save_random_model
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
@@ -15,6 +15,11 @@ pytestmark = pytest.mark.usefixtures("cpu_kernels")
 IDS = torch.arange(3, 93, 3).view(2, 15)
 PROMPT = [5, 6, 7]
 FURTHER_FAMILIES = [family for family in ALL_FAMILIES if family not in FAMILIES]
+# Their layers keep more between tokens than keys and values, which a graph would not replay.
+STATEFUL = {
+    *("minimax", "qwen3_next", "qwen3_5_moe_text", "lfm2_moe", "nemotron_h"),
+    *("deepseek_v32", "glm_moe_dsa", "deepseek_v4"),
+}
 _FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 UNLISTED = {
     "phimoe": _FOUR_EXPERTS,
@@ -49,7 +54,8 @@ def test_a_listed_family_matches_stock_transformers(tmp_path, family):
     assert_matches(model, stock)
     assert bool(modules_of(model, moefuse.FusedMoE)) == (family != "deepseek_v4")
     assert "native" not in engines.describe_kernels(model)
-    if graph.obstacle(model, 16) is None:
+    assert (graph.obstacle(model, 16) is None) == (family not in STATEFUL)
+    if family not in STATEFUL:
         loop, tokens = graph.GraphLoop(model, 16), []
         loop.run(PROMPT, 8, [], tokens.append)
         assert "stock layers" in loop.description
@@ -73,6 +79,7 @@ def test_a_family_with_another_rule_keeps_its_router_and_gets_packed_experts(
     assert_matches(model, stock)
     assert modules_of(model, moefuse.Experts)
     assert "the model's own router" in engines.describe_kernels(model)
+    assert graph.obstacle(model, 16) is not None
 
 
 @pytest.mark.parametrize(
@@ -91,6 +98,26 @@ def test_the_language_model_of_a_vision_checkpoint_loads(tmp_path):
     stock = AutoModelForImageTextToText.from_config(config, experts_implementation="eager").eval()
     stock.save_pretrained(tmp_path)
     assert relative_error(load(tmp_path)(IDS).logits, stock(IDS).logits) < 1e-5
+
+
+def test_deepseek_v4_loads_under_its_makers_names(tmp_path):
+    def as_published(tensors):
+        for name in list(tensors):
+            tensors[name.removeprefix("model.").replace("embed_tokens", "embed")] = tensors.pop(
+                name
+            )
+
+    stock = save_random_model(tmp_path, "deepseek_v4")
+    change_tensors(tmp_path, as_published)
+    assert relative_error(load(tmp_path)(IDS).logits, stock(IDS).logits) < 1e-5
+
+
+def test_an_unlisted_family_that_needs_a_packed_weight_is_refused(tmp_path, monkeypatch):
+    stock = save_random_model(tmp_path, "phimoe", **UNLISTED["phimoe"])
+    attention = type(stock.model.layers[0].self_attn)
+    monkeypatch.setattr(attention, "forward", lambda self, **_: self.q_proj.weight)
+    with pytest.raises(moefuse.CheckpointError, match="'phimoe' is not supported"):
+        load(tmp_path)
 
 
 def test_gpt_oss_reports_router_logits_with_their_bias(tmp_path):
@@ -123,15 +150,21 @@ def test_experts_that_compute_something_else_are_refused(
         load(tmp_path)
 
 
-def test_a_setting_that_transformers_would_ignore_is_refused(tmp_path):
+@pytest.mark.parametrize("setting", [{"scoring_func": "softmax"}, {"swiglu_limit": 5.0}])
+def test_a_setting_that_transformers_would_ignore_is_refused(tmp_path, setting):
     save_random_model(tmp_path, "minimax_m2")
-    change_config(tmp_path, lambda config: config.update(scoring_func="softmax"))
-    with pytest.raises(moefuse.CheckpointError, match="scoring_func"):
+    change_config(tmp_path, lambda config: config.update(setting))
+    with pytest.raises(moefuse.CheckpointError, match=min(setting)):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", FURTHER_FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [
+        *((family, "cpu") for family in ("gpt_oss", "nemotron_h", "deepseek_v4")),
+        *(pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in FURTHER_FAMILIES),
+    ],
+)
 def test_a_listed_family_runs_in_bfloat16(tmp_path, family, device):
     stock = save_random_model(tmp_path, family)
     model = load(tmp_path, device=device, dtype="bfloat16")

@@ -110,7 +110,9 @@ def test_what_a_graph_cannot_replay_is_named(tmp_path, family, changes, reason):
         assert_greedy(stock, PROMPT, completer.complete(PROMPT, 4).ids)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3", "llama"])
+@pytest.mark.parametrize(
+    "family", ["deepseek_v2", "deepseek_v3", "llama", "gpt_oss", "minimax_m2", "mistral4"]
+)
 @torch.no_grad()
 def test_stock_step_never_involves_the_host(tmp_path, family):
     save_random_model(tmp_path, family)

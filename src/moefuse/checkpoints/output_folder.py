@@ -94,7 +94,8 @@ class OutputFolder:
         self._pending, self._pending_bytes = {}, 0
 
     def _name_shards(self) -> None:
-        count, weight_map = len(self._shards), {}
+        count = len(self._shards)
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(self._shards):
             file = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else SINGLE_FILE
             (self._staging / str(number)).rename(self._staging / file)

@@ -93,6 +93,12 @@ def _activation(experts: Any, config: Any) -> Activation:
             f"{refusal} has an activation that the kernels lack"
             + (f" (hidden_act is {named!r})" if named else "")
         )
+    stated = getattr(config, "swiglu_limit", None)
+    if config.model_type in families.FAMILIES and stated not in (None, activation.limit):
+        raise CheckpointError(
+            f"config.json sets swiglu_limit to {stated}, which this release of transformers "
+            f"does not apply to {config.model_type}; try a newer one"
+        )
     return activation
 
 

@@ -36,7 +36,7 @@ class Family:
 
     routing: Callable[[Any], Routing | None]  # None: the stock block runs around our experts
     decoder: Callable[[Any], Decoder] | None = None  # if the fused decode steps can run the model
-    window: Callable[[Any, int], int | None] = lambda config, layer: None  # read with `decoder`
+    window: Callable[[Any, int], int | None] | None = None  # a layer's sliding window
     router: str = "gate"
     float32_logits: bool = False
     selection_bias: str | None = None  # its path from the block
@@ -142,7 +142,7 @@ FAMILIES = {
     "mixtral": Family(_softmax, _plain_decoder, _same_window),
     "minimax": Family(_softmax),
     "granitemoe": Family(_softmax, _granite_decoder, router="router"),
-    "gpt_oss": Family(_softmax, router="router", returns_pair=True),
+    "gpt_oss": Family(_softmax, window=_window_by_layer, router="router", returns_pair=True),
     "olmoe": Family(_qwen),
     "flex_olmo": Family(_qwen),
     "qwen2_moe": replace(_GATED_SHARED, decoder=_plain_decoder, window=_window_by_layer),
@@ -160,9 +160,11 @@ FAMILIES = {
         },
     ),
     "deepseek_v3": _DEEPSEEK_V3,
-    "deepseek_v4": Family(_stock),
+    "deepseek_v32": _DEEPSEEK_V3,
+    "deepseek_v4": Family(_stock, assumes={"norm_topk_prob": (True,)}),
     "glm4_moe": _DEEPSEEK_V3,
     "glm4_moe_lite": _DEEPSEEK_V3,
+    "glm_moe_dsa": _DEEPSEEK_V3,
     "dots1": _DEEPSEEK_V3,
     "nemotron_h": replace(_DEEPSEEK_V3, routing=_nemotron),
     "mistral4": Family(

@@ -97,8 +97,7 @@ def renamer(model: Any) -> Callable[[str], str]:
     conversions = [
         rule
         for rule in mapping
-        if isinstance(rule, WeightConverter)
-        and not all(isinstance(step, (MergeModulelist, Concatenate)) for step in rule.operations)
+        if isinstance(rule, WeightConverter) and not _only_joins_experts(rule)
     ]
     known = model.state_dict().keys()
     in_body = {
@@ -120,6 +119,11 @@ def renamer(model: Any) -> Callable[[str], str]:
         return stored if stored in known and name not in known else name
 
     return rename
+
+
+def _only_joins_experts(rule: WeightConverter) -> bool:
+    joins = all(isinstance(step, (MergeModulelist, Concatenate)) for step in rule.operations)
+    return joins and all("experts" in pattern for pattern in rule.source_patterns)
 
 
 def ignored_patterns(model: Any) -> list[str]:

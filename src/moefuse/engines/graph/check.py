@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moefuse.engines.graph.cache import FixedCache, read_prompt
-from moefuse.engines.modules import MoEBlock
+from moefuse.layers import FusedMoE
 
 PROBE_TOKENS = 8
 
@@ -26,12 +26,12 @@ def distance_from_stock(model: Any, step: Callable[[Tensor], Tensor], cache: Fix
 
     def record_then_replace(block: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if block not in recorded:
-            recorded[block] = inputs[0][0, -1].clone(), output[0, -1].clone()
+            recorded[block] = inputs[0][-1].clone(), output[-1].clone()
             return output
         compared.append((inputs[0], recorded[block][0]))
         return recorded[block][1].view(output.shape)
 
-    blocks = [module for module in model.modules() if isinstance(module, MoEBlock)]
+    blocks = [module for module in model.modules() if isinstance(module, FusedMoE)]
     hooks = [block.register_forward_hook(record_then_replace) for block in blocks]
     try:
         expected, _ = read_prompt(model, ids)

@@ -41,7 +41,8 @@ class FusedStep:
         spec = self._spec = family.decoder(config)
         self._model, self._cache = model, cache
         self._layers = [
-            _gather(layer, family.window(config, index)) for index, layer in enumerate(body.layers)
+            _gather(layer, family.window(config, index) if family.window else None)
+            for index, layer in enumerate(body.layers)
         ]
         positions = torch.arange(cache.capacity, device=model.device)[None]
         rotation = torch.stack(body.rotary_emb(positions.float(), positions), 2)[0]

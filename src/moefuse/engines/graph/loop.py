@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from moefuse.engines import internals
+from moefuse.engines.families import FAMILIES
 from moefuse.engines.graph.cache import FixedCache, read_prompt
 from moefuse.engines.graph.check import PROBE_TOKENS, distance_from_stock
 from moefuse.engines.graph.choice import Greedy, unapplied_setting
 from moefuse.engines.graph.fused_step import FusedStep, can_fuse
-from moefuse.engines.graph.stock_step import StockStep
+from moefuse.engines.graph.stock_step import StockStep, layer_windows
+from moefuse.engines.modules import RoutedExperts
 
 # Steps that wait on the GPU while the host handles a token; an answer's end wastes as many.
 _STEPS_AHEAD = 3
@@ -35,10 +37,14 @@ def obstacle(model: Any, tokens: int) -> str | None:
         return "the model has no fixed rotary embedding"
     if can_fuse(model):
         return None
+    # The comparison before capture is too short to vouch for layers that nobody has read.
+    has_experts = any(isinstance(module, RoutedExperts) for module in model.modules())
+    if has_experts and config.model_type not in FAMILIES:
+        return f"the family {config.model_type!r} has no row in moefuse's table"
     kinds = set(getattr(config, "layer_types", None) or ())
     if kinds - {"full_attention", "sliding_attention"} or not internals.can_be_captured(model):
         return "the model's layers decide things on the host"
-    if (getattr(config, "sliding_window", None) or tokens) < tokens:
+    if (getattr(config, "sliding_window", None) or tokens) < tokens and not layer_windows(config):
         return "the sequence outgrows the model's sliding window"
     return None
 
