@@ -11,11 +11,7 @@ namespace {
 constexpr Index largest_side = Index{1} << 24;
 constexpr int longest_run = 32;
 
-// Four bytes' low nibbles as 16 bits, and back.
-std::uint16_t fold_nibbles(std::uint32_t word) { return word | word >> 12; }
-std::uint32_t unfold_nibbles(std::uint32_t half) { return (half | half << 12) & 0x0F0F0F0F; }
-
-constexpr std::uint32_t lowest_int6_codes = 0x01010101 * (128 - 32);
+constexpr int line_bytes = panel_rows * 4;
 
 // The two directions of one walk over the layout.
 struct Packing {
@@ -30,14 +26,15 @@ struct Packing {
     const std::uint32_t word = quads[0] | quads[1] << 4;
     std::memcpy(packed, &word, sizeof word);
   }
-  static void copy_sixes(Plain* plain, Packed* lows, Packed* highs) {
-    std::uint32_t quads[2];
+  static void copy_sixes(Plain* plain, Packed* packed) {
+    std::uint32_t quads[4];
     std::memcpy(quads, plain, sizeof quads);
-    for (std::uint32_t& quad : quads) quad = (quad ^ 0x20202020) & 0x3F3F3F3F;  // less 96
-    const std::uint32_t word = (quads[0] & 0x0F0F0F0F) | (quads[1] & 0x0F0F0F0F) << 4;
-    const auto half = fold_nibbles((quads[0] & 0x30303030) >> 4 | (quads[1] & 0x30303030) >> 2);
-    std::memcpy(lows, &word, sizeof word);
-    std::memcpy(highs, &half, sizeof half);
+    // Less 96, without a borrow from a padding byte.
+    for (std::uint32_t& quad : quads) quad = (quad ^ 0x20202020) & 0x3F3F3F3F;
+    for (int line = 0; line < 3; ++line) {
+      const std::uint32_t word = quads[line] | (quads[3] << (6 - 2 * line) & 0xC0C0C0C0);
+      std::memcpy(packed + line * line_bytes, &word, sizeof word);
+    }
   }
   template <class Move>
   static void with_padding(Plain* plain, Index bytes, Move move) {
@@ -59,15 +56,15 @@ struct Unpacking {
     const std::uint32_t quads[2] = {word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F};
     std::memcpy(plain, quads, sizeof quads);
   }
-  static void copy_sixes(Plain* plain, Packed* lows, Packed* highs) {
-    std::uint32_t word, quads[2];
-    std::uint16_t half;
-    std::memcpy(&word, lows, sizeof word);
-    std::memcpy(&half, highs, sizeof half);
-    for (int quad = 0; quad < 2; ++quad) {
-      const std::uint32_t high = unfold_nibbles(half) << (4 - 2 * quad) & 0x30303030;
-      quads[quad] = (word >> 4 * quad & 0x0F0F0F0F) + high + lowest_int6_codes;
+  static void copy_sixes(Plain* plain, Packed* packed) {
+    std::uint32_t quads[4] = {};
+    for (int line = 0; line < 3; ++line) {
+      std::uint32_t word;
+      std::memcpy(&word, packed + line * line_bytes, sizeof word);
+      quads[line] = word & 0x3F3F3F3F;
+      quads[3] |= (word & 0xC0C0C0C0) >> (6 - 2 * line);
     }
+    for (std::uint32_t& quad : quads) quad += 0x01010101 * 96;
     std::memcpy(plain, quads, sizeof quads);
   }
   template <class Move>
@@ -86,8 +83,8 @@ template <class Direction, Element element>
 void move_run(typename Direction::Plain* plain, typename Direction::Packed* lines, Index row) {
   constexpr int bits = bits_of(element), run_columns = run_columns_of(element);
   if constexpr (bits == 6) {
-    for (int column = 0; column < run_columns; column += 8, lines += panel_rows * 6) {
-      Direction::copy_sixes(plain + column, lines + row * 4, lines + panel_rows * 4 + row * 2);
+    for (int column = 0; column < run_columns; column += 16, lines += 3 * line_bytes) {
+      Direction::copy_sixes(plain + column, lines + row * 4);
     }
     return;
   }

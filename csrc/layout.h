@@ -3,9 +3,9 @@
 // A panel is 16 rows, stored so that rows fall in a vector's lanes and no sum ever crosses lanes.
 // For each group of columns it holds 16 scales, then 16 zero points, then the codes. Codes come in
 // lines of one 32-bit word for each row: four int8 columns, or eight int4 columns with the first
-// four in the low nibbles. Eight int6 columns are such a line of their low nibbles, then half a
-// line with 16 high bits for each row. FP4 lies as int4 does, and a line of FP8 is two columns, 16
-// bits for each row. Plain floats have no groups, and a line is one column.
+// four in the low nibbles. Sixteen int6 columns take three lines: twelve in their bytes' low bits,
+// and the last four cut up among the top two. FP4 lies as int4 does, and a line of FP8 is two
+// columns, 16 bits for each row. Plain floats have no groups, and a line is one column.
 //
 // A tile is four panels in a row, which a kernel reads as four streams, and then its rows'
 // global scales, if any. With two parts, each tile of gate is followed by the same rows of up.

@@ -63,6 +63,7 @@ def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, activation_dty
 @pytest.mark.parametrize("activation_dtype", ["int8", "float"])
 def test_int8_codes_that_fit_six_bits_take_six(cpu_target, group_size, activation_dtype):
     codes = torch.randint(-32, 32, (75, 328), dtype=torch.int8)
+    codes[0], codes[1] = 31, -32  # with the first token, the largest sums
     scales = torch.rand(75, -(-328 // (group_size or 328))).half()
 
     def pack(last_code):
@@ -76,6 +77,7 @@ def test_int8_codes_that_fit_six_bits_take_six(cpu_target, group_size, activatio
     assert narrow._data.nbytes < 0.8 * wide._data.nbytes == 0.8 * pack(-33)._data.nbytes
     for tokens in 1, 4, 30:
         x = torch.randn(tokens, 328)
+        x[0] = -1
         assert torch.equal(narrow(x)[:, :-1], wide(x)[:, :-1])
 
 

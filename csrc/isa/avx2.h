@@ -32,7 +32,9 @@ MOEFUSE_INLINE Ints dot_bytes(Ints sums, Words codes, Ints values) {
 }
 
 MOEFUSE_INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
-  return sums + as<Ints>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
+  sums += as<Ints>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
+  asm("" : "+x"(sums));
+  return sums;
 }
 
 MOEFUSE_INLINE Ints load_bytes(const Byte* source) {

@@ -37,6 +37,7 @@ template <int columns_of_block = 32>
 struct FloatArithmetic {
   using Weights = Floats;
   static constexpr int widest_bits = 32;
+  static constexpr int most_streaming_tokens = 2;  // more are bound by arithmetic either way
   static constexpr int step_vectors = step_columns;
   static constexpr int most_steps = columns_of_block / step_columns;
 
@@ -76,15 +77,19 @@ struct FloatArithmetic {
 //
 // Where sums are 16 bits wide, codes are taken a 4-bit digit at a time, and a sum starts from -8
 // times the values that it will meet. It may wrap on the way, but ends as at most 32 products of
-// (digit - 8) and a value, which is within 32 * 8 * 127 < 2^15.
+// (digit - 8) and a value, which is within 32 * 8 * 127 < 2^15. Six-bit codes stay whole, and their
+// sums are widened after four products, which are within 4 * 63 * 127.
 template <int bits>
 struct IntegerArithmetic {
   using Weights = Words;
   static constexpr int widest_bits = 8;
-  static constexpr int digits = has_narrow_sums && bits > 4 ? 2 : 1;
+  static constexpr int most_streaming_tokens = streaming_tokens;
+  static constexpr bool widens_pairs = has_narrow_sums && bits == 6;
+  static constexpr bool sums_digits = has_narrow_sums && !widens_pairs;
+  static constexpr int digits = sums_digits ? bits / 4 : 1;
   // Flipping a byte's top bit and reading it as signed takes 128 from it.
   static constexpr std::uint32_t flip = has_signed_codes && bits == 8 ? 0x80 : 0;
-  static constexpr int centre = !has_narrow_sums ? flip : digits == 1 ? 0x8 : 0x88;
+  static constexpr int centre = !sums_digits ? flip : digits == 1 ? 0x8 : 0x88;
   static constexpr int quads = step_columns / 4;
   static constexpr int step_vectors = digits * quads;
   static constexpr int most_steps = column_alignment / step_columns;
@@ -110,26 +115,42 @@ struct IntegerArithmetic {
       Ints sums[tokens][vectors];
       unrolled<tokens>([&](int t) {
         const auto centring = load<std::int32_t>(block.of(t) + offsetof(BlockHeader, centring));
-        unrolled<vectors>([&](int v) { sums[t][v] = splat(has_narrow_sums ? centring : 0); });
+        unrolled<vectors>([&](int v) { sums[t][v] = splat(sums_digits ? centring : 0); });
       });
       int step = 0;
       do {
         if (digit == 0) unrolled<vectors>([&](int v) { source.start_step(step, first + v); });
-        unrolled<quads>([&](int quad) {
-          Words codes[vectors];
-          unrolled<vectors>(
-              [&](int v) { codes[v] = source.at(step, digit * quads + quad, first + v); });
-          unrolled<tokens>([&](int t) {
-            const Byte* values = block.of(t) + sizeof(BlockHeader) + step * step_columns;
-            const Ints x = splat(load<std::int32_t>(values + quad * 4));
-            unrolled<vectors>([&](int v) { sums[t][v] = dot_bytes(sums[t][v], codes[v], x); });
+        const auto values = [&](int t, int quad) {
+          return splat(load<std::int32_t>(block.of(t) + sizeof(BlockHeader) + step * step_columns +
+                                          quad * 4));
+        };
+        if constexpr (widens_pairs) {
+          unrolled<vectors * quads / 2>([&](int turn) {
+            const int v = turn / (quads / 2), quad = turn % (quads / 2) * 2;
+            const Words even = source.at(step, quad, first + v),
+                        odd = source.at(step, quad + 1, first + v);
+            unrolled<tokens>([&](int t) {
+              const Ints pair =
+                  dot_bytes(dot_bytes(Ints{}, even, values(t, quad)), odd, values(t, quad + 1));
+              sums[t][v] = dot_shorts(sums[t][v], pair, splat(0x00010001));
+            });
           });
-        });
+        } else {
+          unrolled<quads>([&](int quad) {
+            Words codes[vectors];
+            unrolled<vectors>(
+                [&](int v) { codes[v] = source.at(step, digit * quads + quad, first + v); });
+            unrolled<tokens>([&](int t) {
+              const Ints x = values(t, quad);
+              unrolled<vectors>([&](int v) { sums[t][v] = dot_bytes(sums[t][v], codes[v], x); });
+            });
+          });
+        }
       } while (++step < block.steps);
       const Ints place = splat(0x00010001 << 4 * digit);
       unrolled<tokens>([&](int t) {
         unrolled<vectors>([&](int v) {
-          totals[t][v] = has_narrow_sums ? dot_shorts(totals[t][v], sums[t][v], place) : sums[t][v];
+          totals[t][v] = sums_digits ? dot_shorts(totals[t][v], sums[t][v], place) : sums[t][v];
         });
       });
     });

@@ -1,4 +1,4 @@
-// One decoder for each element type. It reads a step, which is eight columns of one panel, for
+// One decoder for each element type. It reads a step, which is 16 columns of one panel, for
 // the `lanes` rows that start at `row`:
 //
 //   column(step, row, index, zeros)  one column as floats, less the zero points and not yet scaled
@@ -9,7 +9,7 @@
 
 namespace moefuse::MOEFUSE_ISA {
 
-constexpr int step_columns = 8;
+constexpr int step_columns = 16;
 
 template <int element_bits>
 struct IntegerDecoder {
@@ -39,9 +39,11 @@ struct Int6Decoder {
   static constexpr int middle_code = 32;
 
   MOEFUSE_INLINE static Words quad(const Byte* step, int row, int index) {
-    const Words folded = load_shorts(step + panel_rows * 4 + row * 2);
-    const Words highs = (folded | folded << 12) << (4 - 2 * index) & 0x30303030;
-    return IntegerDecoder<4>::quad(step, row, index) | highs;
+    const auto line = [&](int number) {
+      return load<Words>(step + (number * panel_rows + row) * 4);
+    };
+    if (index < 3) return line(index) & 0x3F3F3F3F;
+    return (line(0) >> 6 & 0x03030303) | (line(1) >> 4 & 0x0C0C0C0C) | (line(2) >> 2 & 0x30303030);
   }
 
   MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints zeros) {

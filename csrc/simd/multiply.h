@@ -79,7 +79,7 @@ struct PackedBlock {
   const Stretch& ahead;
 
   MOEFUSE_INLINE void start_step(int step, int vector) const {
-    ahead.prefetch_at<(step_bytes + cache_line - 1) / cache_line>(step * step_bytes, vector);
+    ahead.prefetch_at<step_bytes / cache_line>(step * step_bytes, vector);
   }
 
   MOEFUSE_INLINE auto at(int step, int index, int vector) const {
@@ -128,9 +128,15 @@ template <class Arithmetic, int tokens, class Source>
 MOEFUSE_INLINE void accumulate(const Source& source, const Group& group, const Block& block) {
   constexpr int vectors = 4 * tokens < sum_registers || sum_registers > 16 ? 4 : 2;
   constexpr int passes = tile_vectors / vectors;
-  unrolled<passes>([&](int pass) {
+  const auto run = [&](int pass) {
     Arithmetic::template accumulate<tokens, vectors>(source, group, block, pass * vectors);
-  });
+  };
+  if constexpr (passes <= 2) {
+    unrolled<passes>(run);
+  } else {  // unrolling more would only slow the build
+#pragma GCC unroll 1
+    for (int pass = 0; pass < passes; ++pass) run(pass);
+  }
 }
 
 // Calls `body.operator()<count>()` for a count that is only known at run time.
@@ -221,9 +227,10 @@ template <class Arithmetic, class Decoder, int tokens>
 
 template <class Arithmetic, class Decoder>
 void multiply_with(const TileProduct& product) {
-  if (product.tokens > streaming_tokens) return multiply_tile<Arithmetic, Decoder, 0>(product);
-  with_count<streaming_tokens>(
-      product.tokens, [&]<int tokens>() { multiply_tile<Arithmetic, Decoder, tokens>(product); });
+  constexpr int most = Arithmetic::most_streaming_tokens;
+  if (product.tokens > most) return multiply_tile<Arithmetic, Decoder, 0>(product);
+  with_count<most>(product.tokens,
+                   [&]<int tokens>() { multiply_tile<Arithmetic, Decoder, tokens>(product); });
 }
 
 template <class Decoder>

@@ -37,7 +37,8 @@ struct Fp4Decoder {
   static constexpr float unit = scale_type == Element::fp8 ? 0.5f * 256 : 0.5f;
 
   MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints) {
-    return twice_e2m1(load<Words>(step + row * 4), index % 4, index / 4);
+    return twice_e2m1(load<Words>(step + (index / 8 * panel_rows + row) * 4), index % 4,
+                      index / 4 % 2);
   }
 
   MOEFUSE_INLINE static Floats byte_scales(const Byte* source) {
