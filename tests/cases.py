@@ -52,7 +52,7 @@ def small_float(codes, exponent_bits, mantissa_bits):
     """The values of sign, exponent and mantissa fields, as IEEE 754 reads them."""
     codes, steps, bias = codes.long(), 1 << mantissa_bits, (1 << exponent_bits - 1) - 1
     exponent, mantissa = codes // steps % (1 << exponent_bits), (codes % steps).double() / steps
-    magnitude = (mantissa + (exponent > 0)) * 2.0 ** (exponent.clamp(min=1) - bias).double()
+    magnitude = (mantissa + (exponent > 0)) * (1 << exponent.clamp(min=1)) / (1 << bias)
     return magnitude * (1 - 2 * (codes >> exponent_bits + mantissa_bits))
 
 

@@ -82,10 +82,11 @@ def test_many_experts_and_large_ones(gpu_target, sizes, top_k):
         assert error(layer, moe(x, logits), x, logits, top_k) < tolerance(x.dtype), tokens
 
 
+@pytest.mark.parametrize("kind", [INT4, Kind("bfloat16")], ids=str)
 @pytest.mark.parametrize("shape", [(72, 200), (1001, 4099), (20000, 512)], ids=str)
-def test_linear_token_counts(gpu_target, shape):
-    weight, values = random_weight(INT4, shape, "cuda")
-    linear = moefuse.Linear.from_quantized(weight)
+def test_linear_token_counts(gpu_target, shape, kind):
+    weight, values = random_weight(kind, shape, "cuda")
+    linear = (moefuse.Linear.from_quantized if kind is INT4 else moefuse.Linear.from_dense)(weight)
     for tokens in 1, 5, 8, 9, 31, 64, 100, 129, 2500:
         x = torch.randn(tokens, shape[1], device="cuda").bfloat16()
         assert worst_row_error(linear(x), x.double() @ values.T) < tolerance(x.dtype), tokens

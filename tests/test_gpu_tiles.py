@@ -22,7 +22,7 @@ def uneven_call(layer, counts, dtype=torch.bfloat16):
 
 
 # Each width alone, full and not; then two tiles, three uneven ones, and more than one band.
-COUNTS = [1, 8, 9, 16, 17, 33, 49, 64, 65, 81, 97, 113, 128, 0, 129, 270, 2200]
+COUNTS = [1, 8, 9, 16, 17, 33, 49, 64, 65, 81, 97, 113, 128, 0, 129, 137, 265, 330, 4500]
 HOPPER_KINDS = [INT4, Kind("int4", 32), Kind("int8", 64, True), Kind("bfloat16"), Kind("float16")]
 HOPPER_KINDS += [FP8, NVFP4, MXFP4, ACT_ORDER]
 
@@ -37,7 +37,8 @@ def test_each_hopper_width_and_split(force_backend, monkeypatch, kind, dtype):
     layer = Layer(kind, (len(COUNTS), 1100, 600), "cuda")
     x, weights, ids = uneven_call(layer, COUNTS, dtype)
     expected = layer.expected(x, weights, ids)
-    for splits in itertools.product((1, 2, 4), repeat=2):
+    for *splits, team in itertools.product((1, 2, 4), (1, 2, 4), (1, 2)):
+        monkeypatch.setattr(plan, "choose_team", lambda *_, team=team: team)
         monkeypatch.setattr(plan, "choose_split", lambda *_, last, splits=splits: splits[last])
         backend._layer_launcher.cache_clear()
         experts = copy.deepcopy(layer.experts)  # which has no launcher yet

@@ -21,13 +21,16 @@ TOKENS = [1, 2, 7, 8, 9, 31, 33, 100, 256, 257, 5000]
 
 def shapes_of(first, second, hidden, width):
     layouts = Layout("hopper", first, 2, width, hidden), Layout("hopper", second, 1, hidden, width)
-    return tuple(map(plan.Shape.of, layouts))
+    return tuple(plan.Shape.of(layout, "bfloat16") for layout in layouts)
 
 
-def padded(count, widest):
-    """The slots that one expert's tiles take up; see device/tiles.cuh."""
-    tiles = math.ceil(count / widest)
-    return 8 if 0 < count <= 8 else max(plan.round_up(count, 16), 32 * tiles * (tiles > 1))
+def tiles_of(count, widest, team):
+    return team * math.ceil(count / (widest * team))
+
+
+def padded(count, tiles):
+    """At least the slots that one expert's tiles take up; see device/tiles.cuh."""
+    return max(plan.round_up(count, 16), 32 * tiles * (tiles > 1))
 
 
 @pytest.mark.parametrize(("experts", "top_k", "hidden", "width"), LAYERS)
@@ -36,7 +39,10 @@ def test_wide_plans_fit_the_kernel(experts, top_k, hidden, width):
         layer = shapes_of(first, second, hidden, width)
         for shapes, k, count in (layer, top_k, experts), (layer[1:], 1, 1):
             wide = plan.plan_wide(shapes, tokens, k, count, card)
-            assert wide.widest in plan.WIDTHS[2:]
+            widest, team = wide.tile_rule
+            assert wide.launch.cluster == team
+            assert wide.launch.blocks % team == 0
+            assert widest in plan.WIDTHS[2:]
             assert wide.stages >= 2
             assert wide.launch.shared_bytes <= card.shared_bytes
             assert 1 <= wide.launch.blocks <= card.multiprocessors
@@ -44,22 +50,23 @@ def test_wide_plans_fit_the_kernel(experts, top_k, hidden, width):
             assert wide.warm_strips <= count * shapes[0].strips
             assert wide.warm_bytes <= shapes[0].pieces * shapes[0].piece_bytes
             for shape, cut in zip(shapes, wide.cuts, strict=True):
-                assert wide.widest * cut.split <= 128
-                assert wide.input_bytes >= 2 * wide.widest * cut.split * shape.depth
+                assert widest * cut.split <= (136 if shape.in_place and cut.split == 1 else 128)
+                assert wide.input_bytes >= 2 * widest * cut.split * shape.depth
                 assert cut.item_strips * cut.split % 4 == 0
                 assert cut.item_strips * cut.row_items * 64 >= shape.rows * shape.parts
 
 
 @pytest.mark.parametrize(("experts", "top_k", "hidden", "width"), LAYERS)
 def test_scratch_holds_the_most_wasteful_routing(experts, top_k, hidden, width):
-    shapes = shapes_of(FORMATS[0], FORMATS[0], hidden, width)
-    for tokens in TOKENS:
-        wide, slots = plan.plan_wide(shapes, tokens, top_k, experts, CARDS[0]), tokens * top_k
-        for each in 1, 9, 17, wide.widest + 1, slots:
+    for format, tokens in itertools.product(FORMATS, TOKENS):
+        shapes, slots = shapes_of(format, format, hidden, width), tokens * top_k
+        wide = plan.plan_wide(shapes, tokens, top_k, experts, CARDS[0])
+        for each in 1, 9, 17, math.prod(wide.tile_rule) + 1, slots:
             counts = [each] * min(experts - 1, slots // each)
             counts.append(slots - sum(counts))
-            assert sum(padded(count, wide.widest) for count in counts) <= wide.padded_slots
-            assert sum(math.ceil(count / wide.widest) for count in counts) <= wide.tiles
+            tiles = [tiles_of(count, *wide.tile_rule) for count in counts]
+            assert sum(map(padded, counts, tiles)) <= wide.padded_slots
+            assert sum(tiles) <= wide.tiles
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)

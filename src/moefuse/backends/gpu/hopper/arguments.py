@@ -39,7 +39,7 @@ _CHOICES = Record(
     **_each("i", "mapped experts tokens"),
 )
 _MATRIX = Record("Matrix", data="P", bias="P", expert_bytes="q", rows="i", pieces="i")
-_SCHEDULE = Record("Schedule", **_each("P", "counters spans sorted_tokens"), widest="i")
+_SCHEDULE = Record("Schedule", **_each("P", "counters spans sorted_tokens"), widest="i", team="i")
 _PHASE = Record("Phase", matrix=_MATRIX, **_each("i", "strips split item_strips row_items"))
 
 ROUTE = Record("RouteArguments", **_each("P", "logits bias weights ids"), scale="f", tokens="i")

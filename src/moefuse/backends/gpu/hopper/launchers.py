@@ -30,6 +30,10 @@ def _pointers(weight: Packed) -> tuple[int, int]:
     return weight.data.data_ptr(), 0 if weight.bias is None else weight.bias.data_ptr()
 
 
+def _shape(product: sources.Product) -> Shape:
+    return Shape.of(product.layout, str(product.token_type).removeprefix("torch."))
+
+
 def _sizes(shape: Shape) -> tuple[int, int, int]:
     return shape.expert_bytes, shape.rows, shape.pieces
 
@@ -72,7 +76,7 @@ class LayerLauncher:
 
     def __init__(self, layer: sources.Layer, experts: int, device: driver.Device) -> None:
         self.experts, self._top_k, self._device = experts, layer.top_k, device
-        self._shapes = Shape.of(layer.gate_up.layout), Shape.of(layer.down.layout)
+        self._shapes = _shape(layer.gate_up), Shape.of(layer.down.layout, "bfloat16")
         self._columns = round_up(layer.down.layout.rows, 8)
         self._routes = isinstance(layer.choices, sources.Rule)
         self._reordered = layer.reordered
@@ -164,10 +168,10 @@ class LayerLauncher:
                 rows = reordered.data_ptr()
                 before.append(self._reorder(f"{prefix}reorder", x, bank, choices, rows))
             phases = *_pointers(bank.gate_up), *first, *_pointers(bank.down), *second
-            products = WIDE.pack(*tables, wide.widest, rows, hidden, y, *phases, *sizes)
+            products = WIDE.pack(*tables, *wide.tile_rule, rows, hidden, y, *phases, *sizes)
             self._device.run(
                 *before,
-                (*dispatch, DISPATCH.pack(*choices, *tables, wide.widest, positions, weights)),
+                (*dispatch, DISPATCH.pack(*choices, *tables, *wide.tile_rule, positions, weights)),
                 (kernels["wide"], wide.launch, products),
                 (
                     *combine,
@@ -180,7 +184,7 @@ class LayerLauncher:
 
 class DenseLauncher:
     def __init__(self, product: sources.Product, device: driver.Device) -> None:
-        self._device, self._shape = device, Shape.of(product.layout)
+        self._device, self._shape = device, _shape(product)
         self._columns, self._pitch = (
             round_up(product.layout.columns, 8),
             round_up(self._shape.rows, 8),
@@ -204,7 +208,7 @@ class DenseLauncher:
             sizes = self._columns, self._pitch, chosen.stages
             values = NARROW.pack(*choices, x.data_ptr(), out.data_ptr(), *matrix, *sizes)
         else:
-            name, schedule, phase = "wide", (0, 0, 0, chosen.widest), (*matrix, *chosen.cuts[0])
+            name, schedule, phase = "wide", (0, 0, 0, *chosen.tile_rule), (*matrix, *chosen.cuts[0])
             rest = tokens, self._columns, 0, self._pitch, *_stage_fields(chosen)
             values = WIDE.pack(*schedule, x.data_ptr(), 0, out.data_ptr(), *phase, *phase, *rest)
         self._device.run((self._kernels[name], chosen.launch, values))

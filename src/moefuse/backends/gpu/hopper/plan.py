@@ -11,11 +11,11 @@ from moefuse.backends.gpu.layout import BLOCK_COLUMNS, STRIP_ROWS, geometry
 from moefuse.backends.interface import Layout
 
 # These mirror constants in device/.
-WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128)
+WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 136)
 NARROW_TOKENS, NARROW_WARPS = 8, 16
 WIDE_THREADS, PIPELINE_BYTES = 640, 19456
 MAX_FUSED_TOP_K = 32  # a lane for each choice
-_CONSUMERS, _MAX_STAGES, _MAX_CLUSTER = 4, 12, 8
+_CONSUMERS, _MAX_STAGES, _MAX_CLUSTER, _DECODED_WIDTH = 4, 8, 8, 128
 
 # The narrow kernel starts 3 to 6 µs sooner, but deals its work out in advance. On an H200 the two
 # drew level between 350 and 500 million int4 weights; at a billion the wide one led by 9%.
@@ -56,9 +56,10 @@ class Shape:
     piece_bytes: int
     expert_bytes: int
     has_row_scales: bool
+    in_place: bool  # whether the tensor cores can read it as it is
 
     @staticmethod
-    def of(layout: Layout) -> "Shape":
+    def of(layout: Layout, input_type: str) -> "Shape":
         sizes = geometry(layout)
         halves = 2 if layout.format.bits == 16 else 1
         depth, piece_bytes = BLOCK_COLUMNS // halves, sizes.block_bytes // halves
@@ -72,6 +73,7 @@ class Shape:
             piece_bytes,
             sizes.expert_bytes,
             layout.format.has_global_scale,
+            layout.format.element == input_type,
         )
 
 
@@ -122,7 +124,7 @@ class Cut(NamedTuple):
 class Wide(NamedTuple):
     launch: Launch
     cuts: tuple[Cut, ...]
-    widest: int
+    tile_rule: tuple[int, int]  # the widest tile, and the blocks in a team
     stages: int
     input_bytes: int
     warm_strips: int
@@ -139,7 +141,7 @@ def choose_split(shape: Shape, waves: float, busiest: float, *, last: bool) -> i
     Joining their sums cost int4 about half a stage, and memory-bound 16-bit weights nothing.
     """
     split = 1
-    while split < _CONSUMERS and 2 * split * busiest <= WIDTHS[-1]:
+    while split < _CONSUMERS and 2 * split * busiest <= _DECODED_WIDTH:
         stages = shape.pieces / (2 * split)
         starved = waves * split < 0.75 and stages >= 1
         if shape.depth == BLOCK_COLUMNS:
@@ -162,10 +164,22 @@ def _cut(shape: Shape, tiles: float, busiest: float, card: Card, *, last: bool) 
     return Cut(strips, split, item_strips, math.ceil(strips / item_strips))
 
 
+def choose_team(shape: Shape, load: float) -> int:
+    """Long 16-bit products are bound by power, and sharing a weight's copy saves some.
+
+    With 1024 tokens to an expert that gained 3%; with 256 it lost 2%, as it did for int4.
+    """
+    return 2 if shape.depth < BLOCK_COLUMNS and load >= 512 else 1
+
+
+def _split_width(widest: int, split: int) -> int:
+    return widest if split == 1 else min(widest, _DECODED_WIDTH // split)
+
+
 def _dense_width(shape: Shape, tokens: int, widest: int, card: Card) -> int:
     """A dense layer may be so small that only narrower, split tiles can fill the device."""
     for split in 1, 2, 4:
-        width = min(widest, WIDTHS[-1] // split)
+        width = _split_width(widest, split)
         if math.ceil(tokens / width) * shape.strips * split / _CONSUMERS > card.multiprocessors / 3:
             break
     return width
@@ -174,7 +188,8 @@ def _dense_width(shape: Shape, tokens: int, widest: int, card: Card) -> int:
 def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, card: Card) -> Wide:
     slots = tokens * top_k
     load = slots / experts
-    widest = next((width for width in WIDTHS if width >= max(32, tokens)), WIDTHS[-1])
+    limit = WIDTHS[-1] if all(shape.in_place for shape in shapes) else _DECODED_WIDTH
+    widest = min(width for width in WIDTHS if width >= min(max(32, tokens), limit))
     if len(shapes) == 1:
         widest = _dense_width(shapes[0], tokens, widest, card)
     likely_tiles = max(_busy_experts(tokens, top_k, experts), slots / widest)
@@ -188,27 +203,28 @@ def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, 
         )
         for index, shape in enumerate(shapes)
     )
-    widest = min(widest, *(WIDTHS[-1] // cut.split for cut in cuts))
+    widest = min(_split_width(widest, cut.split) for cut in cuts)
     depth = max(shape.depth * cut.split for shape, cut in zip(shapes, cuts, strict=True))
     stage_bytes = 2 * widest * depth + _CONSUMERS * max(shape.piece_bytes for shape in shapes)
     stages = min(_MAX_STAGES, (card.shared_bytes - PIPELINE_BYTES) // stage_bytes)
-    tiles = slots // widest + min(experts, slots)
-    blocks = min(card.multiprocessors, tiles * sum(cut.row_items for cut in cuts))
+    team = choose_team(shapes[0], load)
+    turns = slots // (widest * team) + min(experts, slots)
+    blocks = team * min(card.multiprocessors // team, turns * sum(cut.row_items for cut in cuts))
 
     first = shapes[0]
     warm_strips = min(experts * cuts[0].strips, blocks * _CONSUMERS // cuts[0].split)
     warm_pieces = min(first.pieces, _WARM_BYTES // (warm_strips * first.piece_bytes))
     return Wide(
-        launch=Launch(blocks, WIDE_THREADS, PIPELINE_BYTES + stages * stage_bytes),
+        launch=Launch(blocks, WIDE_THREADS, PIPELINE_BYTES + stages * stage_bytes, team),
         cuts=cuts,
-        widest=widest,
+        tile_rule=(widest, team),
         stages=stages,
         input_bytes=2 * widest * depth,
         warm_strips=warm_strips if warm_pieces and load >= 0.5 else 0,  # else most would be idle
         warm_bytes=warm_pieces * first.piece_bytes,
         spares_cache=2 * slots * sum(shape.rows for shape in shapes) < _CACHED_ACTIVATION_BYTES,
-        tiles=tiles,
-        padded_slots=slots + 31 * min(experts, slots),
+        tiles=turns * team,
+        padded_slots=slots + 32 * team * min(experts, slots),
     )
 
 

@@ -54,16 +54,18 @@ inline int list_tiles(const int* counts, int experts, const Schedule& schedule) 
       in_earlier_blocks += block < blockIdx.x ? each[block] : 0;
     }
   }
-  const int tiles = ceil_divide(tokens, schedule.widest);
-  const auto [first_tile, start] = sums_before({tiles, Tiling{tokens, tiles}.padded_tokens()});
+  const int turns = schedule.turns(tokens), team = schedule.team;
+  const auto [first_turn, start] =
+      sums_before({turns, Tiling{tokens, turns * team}.padded_tokens()});
   cluster_arrive_relaxed();  // no block may leave while another still reads its counts
-  for (int tile = first_tile + blockIdx.x; tile < first_tile + tiles; tile += gridDim.x) {
-    schedule.spans[tile] = {uint32(expert), uint32(tiles), first_tile, start, tokens};
-    schedule.counters[FINISHED_STRIPS + tile] = 0;
+  for (int turn = first_turn + blockIdx.x; turn < first_turn + turns; turn += gridDim.x) {
+    schedule.spans[turn] = {uint32(expert), uint32(turns), first_turn, start, tokens};
+    int* finished = schedule.counters + FINISHED_STRIPS + turn * team;
+    finished[0] = finished[team - 1] = 0;
   }
   if (blockIdx.x == 0 && expert == experts - 1) {
     schedule.counters[NEXT_ITEM] = 0;
-    schedule.counters[TILE_COUNT] = first_tile + tiles;
+    schedule.counters[TURN_COUNT] = first_turn + turns;
   }
   return start + in_earlier_blocks;
 }

@@ -33,6 +33,7 @@ struct Product {
   };
   using Input = typename Choose<ROLE == Role::down>::Type;
   using Output = typename Choose<ROLE == Role::gate_up>::Type;
+  static constexpr bool IN_PLACE = Format::BITS == 16 && same_type<typename Format::Stored, Input>;
   static constexpr float RESULT_UNIT = Decoder<Format, Input>::RESULT_UNIT;
 
   // A thread's two rows lie in a *quarter* of a strip. With a gate they make one output.

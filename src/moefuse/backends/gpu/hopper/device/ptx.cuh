@@ -134,6 +134,16 @@ inline void copy_bulk(Shared to, const void* from, int bytes, Barrier& done, uin
       : "memory");
 }
 
+// The same, to this address and this barrier in both blocks of a cluster.
+inline void copy_bulk_to_pair(Shared to, const void* from, int bytes, Barrier& done,
+                              uint64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "h"(uint16(3)), "l"(policy)
+      : "memory");
+}
+
 inline void prefetch_to_cache(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
@@ -161,15 +171,34 @@ inline void cluster_arrive_relaxed() {
 }
 inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+inline Shared in_block(const void* local, int block) {
+  Shared remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(remote)
+      : "r"(shared_address(local)), "r"(block));
+  return remote;
+}
+
 inline int load_from_block(const int* local, int block) {
   int value;
-  asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %1, %2;"
-      "ld.shared::cluster.s32 %0, [remote]; }"
-      : "=r"(value)
-      : "r"(shared_address(local)), "r"(block)
-      : "memory");
+  asm volatile("ld.shared::cluster.s32 %0, [%1];"
+               : "=r"(value)
+               : "r"(in_block(local, block))
+               : "memory");
   return value;
+}
+
+inline void arrive_in_block(Barrier& local, int block) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(&local, block))
+               : "memory");
+}
+
+// Stores a value in another block, and counts its 4 bytes on a barrier there.
+inline void send_to_block(int* local, int value, Barrier& done, int block) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.s32 [%0], %1, [%2];" ::"r"(
+                   in_block(local, block)),
+               "r"(value), "r"(in_block(&done, block))
+               : "memory");
 }
 
 // Moving registers between warpgroups.

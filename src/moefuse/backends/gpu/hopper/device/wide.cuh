@@ -2,7 +2,7 @@
 //
 // One block stays on each multiprocessor and draws work items: first all of gate and up, then all
 // of down. Down waits for its own tile only, and loads its weights meanwhile, so memory never
-// idles between the two. Each tile is multiplied at its own width, from 8 tokens to 128.
+// idles between the two. Each tile is multiplied at its own width, from 8 tokens to 136.
 #pragma once
 
 #include "wide_consumers.cuh"
@@ -29,11 +29,12 @@ inline void wide_products(const WideArguments& arguments) {
   using SecondFormat = typename Second::Format;
   constexpr bool DENSE = First::ROLE == Role::dense;
   constexpr int SLOT_BYTES = larger(FirstFormat::PIECE_BYTES, SecondFormat::PIECE_BYTES);
+  constexpr int WIDEST = First::IN_PLACE && Second::IN_PLACE ? MAX_WIDTH : DECODED_WIDTH;
   extern __shared__ Pipeline dynamic_shared[];
   Pipeline& pipeline = dynamic_shared[0];
   const int warp = warp_index();
   if (warp == 1) warm_cache<FirstFormat>(arguments);
-  pipeline.initialize();
+  pipeline.initialize(arguments.schedule.team);
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
@@ -43,9 +44,9 @@ inline void wide_products(const WideArguments& arguments) {
     pipeline.for_each_item(pipeline.posted, [&](const Item& item, int) {
       const int width = __shfl_sync(ALL_LANES, item.width, 0);
       if (DENSE || __shfl_sync(ALL_LANES, item.phase, 0) == 0) {
-        multiply_any_item<First, SLOT_BYTES>(pipeline, arguments, item, width, place);
+        multiply_any_item<First, SLOT_BYTES, WIDEST>(pipeline, arguments, item, width, place);
       } else if constexpr (!DENSE) {
-        multiply_any_item<Second, SLOT_BYTES>(pipeline, arguments, item, width, place);
+        multiply_any_item<Second, SLOT_BYTES, WIDEST>(pipeline, arguments, item, width, place);
       }
     });
   } else {
@@ -64,7 +65,8 @@ inline void wide_products(const WideArguments& arguments) {
     } else {
       pipeline.for_each_item(pipeline.unlocked, [&](const Item& item, int slot) {
         if (DENSE || item.phase == 0) {
-          gather_tokens<FirstFormat>(pipeline, arguments, item, pipeline.row_offsets[slot], place);
+          gather_tokens<FirstFormat, WIDEST>(pipeline, arguments, item, pipeline.row_offsets[slot],
+                                             place);
         } else {
           copy_hidden<SecondFormat>(pipeline, arguments, item, place);
         }

@@ -12,6 +12,7 @@ inline void synchronize_consumer(int consumer) { synchronize(1 + consumer, 128);
 
 // wgmma's description of an operand: 8-by-8 matrices, so many bytes apart in depth and across it.
 inline uint64 describe(Shared base, int offset, int depth_stride, int cross_stride) {
+  base %= 1 << 18;  // the higher bits name a block of the cluster
   return uint64(cross_stride / 16) << 32 | ((depth_stride / 16 << 16 | base / 16) + offset / 16);
 }
 
@@ -49,7 +50,7 @@ inline void multiply_in_warpgroup(float (&sums)[WIDTH / 2], const Weights& weigh
   using Format = typename Product::Format;
   using Type = typename Product::Input;
   // As many steps at a time as the registers allow.
-  constexpr int BATCH = WIDTH <= 64 ? Format::STEPS : WIDTH < MAX_WIDTH ? 4 : 2;
+  constexpr int BATCH = WIDTH <= 64 ? Format::STEPS : WIDTH < DECODED_WIDTH ? 4 : 2;
   Decoder<Format, Type> decoder;
 #pragma unroll
   for (int first = 0; first < Format::STEPS; first += BATCH) {
@@ -96,8 +97,7 @@ inline void multiply_piece(float (&sums)[WIDTH / 2], Shared piece, Shared input)
       }
     };
     multiply_in_warp<Format, typename Product::Input, 2048>(sums, weights, load_input);
-  } else if constexpr (!Format::GROUPS &&
-                       same_type<typename Format::Stored, typename Product::Input>) {
+  } else if constexpr (Product::IN_PLACE) {
     multiply_in_place<Product, WIDTH>(sums, piece, input);
   } else {
     multiply_in_warpgroup<Product, WIDTH>(sums, weights, input);
@@ -188,7 +188,7 @@ template <class Product, int SLOT_BYTES, int WIDTH>
 inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
                           Place& place) {
   const Phase& phase = Product::ROLE == Role::down ? arguments.second : arguments.first;
-  const int consumer = consumer_index(), split = 2 * WIDTH > MAX_WIDTH ? 1 : phase.split;
+  const int consumer = consumer_index(), split = 2 * WIDTH > DECODED_WIDTH ? 1 : phase.split;
   const int own_strip = consumer >> (split >> 1), own_piece = consumer & (split - 1);
   int finished = 0;
   for (int first = item.first_strip; first < item.end_strip; first += phase.side_by_side()) {
@@ -242,13 +242,13 @@ inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, co
 }
 
 // A product's width is part of its instruction, so each width has its own copy of the loop.
-template <class Product, int SLOT_BYTES, int WIDTH = 8>
+template <class Product, int SLOT_BYTES, int WIDEST, int WIDTH = 8>
 inline void multiply_any_item(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
                               int width, Place& place) {
-  if (WIDTH == MAX_WIDTH || width == WIDTH) {
+  if (WIDTH == WIDEST || width == WIDTH) {
     multiply_item<Product, SLOT_BYTES, WIDTH>(pipeline, arguments, item, place);
-  } else if constexpr (WIDTH < MAX_WIDTH) {
-    multiply_any_item<Product, SLOT_BYTES, width_for(WIDTH + 1)>(pipeline, arguments, item, width,
-                                                                 place);
+  } else if constexpr (WIDTH < WIDEST) {
+    multiply_any_item<Product, SLOT_BYTES, WIDEST, width_for(WIDTH + 1)>(pipeline, arguments, item,
+                                                                         width, place);
   }
 }

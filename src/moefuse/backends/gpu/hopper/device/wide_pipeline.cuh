@@ -6,7 +6,7 @@
 
 constexpr int CONSUMERS = 4;   // warpgroups; a stage holds one piece for each
 constexpr int GATHERERS = 64;  // threads
-constexpr int MAX_STAGES = 12;
+constexpr int MAX_STAGES = 8;
 constexpr int QUEUED_ITEMS = 4;
 
 // One product of a layer, and how its work is cut.
@@ -47,7 +47,7 @@ struct Item {
   int tokens;
   int first_strip;
   int end_strip;
-  bool shares_weights;  // with other tiles
+  bool shares_weights;  // with other teams
 };
 
 // A place in a ring of barriers, with the parity of the current lap.
@@ -66,24 +66,29 @@ struct alignas(1024) Pipeline {
   Barrier unlocked[QUEUED_ITEMS];  // and so can its input
   Barrier retired[QUEUED_ITEMS];
   Barrier running_out;
+  Barrier partner_emptied[MAX_STAGES], number_sent[QUEUED_ITEMS];  // in a team of two
+  int numbers[QUEUED_ITEMS];
   Item items[QUEUED_ITEMS];
-  uint32 row_offsets[QUEUED_ITEMS][MAX_WIDTH];  // in x, of an item's tokens
+  uint32 row_offsets[QUEUED_ITEMS][ceil_divide(MAX_WIDTH, 32) * 32];  // in x, of an item's tokens
 
   // For the whole block.
-  void initialize() {
+  void initialize(int team) {
     const int index = threadIdx.x;
     if (index < MAX_STAGES) {
       filled[index].initialize(1 + GATHERERS);
       emptied[index].initialize(4 * CONSUMERS);
+      partner_emptied[index].initialize(1);
     }
     if (index < QUEUED_ITEMS) {
       posted[index].initialize(1);
+      number_sent[index].initialize(1);
       unlocked[index].initialize(32);
       retired[index].initialize(4 * CONSUMERS + 1 + GATHERERS / 32);
     }
     if (index == 0) running_out.initialize(1);
     order_before_bulk_copies();
     __syncthreads();
+    if (team == 2) cluster_arrive(), cluster_wait();
   }
 
   // The stages follow this structure: all inputs, whose swizzle needs the alignment, then weights.

@@ -7,30 +7,31 @@
 // Stages left in an item when the next is drawn. On an H200, 1 was up to 2% slower, 6 no faster.
 constexpr int LEAD_STAGES = 3;
 
-// An expert's tiles take each weight in succession, a *band* at a time, while it is in the L2
-// cache. The band's tokens stay there too. On an H100, bands of 2 were 4% slower and of 4 no
-// faster.
-constexpr int BAND_TILES = 16;
+// An expert's turns take each weight in succession, a *band* at a time, while it is in the L2
+// cache. The band's tokens stay there too. On an H100, bands of 2 were 4% slower, of 4 no faster.
+constexpr int BAND_TURNS = 16;
 
+// This block's part of the item with this number.
 template <bool DENSE>
-inline Item find_item(const WideArguments& arguments, int number, int tiles) {
-  const int first_items = tiles * arguments.first.row_items;
+inline Item find_item(const WideArguments& arguments, int number, int turns) {
+  const int first_items = turns * arguments.first.row_items, team = arguments.schedule.team;
   const int which = !DENSE && number >= first_items;
   const Phase& phase = which ? arguments.second : arguments.first;
   number -= which * first_items;
-  int index = uint32(number) / phase.row_items;
-  if (index >= tiles) return {};
+  int turn = uint32(number) / phase.row_items;
+  if (turn >= turns) return {};
   const Span span =
-      DENSE ? Span{0, uint32(tiles), 0, 0, arguments.tokens} : arguments.schedule.spans[index];
-  uint32 row_item = number - index * phase.row_items;
-  if (span.tiles > 1) {
-    const int before = (index - span.first_tile) / BAND_TILES * BAND_TILES;
-    const uint32 band = min(BAND_TILES, int(span.tiles) - before);
-    const uint32 within = number - (span.first_tile + before) * phase.row_items;
-    index = span.first_tile + before + within % band, row_item = within / band;
+      DENSE ? Span{0, uint32(turns), 0, 0, arguments.tokens} : arguments.schedule.spans[turn];
+  uint32 row_item = number - turn * phase.row_items;
+  if (span.turns > 1) {
+    const int before = (turn - span.first_turn) / BAND_TURNS * BAND_TURNS;
+    const uint32 band = min(BAND_TURNS, int(span.turns) - before);
+    const uint32 within = number - (span.first_turn + before) * phase.row_items;
+    turn = span.first_turn + before + within % band, row_item = within / band;
   }
-  const int strip = row_item * phase.item_strips;
-  const Tile tile = Tiling{span.tokens, int(span.tiles)}.tile(index - span.first_tile);
+  const int index = turn * team + (blockIdx.x & (team - 1)), strip = row_item * phase.item_strips;
+  const Tile tile =
+      Tiling{span.tokens, int(span.turns) * team}.tile(index - span.first_turn * team);
   return {.width = tile.width,
           .phase = which,
           .expert = int(span.expert),
@@ -39,38 +40,51 @@ inline Item find_item(const WideArguments& arguments, int number, int tiles) {
           .tokens = tile.tokens,
           .first_strip = strip,
           .end_strip = min(strip + phase.item_strips, phase.strips),
-          .shares_weights = span.tiles > 1};
+          .shares_weights = span.turns > 1};
 }
 
 // Items are drawn in order from one counter, and an item waits only for earlier ones. Those belong
 // to running blocks, so the kernel cannot deadlock even when it has just part of the device.
+inline int draw_number(Pipeline& pipeline, const Schedule& schedule, const Place& place) {
+  int* mailbox = pipeline.numbers + place.index;
+  Barrier& sent = pipeline.number_sent[place.index];
+  int number;
+  if (lane_index() == 0) {
+    if (blockIdx.x & (schedule.team - 1)) {
+      sent.arrive_expecting(sizeof(int));
+      sent.wait(place.parity);
+      number = *mailbox;
+    } else {
+      number = atomicAdd(schedule.counters + NEXT_ITEM, 1);
+      if (schedule.team == 2) send_to_block(mailbox, number, sent, 1);
+    }
+  }
+  return __shfl_sync(ALL_LANES, number, 0);
+}
+
 template <bool DENSE>
 inline void schedule_items(Pipeline& pipeline, const WideArguments& arguments) {
   const Schedule& schedule = arguments.schedule;
   const int lane = lane_index();
-  const int tiles =
-      DENSE ? ceil_divide(arguments.tokens, schedule.widest) : schedule.counters[TILE_COUNT];
+  const int turns = DENSE ? schedule.turns(arguments.tokens) : schedule.counters[TURN_COUNT];
   Place place;
   for (int round = 0;; ++round, place.advance(QUEUED_ITEMS)) {
-    int number = blockIdx.x + round * gridDim.x;
-    if constexpr (!DENSE) {
-      if (lane == 0) number = atomicAdd(schedule.counters + NEXT_ITEM, 1);
-      number = __shfl_sync(ALL_LANES, number, 0);
-    }
-    const Item item = find_item<DENSE>(arguments, number, tiles);
-    pipeline.retired[place.index].wait(place.parity ^ 1);
+    pipeline.retired[place.index].wait(place.parity ^ 1);  // so the partner's mailbox is free too
+    const int number = DENSE ? (blockIdx.x + round * gridDim.x) >> (schedule.team - 1)
+                             : draw_number(pipeline, schedule, place);
+    const Item item = find_item<DENSE>(arguments, number, turns);
     if (lane == 0) pipeline.items[place.index] = item, pipeline.posted[place.index].arrive();
 
     if (item.phase == 0) {
-      int tokens[MAX_WIDTH / 32] = {};
+      int tokens[ceil_divide(MAX_WIDTH, 32)] = {};
 #pragma unroll
-      for (int each = 0; each < MAX_WIDTH / 32; ++each) {
+      for (int each = 0; each < ceil_divide(MAX_WIDTH, 32); ++each) {
         const int slot = item.start + 32 * each + lane;
         if (32 * each + lane < item.tokens)
           tokens[each] = DENSE ? slot : schedule.sorted_tokens[slot];
       }
 #pragma unroll
-      for (int each = 0; each < MAX_WIDTH / 32; ++each) {
+      for (int each = 0; each < ceil_divide(MAX_WIDTH, 32); ++each) {
         pipeline.row_offsets[place.index][32 * each + lane] = 2 * tokens[each] * arguments.columns;
       }
     } else {
@@ -84,7 +98,7 @@ inline void schedule_items(Pipeline& pipeline, const WideArguments& arguments) {
   }
 }
 
-// Each of the first lanes copies one consumer's piece.
+// Each of the first lanes copies one consumer's piece. In a team, each block copies half for both.
 template <class Format, int SLOT_BYTES>
 inline void copy_weights(Pipeline& pipeline, const WideArguments& arguments, const Phase& phase,
                          const Item& item, Place& place) {
@@ -108,20 +122,27 @@ inline void copy_weights(Pipeline& pipeline, const WideArguments& arguments, con
       pipeline.emptied[place.index].wait(place.parity ^ 1);
       if (lane == 0) filled.arrive_expecting(count * Format::PIECE_BYTES);
       __syncwarp();
-      if (copies) {
-        copy_bulk(pipeline.weights<SLOT_BYTES>(arguments, place.index, lane),
-                  from + piece * Format::PIECE_BYTES, Format::PIECE_BYTES, filled, policy);
+      const Shared to = pipeline.weights<SLOT_BYTES>(arguments, place.index, lane);
+      const uint8* source = from + piece * Format::PIECE_BYTES;
+      if (arguments.schedule.team == 1) {
+        if (copies) copy_bulk(to, source, Format::PIECE_BYTES, filled, policy);
+        continue;
       }
+      const int member = blockIdx.x % 2;
+      if (lane == 0) arrive_in_block(pipeline.partner_emptied[place.index], member ^ 1);
+      pipeline.partner_emptied[place.index].wait(place.parity);
+      if (copies && lane % 2 == member)
+        copy_bulk_to_pair(to, source, Format::PIECE_BYTES, filled, policy);
     }
   }
 }
 
 // Copies the tile's rows of x as swizzled slabs. A thread keeps its rows' places in registers:
 // with the tensor cores reading shared memory at full rate, looking them up starved the ring.
-template <class Format>
+template <class Format, int WIDEST>
 inline void gather_tokens(Pipeline& pipeline, const WideArguments& arguments, const Item& item,
                           const uint32* row_offsets, Place& place) {
-  constexpr int STRIDE = GATHERERS / 8, ROWS = MAX_WIDTH / STRIDE, SLABS = Format::DEPTH / 64;
+  constexpr int STRIDE = GATHERERS / 8, ROWS = WIDEST / STRIDE, SLABS = Format::DEPTH / 64;
   const Phase& phase = arguments.first;
   const int first_row = threadIdx.x % GATHERERS / 8, vector = threadIdx.x % 8;
   const int width = __shfl_sync(ALL_LANES, item.width, 0), pieces = phase.matrix.pieces;
