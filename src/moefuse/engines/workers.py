@@ -18,10 +18,19 @@ _VALUES_IN_HAND = 1 << 27
 _Built = TypeVar("_Built")
 
 
+def _keep_temporaries_mapped() -> None:
+    """glibc returns freed blocks to the system, to be faulted in again for the next matrix.
+
+    It keeps those up to the size of the largest that it has seen freed, if that is under 32 MiB.
+    """
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
+
+
 def build_each(
     build: Callable[[str], _Built], names: Sequence[str], largest_matrix: int, device: torch.device
 ) -> Generator[_Built]:
     """The results in order, so that the same checkpoint always gives the same error."""
+    _keep_temporaries_mapped()
     threads = torch.get_num_threads()
     workers = min(threads, _MOST_WORKERS, _VALUES_IN_HAND // largest_matrix)
     if device.type != "cpu" or workers < 2:

@@ -78,15 +78,19 @@ class Packer:
             )
         data = self._backend.pack(formats.to_device(weight, self._device), layout)
         if self._packed is None:
-            # Not an inference tensor, which could not enter a traced or differentiated call.
-            with torch.inference_mode(False):
-                whole = torch.empty(
-                    self._experts, data.shape[1], dtype=torch.uint8, device=self._device
-                )
+            whole = self._final_buffer(data)
             self._packed = Packed(layout, whole, None, self._wants_int8 and format.is_integer)
-        self._packed.data[run] = data
+        if self._packed.data is not data:
+            self._packed.data[run] = data
         if order is not None:
             self._order = with_order(self._order, self._experts, run, order.to(self._device))
+
+    def _final_buffer(self, first: Tensor) -> Tensor:
+        """Never an inference tensor, which could not enter a traced or differentiated call."""
+        if len(first) == self._experts and first._base is None and not first.is_inference():
+            return first  # a third copy of a model's head would be the peak of loading
+        with torch.inference_mode(False):
+            return first.new_empty(self._experts, first.shape[1])
 
     def finish(self, bias: Tensor | None = None) -> Packed:
         assert self._packed is not None

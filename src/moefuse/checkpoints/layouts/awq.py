@@ -34,9 +34,11 @@ def _unpack(words: Tensor, rows: int) -> Tensor:
     """[E, in, out/8] to [E, out, in]. From the lowest nibble, a word has rows 0 2 4 6 1 3 5 7."""
     count, columns, _ = words.shape
     # Transposed while still packed, then row 4 * half + 2 * nibble + parity is plain slicing.
-    packed = words.mT.contiguous().flatten().view(torch.uint8)
-    by_half = packed.view(-1, columns, 2, 2).permute(0, 3, 2, 1).contiguous()  # half, parity, in
-    codes = packed.new_empty(len(by_half), 2, 2, 2, columns)
+    turned = words.mT.contiguous().view(-1, columns)
+    by_half = turned.new_empty(len(turned), 2, 2, columns, dtype=torch.uint8)  # half, parity, in
+    for byte in range(4):  # narrowing keeps the lowest byte, at twice the speed of a strided copy
+        by_half[:, byte % 2, byte // 2] = turned >> 8 * byte if byte else turned
+    codes = by_half.new_empty(len(by_half), 2, 2, 2, columns)
     torch.bitwise_and(by_half, 0xF, out=codes[:, :, 0])
     torch.bitwise_right_shift(by_half, 4, out=codes[:, :, 1])
     return codes.view(count, -1, columns)[:, :rows]
