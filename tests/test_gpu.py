@@ -73,8 +73,9 @@ def test_token_counts_across_every_threshold(gpu_target, kind, dtype):
     [((60, 2048, 1408), 4), ((512, 256, 128), 10), ((1024, 128, 64), 40), ((4, 2880, 2880), 2)],
     ids=str,
 )
-def test_many_experts_and_large_ones(gpu_target, sizes, top_k):
-    layer = Layer(INT4, sizes, "cuda")
+@pytest.mark.parametrize("kind", [INT4, MXFP4], ids=str)
+def test_many_experts_and_large_ones(gpu_target, sizes, top_k, kind):
+    layer = Layer(kind, sizes, "cuda")
     moe = moefuse.FusedMoE(Routing(top_k), layer.experts)
     for tokens in 1, 7, 24, 200, 1500:
         x, logits = inputs(layer, tokens)

@@ -54,6 +54,13 @@ def _tensors(weight: QuantizedWeight, names: Sequence[str] = _PER_ROW) -> dict[s
     return {name: tensor for name in names if (tensor := getattr(weight, name)) is not None}
 
 
+def _bytewise(change: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Several of torch's CUDA kernels lack the one-byte float types."""
+    if tensors[0].element_size() > 1:
+        return change(*tensors)
+    return change(*(tensor.view(torch.uint8) for tensor in tensors)).view(tensors[0].dtype)
+
+
 def values_of(weight: Weight) -> Tensor:
     """The tensor with one entry for each value: the codes, or the float weight itself."""
     return weight if isinstance(weight, Tensor) else weight.codes
@@ -97,7 +104,7 @@ def map_tensors(weight: Weight, change: Callable[[Tensor], Tensor]) -> Weight:
     """Index or reshape a weight's experts and rows. `change` must leave the last axis alone."""
     if isinstance(weight, Tensor):
         return change(weight)
-    changed = {name: change(tensor) for name, tensor in _tensors(weight).items()}
+    changed = {name: _bytewise(change, tensor) for name, tensor in _tensors(weight).items()}
     if weight.g_idx is not None:
         changed["g_idx"] = change(weight.g_idx.expand(weight.codes.shape))[..., :1, :]
     return derive(weight, **changed)
@@ -127,8 +134,12 @@ def stack(weights: Sequence[Weight], dim: int = 0) -> Weight:
     quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
     if not quantized:
         return torch.stack([values_of(weight) for weight in weights], dim)
-    names = _tensors(quantized[0])
-    parts = {name: torch.stack([getattr(each, name) for each in quantized], dim) for name in names}
+    parts = {
+        name: _bytewise(
+            lambda *same: torch.stack(same, dim), *(getattr(each, name) for each in quantized)
+        )
+        for name in _tensors(quantized[0])
+    }
     if any(each.g_idx is not None for each in quantized):
         parts["g_idx"] = torch.stack([_groups_of_columns(each) for each in quantized], dim)
     return derive(quantized[0], **parts)
