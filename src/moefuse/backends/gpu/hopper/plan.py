@@ -22,7 +22,8 @@ _CONSUMERS, _MAX_STAGES, _MAX_CLUSTER, _DECODED_WIDTH = 4, 8, 8, 128
 _NARROW_WEIGHTS = 4e8
 # Prefetching this much during routing saved up to 2%; twice as much saved nothing more.
 _WARM_BYTES = 8 << 20
-# With 11 MB of activations, evicting weights first gained 2%; with 19 MB and more it lost 2%.
+# Evicting weights from the L2 cache first gained int4 up to 2% at every size. It gained 16-bit
+# weights 2% beside 11 MB of activations, and lost 2% beside 19 MB or more.
 _CACHED_ACTIVATION_BYTES = 16 << 20
 # Drawing an item takes about 1 µs. With no minimum, a width of 256 ran 4% slower.
 _ITEM_STAGES = 8
@@ -211,7 +212,7 @@ def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, 
     turns = slots // (widest * team) + min(experts, slots)
     blocks = team * min(card.multiprocessors // team, turns * sum(cut.row_items for cut in cuts))
 
-    first = shapes[0]
+    first, activation_bytes = shapes[0], 2 * slots * sum(shape.rows for shape in shapes)
     warm_strips = min(experts * cuts[0].strips, blocks * _CONSUMERS // cuts[0].split)
     warm_pieces = min(first.pieces, _WARM_BYTES // (warm_strips * first.piece_bytes))
     return Wide(
@@ -222,7 +223,7 @@ def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, 
         input_bytes=2 * widest * depth,
         warm_strips=warm_strips if warm_pieces and load >= 0.5 else 0,  # else most would be idle
         warm_bytes=warm_pieces * first.piece_bytes,
-        spares_cache=2 * slots * sum(shape.rows for shape in shapes) < _CACHED_ACTIVATION_BYTES,
+        spares_cache=first.depth == BLOCK_COLUMNS or activation_bytes < _CACHED_ACTIVATION_BYTES,
         tiles=turns * team,
         padded_slots=slots + 32 * team * min(experts, slots),
     )
