@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import moefuse
 from moefuse import engines, formats
@@ -53,8 +54,9 @@ def contents(folder):
         ("mixtral", "int4"),
         ("granitemoe", "int4"),  # stacked experts, and a tied head that is quantized
         ("granitemoe", "int4-g32-sym"),  # one that is not
-        ("qwen2_moe", "int8"),
+        ("qwen2_moe", "int4"),
         ("deepseek_v3", "int8-row"),
+        ("olmoe", "int8"),
         ("deepseek_v4", "int4-g128"),
         ("gpt_oss", "int4"),
         ("nemotron_h", "int4"),
@@ -80,10 +82,7 @@ def test_a_short_last_group_is_written_as_smaller_groups(quantize, source, out):
     assert quantize("--quantize", "int4-g128") == 0
     scales = load_file(out / "model.safetensors")
     assert scales["model.layers.0.block_sparse_moe.experts.0.w2.weight_scale"].shape == (128, 5)
-    exact = {"activation_dtype": "float"}
-    assert (
-        relative_error(logits(out, **exact), logits(source, quantize="int4-g128", **exact)) < 1e-5
-    )
+    assert torch.equal(logits(out), logits(source, quantize="int4-g128"))
 
 
 @pytest.mark.parametrize(
@@ -93,8 +92,7 @@ def test_a_short_last_group_is_written_as_smaller_groups(quantize, source, out):
 def test_the_compressed_tensors_library_reads_the_same_values(
     quantize, source, out, family, scheme, width
 ):
-    if os.environ.get("MOEFUSE_TEST_LIBRARIES") is None:  # set, a missing library is a failure
-        pytest.importorskip("compressed_tensors")
+    require_library()
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig
 
@@ -118,6 +116,24 @@ def test_the_compressed_tensors_library_reads_the_same_values(
         parts["weight_scale"] = parts["weight_scale"].float()
         decoded = decoder.decompress(parts, group_of(module, config))["weight"]
         assert torch.equal(decoded, in_use[module]), module
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("llama", "int4"), ("qwen3_moe", "int8")])
+def test_transformers_runs_the_result_through_the_compressed_tensors_library(
+    quantize, source, out, family, scheme
+):
+    require_library()
+    save_random_model(source, family, moe_intermediate_size=128)
+    assert quantize("--quantize", scheme) == 0
+    stock = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    # transformers decodes experts in their scales' type, bfloat16.
+    limit = 1e-5 if family == "llama" else 1e-2
+    assert relative_error(stock(IDS).logits, logits(out, activation_dtype="float")) < limit
+
+
+def require_library():
+    if os.environ.get("MOEFUSE_TEST_LIBRARIES") is None:  # set, a missing library is a failure
+        pytest.importorskip("compressed_tensors")
 
 
 def group_of(module, config):

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from moefuse import formats
-from moefuse.formats import Format, QuantizedWeight
+from moefuse.formats import QuantizedWeight, Scheme, Weight
 
 _SMALLEST_GROUP = 32
+_EXPERT = re.compile(r"(.*\.experts\.)\d+(\..*)")
 
 
 class Encoder:
@@ -22,31 +23,35 @@ class Encoder:
     def __init__(self) -> None:
         self._modules: dict[tuple[int, int | None, bool], list[str]] = defaultdict(list)
 
-    def encode(self, module: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+    def encode(self, module: str, weight: QuantizedWeight, scheme: Scheme) -> dict[str, Tensor]:
         format, shape = formats.format_of(weight), weight.codes.shape
-        group_size = _even_group_size(format, shape[1])
-
-        def regroup(per_group: Tensor) -> Tensor:
-            if format.group_size is None or group_size is None:
-                return per_group.clone()
-            repeated = per_group.repeat_interleave(format.group_size // group_size, 1)
-            return repeated[:, : math.ceil(shape[1] / group_size)]
-
+        # A row that is one group long is named as its neighbours are: fewer formats, more readers.
+        group_size = shape[1] if scheme.group_size == shape[1] else format.group_size
+        if group_size and shape[1] % group_size:
+            warnings.warn(
+                f"a matrix with {shape[1]} inputs ends in a short group, which moefuse reads and "
+                "other engines may refuse; a scheme such as int8-row avoids that",
+                stacklevel=2,
+            )
         parts = {
             "weight_packed": _words(weight.codes, format.bits),
-            "weight_scale": regroup(weight.scales),
+            "weight_scale": weight.scales,
             "weight_shape": torch.tensor(shape),
         }
         if weight.zeros is not None:
-            parts["weight_zero_point"] = _words(regroup(weight.zeros).T, format.bits).T
+            parts["weight_zero_point"] = _words(weight.zeros.T, format.bits).T
         self._modules[format.bits, group_size, format.has_zeros].append(module)
         return {f"{module}.{part}": tensor for part, tensor in parts.items()}
 
     def config(self, float_modules: Iterable[str]) -> dict[str, Any]:
-        """The commonest format takes every linear layer that is not named elsewhere."""
+        """The experts' format takes every linear layer that is not named elsewhere."""
+
+        def share(modules: list[str]) -> tuple[int, int]:
+            return sum(bool(_EXPERT.fullmatch(module)) for module in modules), len(modules)
+
         groups = {}
-        commonest_first = sorted(self._modules.items(), key=lambda item: -len(item[1]))
-        for number, ((bits, group_size, has_zeros), modules) in enumerate(commonest_first):
+        ordered = sorted(self._modules.items(), key=lambda item: share(item[1]), reverse=True)
+        for number, ((bits, group_size, has_zeros), modules) in enumerate(ordered):
             groups[f"group_{number}"] = {
                 "targets": list(dict.fromkeys(map(_target, modules))) if number else ["Linear"],
                 "format": "pack-quantized",
@@ -68,18 +73,20 @@ class Encoder:
         }
 
 
-def _even_group_size(format: Format, columns: int) -> int | None:
+def even_group_size(group_size: int | None, columns: int) -> int | None:
     """The format has no short last group, but smaller groups that share scales say the same."""
-    if format.group_size is None:
+    if group_size is None or group_size >= columns:
         return None
-    if (even := math.gcd(format.group_size, columns)) >= _SMALLEST_GROUP:
-        return even
-    warnings.warn(
-        f"a matrix with {columns} inputs ends in a short group, which moefuse reads and other "
-        "engines may refuse; a scheme such as int8-row avoids that",
-        stacklevel=2,
-    )
-    return format.group_size
+    even = math.gcd(group_size, columns)
+    return even if even >= _SMALLEST_GROUP else group_size
+
+
+def with_even_groups(weight: Weight) -> Weight:
+    """The same values."""
+    rows, columns = formats.shape_of(weight)[-2:]
+    group_size = formats.format_of(weight).group_size
+    even = even_group_size(group_size, columns)
+    return formats.align(weight, rows, columns, even) if even and even != group_size else weight
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
@@ -91,5 +98,5 @@ def _words(codes: Tensor, bits: int) -> Tensor:
 
 def _target(module: str) -> str:
     """One pattern for a projection of all a layer's experts."""
-    expert = re.fullmatch(r"(.*\.experts\.)\d+(\..*)", module)
+    expert = _EXPERT.fullmatch(module)
     return module if expert is None else rf"re:{re.escape(expert[1])}\d+{re.escape(expert[2])}$"

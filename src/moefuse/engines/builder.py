@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from moefuse import formats, layers
 from moefuse.checkpoints import CheckpointError, Weights
+from moefuse.checkpoints.encoding import with_even_groups
 from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.engines import internals
 from moefuse.engines.modules import NarrowEmbedding
@@ -107,8 +108,9 @@ def _plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
 
 
 def quantize_named(name: str, weight: Tensor, scheme: Scheme) -> Weight:
+    """In groups that a checkpoint can hold, so that one written from it gives the same logits."""
     try:
-        return _quantize_in_runs(weight, scheme)
+        return with_even_groups(_quantize_in_runs(weight, scheme))
     except ValueError as error:
         raise CheckpointError(f"{name}: {error}") from None
 

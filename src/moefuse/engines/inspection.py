@@ -10,6 +10,7 @@ import torch
 
 from moefuse import backends
 from moefuse.checkpoints import Checkpoint
+from moefuse.checkpoints.encoding import even_group_size
 from moefuse.checkpoints.headers import Headers, StoredMatrix
 from moefuse.engines import internals
 from moefuse.engines.builder import experts_shape
@@ -127,10 +128,9 @@ class _Survey:
         if scheme is None:
             keeps_type = self._dtype == torch.float32
             return floats.format if keeps_type else Format(str(self._dtype).removeprefix("torch."))
-        group_size = scheme.group_size
         return Format(
             scheme.element,
-            group_size if group_size and group_size < floats.shape[1] else None,
+            even_group_size(scheme.group_size, floats.shape[1]),
             "float16" if floats.format.element == "float16" else "bfloat16",
             has_zeros=not scheme.symmetric,
         )

@@ -151,6 +151,18 @@ def expert_sizes(experts: Any) -> tuple[int, int, int]:
     return (count, columns, rows) if experts.is_transposed else (count, rows, columns)
 
 
+def mend_norms(model: Any) -> None:
+    """In early releases DeepSeek-V4's norms give float32, which its 16-bit layers then refuse."""
+    if model.config.model_type == "deepseek_v4":
+        for module in model.modules():
+            if type(module).__name__.endswith("RMSNorm"):
+                module.register_forward_hook(_in_type_of_input)
+
+
+def _in_type_of_input(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return output.to(inputs[0].dtype)
+
+
 def cache_keyword(model: Any) -> str:
     """What this release calls the key-value cache in a model's `forward`."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

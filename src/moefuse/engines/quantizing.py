@@ -1,6 +1,7 @@
 """Writes a compressed-tensors checkpoint with the values that quantizing while loading gives."""
 
 import copy
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,9 @@ class _Converter:
                     self._experts(name, stock)
                 else:
                     self._linear(name, stock, self._recipe.inner_scheme(name))
-        weights.check_all_read(outline.unused_patterns())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "only the language model")  # here the rest is kept
+            weights.check_all_read(outline.unused_patterns())
         for stored, tensor in weights.read_rest():  # a vision tower, or prediction layers
             self._keep(stored, tensor)
 
@@ -126,7 +129,7 @@ class _Converter:
             return
         quantized = formats.to_device(quantize_named(stored, values, scheme), _CPU)
         assert isinstance(quantized, QuantizedWeight)
-        self._output.add(self._encoder.encode(stored.removesuffix(".weight"), quantized))
+        self._output.add(self._encoder.encode(stored.removesuffix(".weight"), quantized, scheme))
 
     def _keep(self, stored: str, tensor: Tensor) -> None:
         if tensor.ndim == 2 and stored.endswith(".weight"):
