@@ -84,8 +84,11 @@ def awq(noise: Noise, rows: int, columns: int, group_size: int) -> Parts:
 
 
 def gptq(noise: Noise, rows: int, columns: int, group_size: int) -> Parts:
-    return awq(noise, rows, columns, group_size) | {
+    groups = columns // group_size
+    return {
         "qweight": noise.take(torch.int32, columns // 8, rows),
+        "qzeros": filled(0x77777777, torch.int32, groups, rows // 8),
+        "scales": filled(0.2 * columns**-0.5, torch.half, groups, rows),
         "g_idx": torch.arange(columns, dtype=torch.int32) // group_size,
     }
 
