@@ -99,28 +99,41 @@ void move_run(typename Direction::Plain* plain, typename Direction::Packed* line
   }
 }
 
+// One value of each row, between rows `stride` values apart and a dense run. With the size known
+// to the compiler, each copy is one move.
+template <class Direction, int bytes>
+void move_header(typename Direction::Plain* plain, Index stride, Index rows,
+                 typename Direction::Packed* packed) {
+  for (Index row = 0; row < rows; ++row) {
+    Direction::copy(plain + row * stride * bytes, packed + row * bytes, bytes);
+  }
+}
+
+// `layout` is a copy, which the compiler knows that no store of a byte can change.
 template <class Direction, Element element>
-void move_panel(const Layout& layout, Unpacked<typename Direction::Plain> plain, Index first_row,
+void move_panel(const Layout layout, Unpacked<typename Direction::Plain> plain, Index first_row,
                 Index rows, typename Direction::Packed* packed) {
   constexpr Index value_bytes = divide_up(bits_of(element), 8);
   constexpr Index run_columns = run_columns_of(element);
   const Index scale_bytes = layout.scale_bytes;
+  const auto move_scales = scale_bytes == 1   ? move_header<Direction, 1>
+                           : scale_bytes == 2 ? move_header<Direction, 2>
+                                              : move_header<Direction, 4>;
   Direction::clear(packed, layout.panel_bytes);
   for (Index column = 0; column < layout.columns; column += run_columns) {
     if (layout.header_bytes && column % layout.group_columns == 0) {
-      Index group = first_row * layout.groups + column / layout.group_columns;
-      for (Index row = 0; row < rows; ++row, group += layout.groups) {
-        Direction::copy(plain.scales + group * scale_bytes, packed + row * scale_bytes,
-                        scale_bytes);
-        if (layout.format.has_zeros) {
-          Direction::copy(plain.zeros + group, packed + panel_rows * scale_bytes + row, 1);
-        }
+      const Index group = first_row * layout.groups + column / layout.group_columns;
+      move_scales(plain.scales + group * scale_bytes, layout.groups, rows, packed);
+      if (layout.format.has_zeros) {
+        move_header<Direction, 1>(plain.zeros + group, layout.groups, rows,
+                                  packed + panel_rows * scale_bytes);
       }
       packed += layout.header_bytes;
     }
     const Index columns_left = layout.columns - column;
     for (Index row = 0; row < rows; ++row) {
       auto* values = plain.values + ((first_row + row) * layout.columns + column) * value_bytes;
+      __builtin_prefetch(values + 256);  // sixteen rows at once are too many for the hardware
       const auto move = [&](auto* run) { move_run<Direction, element>(run, packed, row); };
       if (columns_left >= run_columns) {
         move(values);

@@ -53,6 +53,8 @@ MOEFUSE_INLINE Floats load_float16(const Byte* source) {
 
 MOEFUSE_INLINE Floats twice_e2m1(Words words, int byte, int nibble) {
   const Floats table = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  // Without this GCC loads the words again for each shift, often across two cache lines.
+  asm("" : "+v"(words));
   return _mm512_permutexvar_ps(as<__m512i>(words >> (8 * byte + 4 * nibble)), table);
 }
 

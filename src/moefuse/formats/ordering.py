@@ -20,8 +20,14 @@ def sort_columns(weight: Weight) -> tuple[Weight, Tensor | None]:
 
 def take_rows(weight: Weight, order: Tensor) -> Weight:
     """Row j of each expert of a sorted [E, out, in] weight becomes its former row `order[j]`."""
-    experts = torch.arange(len(order), device=order.device)[:, None]
-    return map_tensors(weight, lambda tensor: tensor[experts, order])
+    experts, rows = order.shape
+    places = (order + rows * torch.arange(experts, device=order.device)[:, None]).flatten()
+
+    # `index_select` copies whole rows, where indexing with tensors takes one value at a time.
+    def take(tensor: Tensor) -> Tensor:
+        return tensor.flatten(0, 1).index_select(0, places).unflatten(0, (experts, rows))
+
+    return map_tensors(weight, take)
 
 
 def unsort(values: Tensor, order: Tensor | None, axis: int) -> Tensor:
