@@ -250,9 +250,9 @@ def _block(fields: Fields, key: str) -> tuple[int, int]:
 def _integer(fields: Fields, *keys: str) -> int | None:
     for key in keys:
         if (value := fields.get(key)) is not None:
-            if not isinstance(value, int):
+            if not (whole := re.fullmatch(r"(-?\d+)(\.0)?", str(value))):  # as scripts write them
                 raise CheckpointError(f"the config's {key} must be an integer, not {value!r}")
-            return value
+            return int(whole[1])
     return None
 
 
