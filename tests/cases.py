@@ -122,6 +122,15 @@ def activate(activation, gate, up):
     return gate if up is None else gate * (up.clamp(-limit, limit) + (activation.kind == "gpt_oss"))
 
 
+def rounded_to_int8(rows, block):
+    """Each run of `block` values on 255 even steps, out to the largest of them."""
+    pieces = rows.split(block, -1)
+    steps = [piece.abs().amax(-1, keepdim=True) / 127 for piece in pieces]
+    return torch.cat(
+        [(piece / step).round() * step for piece, step in zip(pieces, steps, strict=True)], -1
+    )
+
+
 class Layer:
     """Packed experts beside their exact values. `sizes` is (experts, hidden, width)."""
 
@@ -162,8 +171,9 @@ class Layer:
         ids = torch.rand(tokens, self.count, device=self.device).argsort()[:, :top_k]
         return x, weights, ids.int()
 
-    def expected(self, x, weights, ids):
+    def expected(self, x, weights, ids, int8_block=None):
         def project(name, expert, rows):
+            rows = rows if int8_block is None else rounded_to_int8(rows, int8_block)
             y = rows @ getattr(self, name)[expert].T
             return y + self.biases[f"{name}_bias"][expert] if self.biases else y
 

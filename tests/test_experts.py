@@ -51,8 +51,10 @@ def test_int8_activations_are_the_default_on_a_cpu(cpu_target, kind, tokens):
     layer = Layer(kind, RAGGED, "cpu")
     x, weights, ids = layer.inputs(tokens, 2, torch.float32)
     y = moefuse.fused_experts(x, layer.experts, weights, ids)
-    error = worst_row_error(y, layer.expected(x, weights, ids))
-    assert tolerance(torch.float32) < error < tolerance(x.dtype, int8_activations=True)
+    # How much the rounding costs depends on the weights, so the answer is rounded alike. A value
+    # halfway between two steps may still fall either way.
+    rounded = layer.expected(x, weights, ids, int8_block=min(kind.group_size or 64, 64))
+    assert worst_row_error(y, rounded) < 3e-3 < worst_row_error(y, layer.expected(x, weights, ids))
 
 
 def test_float32_weights(cpu_target):
