@@ -37,6 +37,6 @@ _TWINS = {MinLengthLogitsProcessor: _MinLength, MinNewTokensLengthLogitsProcesso
 def cheaper(processor: Any) -> Any:
     if type(processor) not in _TWINS:
         return processor
-    twin = object.__new__(_TWINS[type(processor)])
+    twin: Any = object.__new__(_TWINS[type(processor)])
     vars(twin).update(vars(processor))
     return twin
