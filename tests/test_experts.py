@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moefuse
-from moefuse import Activation, Routing
+from moefuse import Activation, Routing, layers
 from tests.cases import (
     INT4,
     INTEGER_KINDS,
@@ -145,6 +145,20 @@ def test_float16_survives_a_large_activation(target):
     ids = torch.zeros(1, 1, dtype=torch.int32, device=target.device)
     y = moefuse.fused_experts(x, experts, x[:, :1], ids)
     assert y[0, 0].item() == pytest.approx(300 * 300 / 1024, rel=4e-3)
+
+
+@pytest.mark.parametrize("tokens", [1, 20, 300])
+@pytest.mark.parametrize("kinds", [[0, 0], [0, 1]], ids=["one-bank", "two-banks"])
+def test_float16_survives_large_parts_of_a_sum(target, kinds, tokens):
+    gate, down = torch.zeros(2, 2, 64, 64, dtype=torch.float16, device=target.device)
+    gate[:, 0, 0], down[0, 0, 0], down[1, 0, 0] = 256, 2, -1.75  # outputs of 2^17 and 7/8 of that
+    experts = layers.pack_experts(
+        lambda run: (gate[run], gate[run], down[run]), 2, gate.device, kinds=kinds
+    )
+    x = torch.eye(1, 64, dtype=torch.float16, device=target.device).repeat(tokens, 1)
+    ids = torch.arange(2, device=target.device).repeat(tokens, 1)
+    y = moefuse.fused_experts(x, experts, torch.ones_like(x[:, :2]), ids)
+    assert y[:, 0].tolist() == [2**14] * tokens
 
 
 def test_out_may_be_strided_or_the_input_itself(target):

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from moefuse.formats import Format, QuantizedWeight, Scheme, Weight, quantize
@@ -54,6 +55,7 @@ class Backend(ABC):
     name: str  # its spelling in MOEFUSE_BACKEND
     description: str  # for people
     offers_int8_activations = False
+    widest_activations = torch.float32  # in range
     follows_orders = False  # whether `experts` and `moe` take a `gate_up.order`
     has_decoder = False  # whether `backends.cpu.decoder` can run its weights
 

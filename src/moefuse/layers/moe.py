@@ -1,5 +1,6 @@
 """A whole MoE layer: routing and experts in one call."""
 
+import math
 from typing import Any
 
 import torch
@@ -51,8 +52,15 @@ class FusedMoE(packing.PackedModule):
 
     def forward(self, x: Tensor, router_logits: Tensor) -> Tensor:
         """x is [..., H] and router_logits [..., E]; the result is shaped and typed like x."""
-        if isinstance(x, Tensor) and isinstance(router_logits, Tensor) and x.ndim > 2:
-            return self.forward(x.flatten(0, -2), router_logits.flatten(0, -2)).view(x.shape)
+        if isinstance(x, Tensor) and isinstance(router_logits, Tensor) and x.ndim not in (0, 2):
+            tokens = math.prod(x.shape[:-1])
+            if router_logits.shape[:-1] not in (x.shape[:-1], (tokens,)) or not router_logits.ndim:
+                raise ValueError(
+                    f"router_logits must have a row for each token of x {list(x.shape)}, in the "
+                    f"same order, but is {list(router_logits.shape)}"
+                )
+            logits = router_logits.reshape(tokens, router_logits.shape[-1])
+            return self.forward(x.reshape(tokens, x.shape[-1]), logits).view(x.shape)
         # As attributes, these three would take a tenth of a call's time on the host.
         bias, expert_map = packing.from_bits(self._buffers["_bias"]), self._buffers["_expert_map"]
         experts: Any = self._modules["experts"]

@@ -87,7 +87,8 @@ class Packer:
 
     def _final_buffer(self, first: Tensor) -> Tensor:
         """Never an inference tensor, which could not enter a traced or differentiated call."""
-        if len(first) == self._experts and first._base is None and not first.is_inference():
+        owns_storage = first.untyped_storage().nbytes() == first.nbytes
+        if len(first) == self._experts and owns_storage and not first.is_inference():
             return first  # a third copy of a model's head would be the peak of loading
         with torch.inference_mode(False):
             return first.new_empty(self._experts, first.shape[1])

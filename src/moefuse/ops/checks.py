@@ -37,7 +37,11 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
     Tracing needs the registered operation. So does autograd: the operation has no derivative, so
     `backward` raises there, where a direct call would silently cut the graph.
     """
-    if torch.compiler.is_compiling():
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+    ):
         return True
     for tensor in tensors:
         if tensor is None:

@@ -33,6 +33,8 @@ def run(
     for rows, shares, chosen, result in zip(
         *(tensor.split(step) for tensor in (x, weights, local, out)), strict=True
     ):
+        if x.dtype == torch.float16:  # a part of the sum can overflow it while the whole fits
+            rows = rows.to(backend.widest_activations)
         total = torch.zeros_like(rows, dtype=torch.float32)
         for bank in banks:
             total += _run_bank(backend, rows, bank, shares, _look_up(chosen, bank.members))
@@ -72,7 +74,6 @@ def _run_bank(backend: Backend, x: Tensor, bank: Bank, weights: Tensor, ids: Ten
     else:
         gate, up = multiply(rows, bank.gate_up), multiply(_slot_inputs(x, bank.up, ids), bank.up)
         hidden = activate(bank.activation, gate.float(), up.float())
-        # Never float16: gate times up can pass 65504 while the result fits.
-        y = multiply(hidden if x.dtype == torch.float32 else hidden.bfloat16(), bank.down)
+        y = multiply(hidden.to(x.dtype), bank.down)
     used = (ids >= 0) & (ids < len(bank.down.data))
     return (y.view(*ids.shape, -1) * weights.float().where(used, 0)[..., None]).sum(1)

@@ -60,6 +60,8 @@ def run_experts(
     else:
         in_place = out is not None and out.is_contiguous() and not _share_memory(out, x)
         y = _experts(x, banks, weights, ids, expert_map, out if in_place else None)
+        if y is out:
+            torch.autograd.graph.increment_version(out)  # autograd may have saved its old values
     return y if out is None or out is y else out.copy_(y)
 
 
@@ -102,6 +104,10 @@ def run_moe(
     routed = (local if expert_map is None else expert_map).shape[0]
     check_tensor("router_logits", logits, (x.shape[0], routed), FLOATS, x.device)
     check_routing(routing, routed)
+    if bias is not None and bias.shape[0] != routed:
+        raise ValueError(
+            f"the layer's bias is for {bias.shape[0]} experts, but it routes to {routed}"
+        )
     for owned in (bias, expert_map):
         if owned is not None and owned.device != x.device:
             raise ValueError("the layer and its experts are on different devices; move the layer")

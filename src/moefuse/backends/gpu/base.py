@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moefuse.backends.gpu import layout as gpu_layout
@@ -12,7 +13,7 @@ from moefuse.backends.interface import Backend, Bank, Layout, Packed
 from moefuse.formats import Weight
 from moefuse.spec import Routing
 
-# The cap on a chunk's activations. It also keeps every offset into them within 32 bits.
+# The cap on a chunk's activations before padding. It keeps offsets into them within 32 bits.
 CHUNK_BYTES = 1 << 30
 
 
@@ -47,6 +48,8 @@ def _values_per_slot(bank: Bank) -> int:
 
 
 class GpuBackend(Backend):
+    widest_activations = torch.bfloat16
+
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
         return gpu_layout.pack(weight, layout)
 

@@ -3,6 +3,7 @@
 Sizes of matrices and batches are left to run time, so they never cause a compilation.
 """
 
+import dataclasses
 from dataclasses import dataclass
 
 import torch
@@ -192,8 +193,11 @@ def layer_kernels(layer: Layer) -> dict[str, str]:
     combine = (
         f"combine<{given.top_k}, {_TYPES[given.weight_type]}, {_TYPES[layer.down.token_type]}>"
     )
+    # A slot's result has yet to meet its routing weight, so it too may be beyond float16's range.
+    unweighted = dataclasses.replace(layer.down, token_type=torch.bfloat16)
+    products = _products(dataclasses.replace(layer, down=unweighted))
     kernels = {
-        "wide": _unit("wide", _products(layer), _wide_kernel("GateUp", "Down")),
+        "wide": _unit("wide", products, _wide_kernel("GateUp", "Down")),
         "combine": _unit("combine", _kernel("combine", combine, arguments.COMBINE, "256")),
         **_slot_kernels("", f"using Source = {_given(given, layer.map_type)};", layer.reordered),
     }

@@ -87,10 +87,10 @@ class TritonBackend(GpuBackend):
         if isinstance(choices, Unrouted):
             choices = Chosen(*self.route(choices.logits, choices.routing, choices.bias))
         slots = _assign(choices.ids, expert_map, len(bank.down.data))
-        # bfloat16 even for float16 input: gate times up can pass 65504 while the result fits.
+        # bfloat16 even for float16 input: hidden and y can pass 65504 while the result fits.
         hidden = x.new_empty((slots.count, bank.gate_up.layout.rows), dtype=torch.bfloat16)
         _multiply(x, bank.gate_up, slots, bank.activation, hidden)
-        y = _multiply(hidden, bank.down, slots, None, x.dtype)
+        y = _multiply(hidden, bank.down, slots, None, torch.bfloat16)
         _combine(y, choices.weights, slots, out)
 
     def products(self, x: Tensor, weight: Packed, ids: Tensor, out: Tensor) -> None:

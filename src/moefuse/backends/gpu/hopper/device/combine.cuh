@@ -4,7 +4,7 @@
 #include "numbers.cuh"
 
 struct CombineArguments {
-  const uint4* y;  // [sorted slots, vectors]
+  const uint4* y;  // bfloat16 [sorted slots, vectors]
   const int* positions;
   const void* weights;
   uint4* out;
@@ -43,7 +43,7 @@ inline void combine(const CombineArguments& arguments) {
       const uint32 pairs[4] = {values[each].x, values[each].y, values[each].z, values[each].w};
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        const float2 value = Type::widen(pairs[pair]);
+        const float2 value = BFloat16::widen(pairs[pair]);
         sums[2 * pair] += weight * value.x, sums[2 * pair + 1] += weight * value.y;
       }
     }

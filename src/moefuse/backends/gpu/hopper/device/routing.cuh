@@ -77,7 +77,7 @@ class Router {
     return group_of(index) < Rule::GROUPS && member_of(index) < GROUP_SIZE;
   }
 
-  // A lane's part of a row, which starts on 16 bytes, in the widest loads that its place allows.
+  // A lane's part of a row of an aligned tensor, in the widest loads that its place allows.
   template <class Type>
   static void load(float (&values)[VALUES], const Type* row, float missing) {
     constexpr int BYTES = (MEMBERS | GROUP_SIZE) * sizeof(Type) | 16;
