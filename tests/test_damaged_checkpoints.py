@@ -235,3 +235,39 @@ def test_the_form_of_gptq_zero_points_may_be_in_the_side_file_alone(tmp_path):
     scheme(format=None, checkpoint_format=None)(folder)
     (folder / "quantize_config.json").write_text('{"checkpoint_format": "gptq_v2"}')
     assert Checkpoint(folder, None).quantization.layout == "gptq_v2"
+
+
+def test_another_module_s_rule_excuses_no_missing_g_idx(tmp_path):
+    folder = copy_of(FIXTURES / "gptq_mixtral_4b_actorder", tmp_path)
+    scheme(dynamic={"+:lm_head": {"desc_act": False}})(folder)
+    moefuse.load(folder)
+    without("model.layers.0.mlp.experts.1.down_proj.g_idx")(folder)
+    with pytest.raises(moefuse.CheckpointError, match=r"down_proj\.g_idx is missing"):
+        moefuse.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("target", "loads"), [("lm_head", False), ("re:.*0.self_attn.v_proj", True)]
+)
+def test_only_a_module_s_own_rule_excuses_missing_zero_points(tmp_path, target, loads):
+    def add_symmetric_group(fields):
+        groups = fields["quantization_config"]["config_groups"]
+        weights = groups["group_0"]["weights"] | {"symmetric": True}
+        groups["group_1"] = {"targets": [target], "weights": weights}
+
+    folder = copy_of(FIXTURES / COMPRESSED, tmp_path)
+    change_config(folder, add_symmetric_group)
+    without("model.layers.0.self_attn.v_proj.weight_zero_point")(folder)
+    if loads:
+        assert "symmetric" in repr(moefuse.load(folder).model.layers[0].self_attn.v_proj)
+    else:
+        with pytest.raises(moefuse.CheckpointError, match="weight_zero_point is missing"):
+            moefuse.load(folder)
+
+
+@pytest.mark.parametrize(("key", "value"), [("sym", True), ("checkpoint_format", "gptq_v2")])
+def test_configs_that_disagree_on_the_zero_points_are_refused(tmp_path, key, value):
+    folder = copy_of(FIXTURES / ASYMMETRIC_GPTQ, tmp_path)
+    (folder / "quantize_config.json").write_text(json.dumps({key: value}))
+    with pytest.raises(moefuse.CheckpointError, match=f"disagree on {key}"):
+        moefuse.load(folder)

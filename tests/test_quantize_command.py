@@ -179,15 +179,33 @@ def test_shards_come_with_the_tokenizer_and_unused_tensors(quantize, source, out
 def test_a_folder_is_overwritten_only_when_asked(command, quantize, source, out, monkeypatch):
     save_random_model(source, "mixtral")
     assert quantize("--quantize", "int8") == 0
-    (out / "notes.txt").write_text("mine")
+    others = ["notes.txt", "adapter_model.safetensors", "vocab.py", "LICENSE", "words.model"]
+    for name in others:
+        (out / name).write_text("mine")
     before = contents(out)
     assert "--overwrite" in quantize()
     assert contents(out) == before
     assert "own folder" in command("quantize", source, source, "--overwrite")[0]
     monkeypatch.setattr(output_folder, "SHARD_BYTES", 100_000)
     assert quantize("--overwrite") == 0
-    assert (out / "notes.txt").read_text() == "mine"
+    assert all((out / name).read_text() == "mine" for name in others)
     assert torch.equal(logits(out), logits(source, quantize="int4"))
+
+
+def test_a_folder_that_fills_meanwhile_is_not_overwritten(quantize, source, out, monkeypatch):
+    save_random_model(source, "llama")
+    theirs = out / "config.json"
+    monkeypatch.setattr(
+        output_folder.OutputFolder, "copy_companions", lambda *_: theirs.write_text("mine")
+    )
+    assert "--overwrite" in quantize()
+    assert theirs.read_text() == "mine"
+
+
+def test_a_pointer_in_place_of_the_tokenizer_is_refused(quantize, source):
+    save_random_model(source, "llama")
+    (source / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
+    assert "Git LFS pointer" in quantize()
 
 
 def test_a_failure_leaves_the_folder_as_it_was(quantize, source, out):

@@ -69,12 +69,17 @@ def _lowered(fields: Fields) -> Fields:
 def _completed(folder: Path, fields: Fields) -> Fields:
     """GPTQ's tools keep their own record of the zero points' form, which config.json may lack."""
     side = folder / "quantize_config.json"
-    if _word(fields, "quant_method") != "gptq" or not side.is_file():
+    if not side.is_file() or _method(fields) != "gptq":
         return fields
-    if _word(fields, "checkpoint_format", "format"):
-        return fields
-    layout = _word(_lowered(read_json(side)), "checkpoint_format", "format")
-    return fields | {"checkpoint_format": layout} if layout else fields
+    other = _lowered(read_json(side))
+    ours, theirs = (_word(each, "checkpoint_format", "format") for each in (fields, other))
+    symmetries = {_flag(each, "sym") for each in (fields, other)} - {None}
+    if (ours and theirs and ours != theirs) or len(symmetries) > 1:
+        key = "sym" if len(symmetries) > 1 else f"checkpoint_format ({ours}, {theirs})"
+        raise CheckpointError(
+            f"config.json and {side.name} disagree on {key}; correct the wrong one"
+        )
+    return fields | {"checkpoint_format": theirs} if theirs else fields
 
 
 def parse(fields: Fields) -> Quantization:
@@ -147,25 +152,37 @@ def _auto_round(fields: Fields) -> Quantization:
 
 
 def _with_overrides(layout: str, fields: Fields) -> Quantization:
-    holders = [fields, *(fields | override for override in _overrides(fields))]
+    overrides = dict(_overrides(fields))
+    holders = [fields, *(fields | override for override in overrides.values())]
+    targets = [(), *((pattern.removeprefix("+:"),) for pattern in overrides)]
     rules = (
         Rule(
             _integer(each, "bits", "w_bit"),
             _integer(each, "group_size", "q_group_size"),
             _flag(each, "sym"),
             _flag(each, "desc_act") and not _flag(each, "static_groups"),
+            patterns,
         )
-        for each in holders
+        for each, patterns in zip(holders, targets, strict=True)
     )
     narrow = any((_integer(each, "act_bits") or 16) < 16 for each in holders)
     return Quantization(layout, tuple(dict.fromkeys(rules)), quantizes_activations=narrow)
 
 
-def _overrides(fields: Fields) -> Iterator[Fields]:
+def _overrides(fields: Fields) -> Iterator[tuple[str, Fields]]:
     for key in ("dynamic", "extra_config"):
-        for override in _object(key, fields.get(key)).values():
+        for pattern, override in _object(key, fields.get(key)).items():
             if isinstance(override, dict) and override.get("bits") not in (16, 32):
-                yield override
+                yield pattern, override
+
+
+def _target_patterns(group: Fields) -> tuple[str, ...]:
+    """None for a group that takes every linear layer."""
+    targets = group.get("targets")
+    if not isinstance(targets, list) or "Linear" in targets:
+        return ()
+    names = map(str, targets)
+    return tuple(name[3:] if name.startswith("re:") else f"{re.escape(name)}$" for name in names)
 
 
 def _compressed_tensors(fields: Fields) -> Quantization:
@@ -177,9 +194,9 @@ def _compressed_tensors(fields: Fields) -> Quantization:
     for holder in (fields, *groups):
         if _word(holder, "format") not in ("", *_COMPRESSED_FORMATS):
             raise UnsupportedFormat(f"compressed-tensors ({_word(holder, 'format')})")
-    schemes = [_object("weights", group["weights"]) for group in groups if group.get("weights")]
     rules, blocks = [], []
-    for scheme in schemes:
+    for group in (group for group in groups if group.get("weights")):
+        scheme = _object("weights", group["weights"])
         size = _integer(scheme, "group_size") or -1
         if _word(scheme, "strategy") == "block":
             blocks.append(_block(scheme, "block_structure"))
@@ -188,7 +205,7 @@ def _compressed_tensors(fields: Fields) -> Quantization:
         if _word(scheme, "type") != "float":
             shuffled = _word(scheme, "actorder") in ("group", "dynamic", "true")
             bits, symmetric = _integer(scheme, "num_bits"), _flag(scheme, "symmetric")
-            rules.append(Rule(bits, size, symmetric, shuffled))
+            rules.append(Rule(bits, size, symmetric, shuffled, _target_patterns(group)))
     asked = [group.get(f"{side}_activations") for group in groups for side in ("input", "output")]
     narrow = any(asked) or bool(fields.get("kv_cache_scheme"))
     return Quantization("compressed-tensors", tuple(rules), tuple(blocks), narrow)

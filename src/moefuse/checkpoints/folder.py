@@ -74,15 +74,6 @@ def find_weights(
     raise no_weights_error(folder, "safetensors weights")
 
 
-def choose_unindexed(
-    place: str, files: Iterable[str], tensor_names: Callable[[str], Iterable[str]]
-) -> list[str]:
-    """Those of the safetensors `files` that hold the model."""
-    if chosen := _choose_among(place, files, tensor_names):
-        return chosen
-    raise CheckpointError(f"{place} has no safetensors weights")
-
-
 def _choose_among(
     place: str, files: Iterable[str], tensor_names: Callable[[str], Iterable[str]]
 ) -> list[str]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moefuse.checkpoints.config import SIDE_FILES
 from moefuse.checkpoints.errors import one_line
-from moefuse.checkpoints.folder import INDEX_FILES, SINGLE_FILE
+from moefuse.checkpoints.folder import SINGLE_FILE, refuse_pointer
 
 SHARD_BYTES = 1 << 30
 # Inside the folder, which may be a mount point, and so cannot be renamed into place.
@@ -32,6 +32,24 @@ _COMPANIONS = (
     "*.model",
     "*processor_config.json",
     "LICENSE*",
+)
+# What an older checkpoint may have left that would be read with the new one. All else stays.
+_OLDER = (
+    _CONFIG,
+    SINGLE_FILE,
+    f"{SINGLE_FILE}.index.json",
+    "model-[0-9]*-of-[0-9]*.safetensors",
+    *SIDE_FILES,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
 )
 
 
@@ -68,6 +86,8 @@ class OutputFolder:
     def copy_companions(self, source: Path) -> None:
         """The tokenizer, the generation config and the like."""
         for path in _matching(source, _COMPANIONS):
+            with path.open("rb") as file:
+                refuse_pointer(path, file.read(64))
             shutil.copyfile(path, self._staging / path.name)
 
     def finish(self, config: dict[str, Any]) -> None:
@@ -79,8 +99,7 @@ class OutputFolder:
             path.chmod(self._staging.stat().st_mode & 0o666)  # safetensors ignores the umask
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        older = (_CONFIG, "*.safetensors", INDEX_FILES, *SIDE_FILES, *_COMPANIONS)
-        for path in _matching(self._folder, older):
+        for path in _matching(self._folder, _OLDER):
             path.unlink()
         for path in staged:
             path.rename(self._folder / path.name)

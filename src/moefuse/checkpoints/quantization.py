@@ -3,7 +3,13 @@
 Skip lists are not among those things: they are often incomplete, and the tensors tell.
 """
 
+import contextlib
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+# Configs often name Mixtral's experts as transformers does, and not as they are stored.
+_ALIASES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 @dataclass(frozen=True)
@@ -14,6 +20,15 @@ class Rule:
     group_size: int | None = None  # -1 is a whole row
     symmetric: bool | None = None
     shuffled: bool | None = None  # act-order, so a g_idx must be there
+    targets: tuple[str, ...] = ()  # patterns of module names; with none, any that no rule names
+
+    def names(self, module: str) -> bool:
+        alias = ".".join(_ALIASES.get(part, part) for part in module.split("."))
+        with contextlib.suppress(re.error):
+            return any(
+                re.match(target, name) for target in self.targets for name in (module, alias)
+            )
+        return False
 
 
 @dataclass(frozen=True)
@@ -23,6 +38,12 @@ class Quantization:
     blocks: tuple[tuple[int, int], ...] = ()  # rows and columns that share a scale, for FP8
     quantizes_activations: bool = False
     zeros_borrow: bool = True  # in "gptq", the one was taken from whole words of zero points
+    module: str = ""  # the one that is being read
+
+    def own(self, rules: Sequence[Rule]) -> Sequence[Rule]:
+        """Those that apply to the module. They only decide whether a tensor may be absent."""
+        named = [rule for rule in rules if rule.names(self.module)]
+        return named or [rule for rule in rules if not rule.targets] or rules
 
     @property
     def group_sizes(self) -> set[int]:

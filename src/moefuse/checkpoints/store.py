@@ -1,6 +1,7 @@
 """A checkpoint's tensors under a model's names, and a record of which were read."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -78,7 +79,10 @@ class Store:
         """A stack of matrices stored as `module` is. `fetch` gives a part of each, stacked."""
         with self.blame(module, parts):
             types = {part: self[name].dtype for part, name in parts.items()}
-            layout = layouts.choose(types, self.quantization)
+            quantization = self.quantization and dataclasses.replace(
+                self.quantization, module=module
+            )
+            layout = layouts.choose(types, quantization)
             return layout.read({part: fetch(part) for part in layout.parts if part in parts}, shape)
 
     def zeros_are_needless(self, matrices: Sequence[Parts]) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moefuse import formats
-from moefuse.checkpoints import Checkpoint
+from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.headers import Headers
 from moefuse.engines import configs, internals
 from moefuse.engines.blocks import Blocks
@@ -65,5 +65,9 @@ class Outline:
 def _prediction_layers(config: Any) -> list[str]:
     """DeepSeek-V3 numbers its layers for speculative decoding after the real ones."""
     keys = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
-    extra = max(getattr(config, key, None) or 0 for key in keys)
+    counts = {key: getattr(config, key, None) or 0 for key in keys}
+    for key, count in counts.items():
+        if not isinstance(count, int):
+            raise CheckpointError(f"{key} must be a whole number, not {count!r}")
+    extra = max(counts.values())
     return [rf"^model\.layers\.{config.num_hidden_layers + layer}\." for layer in range(extra)]

@@ -36,6 +36,7 @@ def write_quantized(checkpoint: Checkpoint, folder: Path, options: Options, over
         output.copy_companions(checkpoint.folder)
         converter = _Converter(outline, weights, options, output)
         converter.convert_all()
+        check_destination(folder, checkpoint.folder, overwrite)  # it may have filled meanwhile
         output.finish(converter.config(checkpoint.config))
     return output.bytes
 

@@ -21,13 +21,16 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         )
     config = configs.model_config(checkpoint)
     try:
-        return AutoTokenizer.from_pretrained(
+        tokenizer = AutoTokenizer.from_pretrained(
             checkpoint.folder, config=config, trust_remote_code=False
         )
     except Exception as error:  # the tokenizers library raises plain Exception
         raise CheckpointError(
             f"the tokenizer of {checkpoint.name} cannot be read: {one_line(error)}"
         ) from error
+    if isinstance(tokenizer.chat_template, str):  # or a byte-order mark would start every prompt
+        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
+    return tokenizer
 
 
 def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:

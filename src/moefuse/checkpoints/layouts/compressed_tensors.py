@@ -33,7 +33,7 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
     rules = [rule for rule in config.rules if _fits(rule, group_size, columns)]
     if not rules:
         raise BadTensor("weight_scale", f"has {groups} groups, which fits no scheme of the config")
-    rules = [rule for rule in rules if rule.bits == bits] or rules
+    rules = list(config.own([rule for rule in rules if rule.bits == bits] or rules))
     has_zeros = "weight_zero_point" in tensors or all(rule.symmetric is False for rule in rules)
     zeros = _zeros(tensors, rows, groups, bits) if has_zeros else None
     shuffled = groups > 1 and all(rule.shuffled for rule in rules)

@@ -19,7 +19,7 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
     groups = take(tensors, "scales", FLOATS).shape[1]
     scales = take(tensors, "scales", FLOATS, (groups, rows)).mT
     group_size = parts.infer_group_size("scales", groups, columns, config)
-    shuffled = groups > 1 and all(rule.shuffled for rule in config.rules)
+    shuffled = groups > 1 and all(rule.shuffled for rule in config.own(config.rules))
     g_idx = parts.column_groups(tensors, "g_idx", columns, shuffled)
     zeros = None
     if "qzeros" in tensors or not config.symmetric:  # its shape confirms the bits and the groups
