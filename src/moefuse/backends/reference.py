@@ -28,6 +28,13 @@ def activate(activation: Activation, gate: Tensor, up: Tensor | None) -> Tensor:
     return gate * (up + 1 if activation.kind == "gpt_oss" else up)
 
 
+def look_up(ids: Tensor, table: Tensor | None) -> Tensor:
+    """Each id's entry in the table, or -1 where it has none."""
+    if table is None:
+        return ids
+    return table[ids.clamp(0, len(table) - 1)].where((ids >= 0) & (ids < len(table)), -1)
+
+
 def _best_first(values: Tensor) -> Tensor:
     return values.sort(dim=-1, descending=True, stable=True).indices
 
@@ -102,9 +109,7 @@ class Reference(Backend):
         expert_map: Tensor | None,
         out: Tensor,
     ) -> None:
-        if expert_map is not None:
-            mapped = (ids >= 0) & (ids < len(expert_map))
-            ids = torch.where(mapped, expert_map[ids.clamp(0, len(expert_map) - 1)], -1)
+        ids = look_up(ids, expert_map)
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in ids.unique().tolist():
             if 0 <= expert < len(bank.down.data):

@@ -13,6 +13,14 @@ from moefuse.checkpoints.errors import CheckpointError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILES = "*.safetensors.index.json"
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "chat_template.*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+)
 _SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.safetensors)", re.IGNORECASE)
 _MODEL_TENSOR = re.compile(r"(model|language_model|lm_head|backbone|transformer|layers)\.")
 

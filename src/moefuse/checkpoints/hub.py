@@ -9,19 +9,14 @@ from huggingface_hub.utils import tqdm, validate_repo_id
 
 from moefuse.checkpoints.config import SIDE_FILES
 from moefuse.checkpoints.errors import CheckpointError, one_line
-from moefuse.checkpoints.folder import INDEX_FILES, SINGLE_FILE, read_weight_map
+from moefuse.checkpoints.folder import INDEX_FILES, SINGLE_FILE, TOKENIZER_FILES, read_weight_map
 
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     *SIDE_FILES,
     INDEX_FILES,
-    "tokenizer*",
-    "chat_template.*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
+    *TOKENIZER_FILES,
 ]
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moefuse.checkpoints.config import SIDE_FILES
 from moefuse.checkpoints.errors import one_line
-from moefuse.checkpoints.folder import SINGLE_FILE, refuse_pointer
+from moefuse.checkpoints.folder import SINGLE_FILE, TOKENIZER_FILES, refuse_pointer
 
 SHARD_BYTES = 1 << 30
 # Inside the folder, which may be a mount point, and so cannot be renamed into place.
@@ -23,12 +23,7 @@ _STAGING = ".moefuse-partial"
 _CONFIG = "config.json"
 _COMPANIONS = (
     "generation_config.json",
-    "tokenizer*",
-    "chat_template.*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
+    *TOKENIZER_FILES,
     "*.model",
     "*processor_config.json",
     "LICENSE*",

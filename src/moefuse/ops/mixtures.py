@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moefuse import backends
 from moefuse.backends import Backend, Bank, Packed
-from moefuse.backends.reference import activate
+from moefuse.backends.reference import activate, look_up
 
 _VALUES_AT_ONCE = 1 << 25  # in the largest of the tensors that have a row for each slot
 
@@ -28,7 +28,7 @@ def run(
     out: Tensor,
 ) -> None:
     layout = banks[0].down.layout
-    backend, local = backends.named(layout.backend), _look_up(ids, expert_map)
+    backend, local = backends.named(layout.backend), look_up(ids, expert_map)
     step = max(1, _VALUES_AT_ONCE // (ids.shape[1] * max(layout.rows, layout.columns)))
     for rows, shares, chosen, result in zip(
         *(tensor.split(step) for tensor in (x, weights, local, out)), strict=True
@@ -37,14 +37,8 @@ def run(
             rows = rows.to(backend.widest_activations)
         total = torch.zeros_like(rows, dtype=torch.float32)
         for bank in banks:
-            total += _run_bank(backend, rows, bank, shares, _look_up(chosen, bank.members))
+            total += _run_bank(backend, rows, bank, shares, look_up(chosen, bank.members))
         result.copy_(total)
-
-
-def _look_up(ids: Tensor, table: Tensor | None) -> Tensor:
-    if table is None:
-        return ids
-    return table[ids.clamp(0, len(table) - 1)].where((ids >= 0) & (ids < len(table)), -1)
 
 
 def _slot_inputs(x: Tensor, matrix: Packed, ids: Tensor) -> Tensor:

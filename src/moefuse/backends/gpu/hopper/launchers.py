@@ -27,7 +27,7 @@ def address(tensor: Tensor | None) -> int:
 
 def _pointers(weight: Packed) -> tuple[int, int]:
     """With `_sizes`, the fields of Matrix in device/product.cuh."""
-    return weight.data.data_ptr(), 0 if weight.bias is None else weight.bias.data_ptr()
+    return weight.data.data_ptr(), address(weight.bias)
 
 
 def _shape(product: sources.Product) -> Shape:
