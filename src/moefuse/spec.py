@@ -1,4 +1,4 @@
-"""What a layer computes, as plain values: its routing rule and its activation."""
+"""What a layer computes, as plain values: its routing rule, its activation, its shard."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -103,6 +103,29 @@ class LayerShape:
     routing: Routing
     activation: Activation = Activation()
     has_selection_bias: bool = False
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One of `ranks` parts of a model: a slice of each expert or, `by_expert`, some whole ones."""
+
+    rank: int = 0
+    ranks: int = 1
+    by_expert: bool = False
+
+    def __post_init__(self) -> None:
+        _check_count("ranks", self.ranks)
+        if self.rank not in range(self.ranks):
+            raise ValueError(f"rank must lie in 0..{self.ranks - 1}, not {self.rank!r}")
+
+    def cut(self, size: int, unit: int = 1) -> slice:
+        """This rank's run of `size` things, in whole units. The last unit may be short.
+
+        The first ranks take what does not divide, so the first is never empty and the last may be.
+        """
+        each, extra = divmod(-(-size // unit), self.ranks)
+        start, stop = (rank * each + min(rank, extra) for rank in (self.rank, self.rank + 1))
+        return slice(min(start * unit, size), min(stop * unit, size))
 
 
 @dataclass(frozen=True)

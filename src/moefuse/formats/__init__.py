@@ -4,6 +4,13 @@ from moefuse.formats.alignment import align, restore
 from moefuse.formats.format import ELEMENT_BITS, Format
 from moefuse.formats.ordering import sort_columns, take_rows, unsort
 from moefuse.formats.quantize import Scheme, parse_scheme, quantize
+from moefuse.formats.slicing import (
+    column_unit,
+    gather_rows,
+    slice_columns,
+    slice_rows,
+    take_columns,
+)
 from moefuse.formats.weight import (
     QuantizedWeight,
     Weight,
@@ -25,15 +32,20 @@ __all__ = [
     "Weight",
     "align",
     "assemble",
+    "column_unit",
     "dequantize",
     "format_of",
+    "gather_rows",
     "map_tensors",
     "parse_scheme",
     "quantize",
     "restore",
     "shape_of",
+    "slice_columns",
+    "slice_rows",
     "sort_columns",
     "stack",
+    "take_columns",
     "take_rows",
     "to_device",
     "unsort",
