@@ -8,6 +8,7 @@ import sys
 import warnings
 from typing import Any, NoReturn
 
+from moefuse.cli import ranks
 from moefuse.dependencies import require
 
 _INTERRUPTED = 130
@@ -21,6 +22,10 @@ def main() -> None:
         from moefuse.cli.app import run
 
         run(sys.argv[1:])
+    except SystemExit as exit:
+        if not exit.code:
+            ranks.finish()
+        raise
     except KeyboardInterrupt:
         print("\nmoefuse: interrupted", file=sys.stderr, flush=True)
         os._exit(_INTERRUPTED)  # a normal exit would wait for downloads to finish
@@ -28,6 +33,7 @@ def main() -> None:
         os._exit(_PIPE_CLOSED)  # a normal exit would flush stdout, and fail again
     except Exception as error:
         if os.environ.get("MOEFUSE_TRACEBACK"):
+            sys.stderr = ranks.error_stream()
             raise
         _fail(error)
 
@@ -37,6 +43,7 @@ def _fail(error: Exception) -> NoReturn:
     kind = type(error)
     if kind.__module__ != "moefuse" and not isinstance(error, (ValueError, ImportError, OSError)):
         message = f"{kind.__name__}: {message} (set MOEFUSE_TRACEBACK=1 to see where)"
+    ranks.finish(message)
     sys.exit(f"moefuse: error: {message}")
 
 

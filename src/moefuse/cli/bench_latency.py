@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from moefuse.cli import flags
+from moefuse.cli import flags, ranks
 from moefuse.cli.bench_output import Json, Output, Plot, parse_counts
 from moefuse.spec import check_choice
 
@@ -33,6 +33,8 @@ def latency(
     revision: flags.Revision = None,
     max_model_len: flags.MaxModelLen = None,
     threads: flags.Threads = None,
+    tensor_parallel_size: flags.TensorParallelSize = 1,
+    expert_parallel: flags.ExpertParallel = False,
     as_json: Json = False,
     plot: Plot = None,
 ) -> None:
@@ -43,14 +45,20 @@ def latency(
     output = Output(as_json, plot)
     check_choice("--load-format", load_format, ("auto", "dummy"))
     pairs = _pair(parse_counts("--input-len", input_len), parse_counts("--output-len", output_len))
+    rank = ranks.start(tensor_parallel_size, device)
     from moefuse import engines
     from moefuse.bench.latency import measure_latency
     from moefuse.bench.machine import measure_machine
     from moefuse.checkpoints import Checkpoint
 
-    target = flags.use_device(device, threads)
+    target = flags.use_device(device, threads, tensor_parallel_size)
     options = engines.Options(
-        device=target, dtype=dtype, quantize=quantize, activation_dtype=activation_dtype
+        device=target,
+        dtype=dtype,
+        quantize=quantize,
+        activation_dtype=activation_dtype,
+        tensor_parallel_size=tensor_parallel_size,
+        expert_parallel=expert_parallel,
     )
     checkpoint = Checkpoint(model, revision)
     longest, limit = max(map(sum, pairs)), flags.token_limit(checkpoint.config, max_model_len)
@@ -63,8 +71,9 @@ def latency(
         row = measure_latency(loaded, pair, machine, warm_ups=num_iters_warmup, runs=num_iters)
         output.rows.append(row)
         output.show(format_latency(row))
-    output.finish(machine, model=model, quantize=quantize, load_format=load_format)
-    if plot is not None:
+    split = {"tensor_parallel_size": tensor_parallel_size, "expert_parallel": expert_parallel}
+    output.finish(machine, model=model, quantize=quantize, load_format=load_format, **split)
+    if plot is not None and rank == 0:
         from moefuse.bench.plots import plot_latency
 
         plot_latency(output.rows, f"{Path(model).name} on {machine.name}", plot)

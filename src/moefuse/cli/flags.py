@@ -32,10 +32,26 @@ MaxModelLen = Annotated[
     Option(min=2, help="The most tokens in prompt and answer together. By default the model's."),
 ]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default PyTorch's choice.")]
+TensorParallelSize = Annotated[
+    int,
+    Option(
+        "--tensor-parallel-size",
+        "-tp",
+        min=1,
+        help="Split the model among so many ranks: processes with a GPU or some cores each.",
+    ),
+]
+ExpertParallel = Annotated[
+    bool,
+    Option(
+        "--enable-expert-parallel",
+        help="Give each rank some whole experts, and not a slice of every one.",
+    ),
+]
 
 
-def use_device(device: str | None, threads: int | None) -> "torch.device":
-    """Act on --device and --threads for the rest of the process."""
+def use_device(device: str | None, threads: int | None, ranks: int = 1) -> "torch.device":
+    """Act on --device and --threads for the rest of the process, which is one of `ranks`."""
     require("torch")
     import torch
 
@@ -43,7 +59,7 @@ def use_device(device: str | None, threads: int | None) -> "torch.device":
 
     if threads is not None:
         torch.set_num_threads(threads)
-    chosen = choose_device(device)
+    chosen = choose_device(device, ranks)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     return chosen

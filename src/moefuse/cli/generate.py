@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from moefuse.cli import flags
+from moefuse.cli import flags, ranks
 
 
 def generate(
@@ -19,14 +19,22 @@ def generate(
     revision: flags.Revision = None,
     max_model_len: flags.MaxModelLen = None,
     threads: flags.Threads = None,
+    tensor_parallel_size: flags.TensorParallelSize = 1,
+    expert_parallel: flags.ExpertParallel = False,
 ) -> None:
     """Stream the model's answer to stdout, and the backend and speed to stderr."""
+    ranks.start(tensor_parallel_size, device)
     from moefuse import engines
     from moefuse.checkpoints import Checkpoint
 
-    target = flags.use_device(device, threads)
+    target = flags.use_device(device, threads, tensor_parallel_size)
     options = engines.Options(
-        device=target, dtype=dtype, quantize=quantize, activation_dtype=activation_dtype
+        device=target,
+        dtype=dtype,
+        quantize=quantize,
+        activation_dtype=activation_dtype,
+        tensor_parallel_size=tensor_parallel_size,
+        expert_parallel=expert_parallel,
     )
     checkpoint = Checkpoint(model, revision)
     tokenizer = engines.load_tokenizer(checkpoint)

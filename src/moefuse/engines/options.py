@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moefuse import formats
+from moefuse.engines.parallel.group import find_shard
 from moefuse.formats import Scheme
 from moefuse.layers.packing import check_activation_dtype
 from moefuse.layers.placement import choose_device, choose_dtype
@@ -52,8 +53,11 @@ class Options:
         quantize: str | None = None,
         activation_dtype: str | None = None,
         attn_implementation: str | None = None,
+        tensor_parallel_size: int = 1,
+        expert_parallel: bool = False,
     ) -> None:
-        self.device = choose_device(device)
+        self.shard = find_shard(tensor_parallel_size, expert_parallel)
+        self.device = choose_device(device, self.shard.ranks)
         self._dtype = dtype
         self.dtype_for(None)  # refuses a bad one now
         self.quantize, self.recipe = quantize, _recipe(quantize)

@@ -1,5 +1,7 @@
 """The device and the float type that a user asks for, checked, and their defaults."""
 
+import os
+
 import torch
 
 _DTYPES = {
@@ -11,7 +13,8 @@ _DTYPES = {
 }
 
 
-def choose_device(given: str | int | torch.device | None) -> torch.device:
+def choose_device(given: str | int | torch.device | None, ranks: int = 1) -> torch.device:
+    """One of several `ranks` takes the GPU of its number on its machine, unless it names one."""
     if given is None or given == "auto":
         given = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -23,6 +26,10 @@ def choose_device(given: str | int | torch.device | None) -> torch.device:
     if device.type == "cpu":
         return torch.device("cpu")
     count = torch.cuda.device_count()
+    if ranks > 1 and device.index is None and "LOCAL_RANK" in os.environ:
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        if (local := int(os.environ.get("LOCAL_WORLD_SIZE", 0))) > count:
+            raise ValueError(f"{local} ranks on this machine need a GPU each; torch sees {count}")
     if (device.index or 0) >= count:
         raise ValueError(f"there is no device '{device}': torch sees {count} GPUs; use 'cpu'")
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device

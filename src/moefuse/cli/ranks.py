@@ -1,0 +1,153 @@
+"""Runs a command on several ranks: starts the local ones, and ends them all if one fails."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import NoReturn, TextIO
+
+from moefuse.spec import RENDEZVOUS
+
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 30  # for rank 0 to finish after a signal
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_rank: int | None = None  # of this process, if it is one of several
+
+
+def start(count: int, device: str | None) -> int:
+    """Call first in a command, to get this process's rank. Only rank 0's output is shown.
+
+    Unless torchrun has started the ranks, this runs the same command line in `count` new
+    processes, and exits as they do.
+    """
+    global _rank
+    if count == 1:
+        return 0
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        if device is not None and device.startswith("cuda:"):
+            raise ValueError(
+                f"{count} ranks cannot share --device {device}; leave it out, and choose the "
+                "GPUs with CUDA_VISIBLE_DEVICES"
+            )
+        _launch(count)
+    _rank = int(os.environ["RANK"])
+    if RENDEZVOUS in os.environ:
+        threading.Thread(target=_follow_launcher, daemon=True).start()
+    if _rank:
+        sys.stdout = sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+    return _rank
+
+
+def finish(failure: str | None = None) -> None:
+    """Ends the process if it is one of several ranks, and does nothing otherwise."""
+    if _rank is None:
+        return
+    if failure is not None and RENDEZVOUS in os.environ:
+        _failure_file(Path(os.environ[RENDEZVOUS]), _rank).write_text(failure)
+    elif failure is not None:
+        print(f"moefuse: error: {failure}", file=error_stream(), flush=True)
+    if group := sys.modules.get("moefuse.engines.parallel.group"):
+        group.leave(failure)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(failure is not None)  # a normal exit may wait for collectives that never end
+
+
+def error_stream() -> TextIO:
+    """Standard error, even on a rank whose output is not shown."""
+    return sys.__stderr__ if _rank and sys.__stderr__ else sys.stderr
+
+
+def _failure_file(folder: Path, rank: int) -> Path:
+    return folder / f"failure-{rank}"
+
+
+def _follow_launcher() -> None:
+    """Its end of our standard input closes however it dies."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _launch(count: int) -> NoReturn:
+    processes: list[subprocess.Popen[bytes]] = []
+    signals: list[int] = []
+    for number in _FORWARDED:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, frame: signals.append(number))
+    command = [sys.executable, "-P", "-m", "moefuse", *sys.argv[1:]]
+    with tempfile.TemporaryDirectory(prefix="moefuse-") as folder:
+        try:
+            for rank in range(count):
+                # In a session of its own, so that Ctrl-C reaches rank 0 once and the others never.
+                process = subprocess.Popen(
+                    command,
+                    env=_environment(rank, count, folder),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL if rank else None,
+                    start_new_session=True,
+                )
+                processes.append(process)
+            was_signalled = _wait(processes, signals)
+            statuses = [process.poll() for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+            for process in processes:
+                process.communicate()
+        if was_signalled:
+            status = processes[0].returncode
+            sys.exit(128 - status if status < 0 else status)  # as a shell reports it
+        sys.exit(_outcome(statuses, Path(folder)))
+
+
+def _environment(rank: int, count: int, folder: str) -> dict[str, str]:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, cores // count)),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    own = {name: str(value) for name, value in place.items()} | {RENDEZVOUS: folder}
+    return defaults | dict(os.environ) | own
+
+
+def _wait(processes: list[subprocess.Popen[bytes]], signals: list[int]) -> bool:
+    """Until rank 0 ends or any rank fails. Returns whether a signal was passed on to rank 0."""
+    deadline = None
+    while processes[0].poll() is None and not any(process.poll() for process in processes):
+        while signals:
+            processes[0].send_signal(signals.pop(0))
+            deadline = deadline or time.monotonic() + _GRACE_SECONDS
+        if deadline is not None and time.monotonic() > deadline:
+            break
+        time.sleep(_POLL_SECONDS)
+    if processes[0].poll():
+        time.sleep(4 * _POLL_SECONDS)  # a killed rank's sockets close before it can be waited for
+    return deadline is not None
+
+
+def _outcome(statuses: list[int | None], folder: Path) -> int | str:
+    """The first cause: once one rank is gone, the others fail too."""
+    for rank, status in enumerate(statuses):
+        if status is not None and status < 0:
+            hint = ", as happens when memory runs out" * (status == -signal.SIGKILL)
+            return f"moefuse: error: rank {rank} was killed by {signal.Signals(-status).name}{hint}"
+    files = {rank: _failure_file(folder, rank) for rank in range(len(statuses))}
+    failed = [rank for rank, file in files.items() if file.exists() and file.stat().st_size]
+    if statuses[0] not in (None, 1):  # done, or stopped by its user
+        return statuses[0] or 0
+    if failed:
+        first = min(failed, key=lambda rank: files[rank].stat().st_mtime_ns)
+        return f"moefuse: error: rank {first}: {files[first].read_text()}"
+    rank, status = next((rank, status) for rank, status in enumerate(statuses) if status)
+    return f"moefuse: error: rank {rank} exited with status {status}"
