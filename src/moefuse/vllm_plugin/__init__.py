@@ -1,0 +1,12 @@
+"""`vllm serve MODEL --quantization moefuse`. No other part of moefuse imports vLLM."""
+
+NAME = "moefuse"
+
+
+def register() -> None:
+    """The entry point. vLLM calls it in every process, whether or not the user asked for us."""
+    from vllm.model_executor.layers.quantization import register_quantization_config
+
+    from moefuse.vllm_plugin.config import MoefuseConfig
+
+    register_quantization_config(NAME)(MoefuseConfig)
