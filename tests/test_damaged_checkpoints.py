@@ -9,15 +9,17 @@ from safetensors.torch import load_file, save_file
 
 import moefuse
 from moefuse.checkpoints import Checkpoint
+from tests import stored_formats
 from tests.checkpoint_files import FIXTURES, change_config, change_tensors, copy_of, expected
 from tests.models import relative_error
 
 AWQ, SHARDED = "awq_deepseek_v2_g64", "awq_mixtral_g32_sharded"
 GPTQ, ASYMMETRIC_GPTQ = "gptq_qwen2_moe_4b", "gptq_mixtral_4b_asym_zero0_v1"
-COMPRESSED = "ct_qwen3_moe_w4a16_asym"
+COMPRESSED, NVFP4 = "ct_qwen3_moe_w4a16_asym", "modelopt_qwen3_moe_nvfp4"
 # Not the first expert of its run, which is read together with its neighbours.
 EXPERT = "model.layers.1.mlp.experts.3.up_proj"
 EARLY = "model.layers.0.mlp.experts.3.up_proj"  # for the checkpoints that have one layer
+UP_SHAPE = 128, 256  # of EARLY in GPTQ
 SHARD, INDEX = "model-00002-of-00005.safetensors", "model.safetensors.index.json"
 
 
@@ -77,6 +79,35 @@ def two_models(folder):
     (folder / "model.safetensors").rename(folder / "first.safetensors")
 
 
+def repacked(module, write, shape, **options):
+    def add(all):
+        all.update(stored_formats.named(module, write(*shape, **options)[0]))
+
+    return steps(without(f"{module}."), tensors(add))
+
+
+def index_of(**places):
+    return lambda folder: (folder / INDEX).write_text(json.dumps({"weight_map": places}))
+
+
+def with_a_part_in(file, prefix):
+    def split(folder):
+        all = load_file(folder / "model.safetensors")
+        places = {name: file if name.startswith(prefix) else "model.safetensors" for name in all}
+        save_file({name: all[name] for name in all if places[name] == file}, folder / file)
+        without(prefix)(folder)
+        index_of(**places)(folder)
+
+    return split
+
+
+def in_two_parts(folder):
+    all = list(load_file(folder / "model.safetensors").items())
+    for part in (0, 1):
+        save_file(dict(all[part::2]), folder / f"weights_part{part}.SAFETENSORS")
+    (folder / "model.safetensors").unlink()
+
+
 DAMAGE = {
     "no-expert": (AWQ, without(EXPERT), f"{EXPERT}.weight is missing"),
     "no-scales": (AWQ, without(f"{EXPERT}.scales"), f"{EXPERT}.scales is missing"),
@@ -122,6 +153,31 @@ DAMAGE = {
     ),
     "no-shards": (SHARDED, without_shards, "00001-of-00005.safetensors is missing"),
     "two-models": (GPTQ, two_models, "several sets of weights"),
+    "no-part": (
+        GPTQ,
+        steps(with_a_part_in("norm.safetensors", "model.norm"), renamed("norm.safetensors", "a")),
+        "norm.safetensors is missing",
+    ),
+    "cut-part": (
+        GPTQ,
+        steps(in_two_parts, rewritten("weights_part1.SAFETENSORS", lambda data: data[:-1])),
+        "weights_part1.SAFETENSORS is cut short",
+    ),
+    "groups-of-16": (
+        GPTQ,
+        repacked(EARLY, stored_formats.gptq, UP_SHAPE, group_size=16),
+        "group_size must be 32, 64",
+    ),
+    "six-bits": (
+        GPTQ,
+        steps(repacked(EARLY, stored_formats.gptq, UP_SHAPE, bits=6), scheme(bits=6)),
+        "6-bit codes",
+    ),
+    "wide-awq": (AWQ, replaced(f"{EXPERT}.qweight", lambda it: it.repeat(1, 2)), "8-bit AWQ"),
+    "scalar-scale": (GPTQ, replaced(f"{EARLY}.scales", lambda it: it[0, 0]), "must be a matrix"),
+    "no-global-scale": (NVFP4, without(f"{EARLY}.weight_scale_2"), "weight_scale_2 is missing"),
+    "turned-head": (AWQ, replaced("lm_head.weight", lambda it: it.T[1:]), "lm_head.weight must"),
+    "short-norm": (AWQ, replaced("model.norm.weight", lambda it: it[1:]), "norm.weight must"),
     "cut-config": (AWQ, rewritten("config.json", lambda data: data[:99]), "is not valid JSON"),
 }
 
@@ -151,15 +207,13 @@ def saved_on_windows(data):
     return b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")
 
 
-def stale_index(folder):
-    (folder / INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": SHARD}}))
+stale_index = index_of(**{"lm_head.weight": SHARD})
 
 
-def in_two_parts(folder):
-    all = list(load_file(folder / "model.safetensors").items())
-    for part in (0, 1):
-        save_file(dict(all[part::2]), folder / f"weights_part{part}.SAFETENSORS")
-    (folder / "model.safetensors").unlink()
+def beside(stem, *names):
+    return lambda folder: save_file(
+        {name: torch.ones(2, 2) for name in names}, folder / f"{stem}.safetensors"
+    )
 
 
 def added(*names):
@@ -181,6 +235,35 @@ def inside_a_vision_model(folder):
 
 HARMLESS = {
     "stale-index": (GPTQ, steps(renamed("model.safetensors", "4bit.safetensors"), stale_index)),
+    "stale-index-beside-one-file": (GPTQ, stale_index),
+    "cut-index-beside-one-file": (GPTQ, steps(stale_index, rewritten(INDEX, lambda it: it[:9]))),
+    "stale-index-of-other-shards": (
+        SHARDED,
+        steps(
+            rewritten(INDEX, lambda data: data.replace(b"00005.", b"00019.")),
+            rewritten(INDEX, lambda data: data.replace(b"model-00001-of-00019", b"mtp")),
+            beside("mtp", "mtp.fc.weight"),
+        ),
+    ),
+    "index-of-one-file-and-another": (GPTQ, with_a_part_in("head.safetensors", "lm_head")),
+    "indexed-prediction-layer-removed": (
+        GPTQ,
+        steps(
+            added("mtp.fc.weight"),
+            with_a_part_in("mtp.safetensors", "mtp"),
+            renamed("mtp.safetensors", "other"),
+        ),
+    ),
+    "unrelated-files": (
+        GPTQ,
+        steps(
+            renamed("model.safetensors", "4bit.safetensors"),
+            beside("adapter", "model.layers.0.self_attn.q_proj.lora_A.weight", f"{EARLY}.lora_B"),
+            beside("consolidated", "layers.0.attention.wq.weight", "norm.weight"),
+            beside("diffusion", "transformer.blocks.0.weight", "model.time_embed.weight"),
+            beside("draft_head", "lm_head.weight"),
+        ),
+    ),
     "unnumbered-parts": (GPTQ, in_two_parts),
     "link-inside": (SHARDED, moved_and_linked("blobs")),
     "prediction-layer": (
@@ -209,6 +292,16 @@ def test_harmless_changes_give_the_same_logits(tmp_path, cpu_kernels, source, ch
     change(folder)
     ids, logits = expected(folder)
     model = moefuse.load(folder, device="cpu", activation_dtype="float")
+    assert relative_error(model(ids).logits, logits) < 1e-4
+
+
+def test_a_damaged_file_beside_a_whole_model_is_left_out_with_a_warning(tmp_path, cpu_kernels):
+    folder = copy_of(FIXTURES / GPTQ, tmp_path)
+    renamed("model.safetensors", "4bit.safetensors")(folder)
+    (folder / "adapter.safetensors").write_text("version https://git-lfs")
+    with pytest.warns(UserWarning, match="adapter.safetensors is a Git LFS pointer"):
+        model = moefuse.load(folder, device="cpu", activation_dtype="float")
+    ids, logits = expected(folder)
     assert relative_error(model(ids).logits, logits) < 1e-4
 
 

@@ -1,8 +1,14 @@
 """Each MoE family against stock transformers, and the families that must be refused."""
 
+import copy
+
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    Qwen3OmniMoeThinkerForConditionalGeneration,
+)
 
 import moefuse
 from moefuse import engines
@@ -98,6 +104,110 @@ def test_the_language_model_of_a_vision_checkpoint_loads(tmp_path):
     stock = AutoModelForImageTextToText.from_config(config, experts_implementation="eager").eval()
     stock.save_pretrained(tmp_path)
     assert relative_error(load(tmp_path)(IDS).logits, stock(IDS).logits) < 1e-5
+
+
+_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+_TEXT = {"vocab_size": 96, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+_TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
+_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [8, 4, 4]}
+_QWEN3_VL = {"head_dim": 32, "rope_parameters": _ROPE | {"mrope_interleaved": True}}
+_ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+MULTIMODAL = {
+    # transformers renormalizes here whatever the config says.
+    "qwen3_vl_moe": _QWEN3_VL | _ROUTED | {"norm_topk_prob": False, "mlp_only_layers": [0]},
+    "qwen3_omni_moe_thinker": _QWEN3_VL | _ROUTED | {"norm_topk_prob": False},
+    "glm4v_moe": {
+        "rope_parameters": _ROPE | {"mrope_section": [4, 2, 2], "partial_rotary_factor": 0.5},
+        **{"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+        **{"n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.5},
+    },
+    "qwen3_vl": _QWEN3_VL,
+    "qwen2_5_vl": {"rope_parameters": _ROPE},
+    "qwen2_vl": {"rope_parameters": _ROPE},
+}
+
+
+def save_multimodal_model(folder, family):
+    parts = {"text_config": _TEXT | copy.deepcopy(MULTIMODAL[family])}
+    parts["vision_config"] = _VISION | {"out_hidden_size": 32, "embed_dim": 32}
+    build = AutoModelForImageTextToText.from_config
+    if "omni" in family:
+        parts["audio_config"] = {"encoder_layers": 1, "d_model": 40, "downsample_hidden_size": 8}
+        build = Qwen3OmniMoeThinkerForConditionalGeneration._from_config
+    stock = build(AutoConfig.for_model(family, **parts), experts_implementation="eager")
+    for tensor in stock.eval().requires_grad_(False).state_dict().values():
+        if tensor.ndim > 1:
+            tensor.normal_(std=tensor.shape[-1] ** -0.5)
+        else:
+            tensor.uniform_(0.5, 1.5)
+    stock.save_pretrained(folder)
+    return stock
+
+
+def as_a_whole_omni_model(folder):
+    def wrap(fields):
+        thinker = dict(fields)
+        fields.clear()
+        fields.update(model_type="qwen3_omni_moe", thinker_config=thinker)
+
+    def rename(all):
+        all.update({f"thinker.{name}": all.pop(name) for name in list(all)})
+        all.update({name: torch.ones(2) for name in ("talker.model.norm.weight", "code2wav.a")})
+
+    change_config(folder, wrap)
+    change_tensors(folder, rename)
+
+
+@pytest.mark.parametrize("family", [*MULTIMODAL, "qwen3_omni_moe"])
+def test_a_multimodal_model_gives_its_logits_for_text(tmp_path, family):
+    stock = save_multimodal_model(tmp_path, family + "_thinker" * (family not in MULTIMODAL))
+    if family not in MULTIMODAL:
+        as_a_whole_omni_model(tmp_path)
+    with pytest.warns(UserWarning, match="only the language model is loaded"):
+        model = load(tmp_path)
+    assert relative_error(model(IDS).logits, stock(IDS).logits) < 1e-5
+    assert bool(modules_of(model, moefuse.FusedMoE)) == ("moe" in family)
+    tokens = greedy_tokens(model, PROMPT, 4)
+    logits = stock(torch.tensor([PROMPT + tokens[:-1]])).logits
+    assert logits[0, len(PROMPT) - 1 :].argmax(1).tolist() == tokens
+
+
+@pytest.mark.filterwarnings("ignore:only the language model")
+def test_qwen3_vl_loads_and_quantizes_from_its_published_orientation(command, tmp_path):
+    def turn(all):
+        stacks = [name for name in all if ".experts." in name]
+        all.update({name: ours[name].mT.contiguous() for name in stacks})
+
+    source, out = tmp_path / "source", tmp_path / "out"
+    stock = save_multimodal_model(source, "qwen3_vl_moe")
+    ours = stock.state_dict()
+    change_tensors(source, turn)
+    assert relative_error(load(source)(IDS).logits, stock(IDS).logits) < 1e-5
+    assert command("quantize", source, out, "--device", "cpu")[0] == 0
+    assert torch.equal(load(out)(IDS).logits, load(source, quantize="int4")(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [
+        ("ernie4_5_vl_moe", "transformers cannot build its language model"),
+        *((name, "packed weights") for name in ("mamba", "mamba2", "falcon_mamba", "rwkv")),
+    ],
+)
+def test_a_family_is_refused_from_its_config_alone(tmp_path, model_type, reason):
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    with pytest.raises(moefuse.CheckpointError, match=f"'{model_type}' is not supported.*{reason}"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["mamba", "rwkv"], ids=["while-built", "while-run"])
+def test_an_unknown_dense_family_that_needs_a_packed_weight_is_refused(
+    tmp_path, monkeypatch, family
+):
+    save_random_model(tmp_path, family)
+    monkeypatch.setattr(families, "_READ_WEIGHTS", ())
+    with pytest.raises(moefuse.CheckpointError, match=f"'{family}' is not supported.*'weight'"):
+        load(tmp_path)
 
 
 def test_deepseek_v4_loads_under_its_makers_names(tmp_path):

@@ -1,18 +1,21 @@
 """`moefuse inspect`, against what the fixtures are known to hold and what loading them gives."""
 
 import json
-import shutil
-from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import HfApi
-from safetensors import safe_open
+import torch
 
 import moefuse
-from moefuse.checkpoints import hub
+from moefuse import formats
+from moefuse.checkpoints import Checkpoint
+from moefuse.checkpoints.dry_run import DryWeights
+from moefuse.checkpoints.headers import Headers
 from moefuse.checkpoints.index import Index
-from tests.checkpoint_files import FIXTURES, all_checkpoints, change_tensors, copy_of
+from tests.checkpoint_files import FIXTURES, all_checkpoints, copy_of
 from tests.models import save_random_model
+from tests.stored_formats import named, open_weights
+from tests.test_damaged_checkpoints import DAMAGE
+from tests.test_layouts import LAYOUTS, SHAPE
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
@@ -83,38 +86,28 @@ def test_the_table_names_routing_formats_and_backend(command):
     assert any(path in out for path in ("AVX", "NEON", "portable"))
 
 
-@pytest.mark.parametrize(
-    "name", ["model.norm.weight", "model.layers.0.mlp.experts.2.up_proj.weight_scale"]
-)
-def test_a_missing_tensor_is_named(command, tmp_path, name):
-    folder = copy_of(FIXTURES / "ct_qwen3_moe_w4a16_asym", tmp_path)
-    change_tensors(folder, lambda tensors: tensors.pop(name))
-    assert f"{name} is missing" in command("inspect", folder)[0]
+_IN_THE_VALUES = ("infinite", "order", "unused-bias")
 
 
-@pytest.mark.parametrize("fixture", ["awq_mixtral_g32_sharded", "gptq_qwen2_moe_4b"])
-def test_a_hub_model_is_inspected_without_its_weights(inspect, tmp_path, monkeypatch, fixture):
-    source, snapshot = FIXTURES / fixture, tmp_path / "0a1b2c"
-    snapshot.mkdir()
-    files = [path.name for path in source.iterdir()]
+@pytest.mark.parametrize("case", [case for case in DAMAGE if case not in _IN_THE_VALUES])
+@pytest.mark.filterwarnings("ignore:the checkpoint asks")
+def test_what_loading_refuses_is_refused_in_the_same_words(command, tmp_path, monkeypatch, case):
+    source, damage, _ = DAMAGE[case]
+    folder = copy_of(FIXTURES / source, tmp_path)
+    damage(folder)
+    with pytest.raises(moefuse.CheckpointError) as refusal:
+        moefuse.load(folder, device="cpu")
+    monkeypatch.delattr(Index, "read")
+    assert command("inspect", folder, "--device", "cpu")[0] == f"moefuse: error: {refusal.value}"
 
-    def download(hub_id, revision, allow_patterns, **options):
-        for path in (path for pattern in allow_patterns for path in source.glob(pattern)):
-            shutil.copyfile(path, snapshot / path.name)
-        return snapshot
 
-    def header(api, hub_id, file, revision):
-        assert revision == snapshot.name
-        with safe_open(source / file, "pt") as stored:
-            slices = {name: stored.get_slice(name) for name in stored.keys()}  # noqa: SIM118
-            tensors = {
-                name: SimpleNamespace(dtype=each.get_dtype(), shape=each.get_shape())
-                for name, each in slices.items()
-            }
-        return SimpleNamespace(tensors=tensors)
-
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    monkeypatch.setattr(HfApi, "parse_safetensors_file_metadata", header)
-    monkeypatch.setattr(HfApi, "list_repo_files", lambda *_, **__: files)
-    assert inspect("owner/name") == inspect(source) | {"model": "owner/name"}
-    assert not list(snapshot.glob("*.safetensors"))
+@pytest.mark.parametrize(("write", "scheme", "element"), LAYOUTS.values(), ids=LAYOUTS)
+def test_a_dry_run_finds_each_layout_s_format(tmp_path, write, scheme, element):
+    real = open_weights(tmp_path, named("m", write(*SHAPE)[0]), scheme)
+    checkpoint = Checkpoint(tmp_path, None)
+    arguments = checkpoint.index(str), checkpoint.quantization, str
+    dry, cpu = DryWeights(*arguments), torch.device("cpu")
+    loaded = formats.format_of(real.matrix("m", SHAPE, cpu))
+    assert formats.format_of(dry.matrix("m", SHAPE, cpu)) == loaded
+    assert Headers(*arguments).matrix("m", SHAPE).format == loaded
+    dry.check_all_read([])

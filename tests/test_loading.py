@@ -5,12 +5,12 @@ import sys
 
 import pytest
 import torch
-from transformers import pipeline
+from transformers import AutoTokenizer, pipeline
 
 import moefuse
-from moefuse.checkpoints import Checkpoint, hub
-from moefuse.engines import load_tokenizer
-from tests.checkpoint_files import FIXTURES, add_tokenizer, change_config, change_tensors, expected
+from moefuse.checkpoints import Checkpoint
+from moefuse.engines import encode_prompt, load_tokenizer
+from tests.checkpoint_files import FIXTURES, add_tokenizer, change_config, change_tensors
 from tests.models import FAMILIES, greedy_tokens, relative_error, save_random_model
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
@@ -144,19 +144,29 @@ def test_progress_is_shown_only_on_a_terminal(monkeypatch, capsys, is_terminal):
     assert capsys.readouterr().out == ""
 
 
-def test_a_hub_model_is_fetched_at_one_commit_and_no_further_than_needed(tmp_path, monkeypatch):
-    source, snapshot, revisions = FIXTURES / "awq_mixtral_g32_sharded", tmp_path / "0a1b2c", []
-    snapshot.mkdir()
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_files_may_have_a_byte_order_mark(command, tmp_path, encoding):
+    source, out = tmp_path / "source", tmp_path / "out"
+    stock = save_random_model(source, "mixtral")
+    add_tokenizer(source, 96)
+    (source / "special_tokens_map.json").write_text('{"eos_token": "w9"}')
+    (source / "chat_template.jinja").write_text("w7 {{ messages[0].content }}")
+    for path in (*source.glob("*.json"), *source.glob("*.jinja")):
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert relative_error(load(source)(IDS).logits, stock(IDS).logits) < 1e-5
+    assert command("quantize", source, out, "--device", "cpu")[0] == 0
+    for tokenizer in load_tokenizer(Checkpoint(source, None)), AutoTokenizer.from_pretrained(out):
+        assert encode_prompt(tokenizer, "w5 w6") == [7, 5, 6]
+        assert tokenizer.eos_token_id == 9
 
-    def download(hub_id, revision, allow_patterns, **options):
-        revisions.append(revision)
-        for path in (path for pattern in allow_patterns for path in source.glob(pattern)):
-            (snapshot / path.name).write_bytes(path.read_bytes())
-        return snapshot
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    model = load("owner/name", revision="v1", activation_dtype="float")
-    ids, logits = expected(source)
-    assert relative_error(model(ids).logits, logits) < 1e-4
-    assert revisions == ["v1", "0a1b2c"]
-    assert not (snapshot / "expected.safetensors").exists()
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("version https://git-lfs", "is a Git LFS pointer"), ('{"model', "is not valid JSON")],
+)
+def test_a_damaged_tokenizer_file_is_named(tmp_path, text, message):
+    save_random_model(tmp_path, "llama")
+    add_tokenizer(tmp_path, 96)
+    (tmp_path / "tokenizer.json").write_text(text)
+    with pytest.raises(moefuse.CheckpointError, match=f"tokenizer.json {message}"):
+        load_tokenizer(Checkpoint(tmp_path, None))

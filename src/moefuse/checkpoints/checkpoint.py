@@ -1,17 +1,36 @@
 """A checkpoint, opened in two steps so that it can be refused before its weights are fetched."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from moefuse.checkpoints import config, hub
 from moefuse.checkpoints.errors import CheckpointError
-from moefuse.checkpoints.folder import gguf_error, no_weights_error, read_json
-from moefuse.checkpoints.index import Index
+from moefuse.checkpoints.folder import (
+    WeightMap,
+    checked_path,
+    gguf_error,
+    no_weights_error,
+    read_json,
+    read_weight_map,
+)
+from moefuse.checkpoints.index import Index, read_header
 from moefuse.checkpoints.quantization import Quantization
+from moefuse.checkpoints.weight_files import (
+    Header,
+    ModelNames,
+    Place,
+    find_files,
+    joined_headers,
+    named_files,
+)
 from moefuse.checkpoints.weights import Weights
+
+_REQUESTS_AT_ONCE = 8
 
 
 class Checkpoint:
@@ -28,9 +47,7 @@ class Checkpoint:
         elif revision is not None:
             raise ValueError(f"revision applies to a hub id, but {self.name} is a folder")
         if not (self.folder / "config.json").is_file():
-            if self._on_hub:
-                raise CheckpointError(f"{self.name} has no config.json; is it a GGUF repository?")
-            raise no_weights_error(self.folder, "config.json")
+            raise no_weights_error(self.name, self._place(WeightMap({})).files, "config.json")
         self.config = read_json(self.folder / "config.json")
         self.quantization_fields = config.find_fields(self.folder, self.config)
         self.quantization = self._parse_quantization()
@@ -39,11 +56,52 @@ class Checkpoint:
         path = self.folder / "generation_config.json"
         return read_json(path) if path.is_file() else None
 
-    def open_weights(self, rename: Callable[[str], str]) -> Weights:
-        """`rename` turns a stored tensor's name into the caller's name for it."""
-        if self._on_hub:
-            hub.download_weights(self.name, self.folder)
-        return Weights(Index(self.folder), self.quantization, rename)
+    def open_weights(self, rename: Callable[[str], str], tensors: Iterable[str] = ()) -> Weights:
+        """`rename` turns a stored tensor's name into the caller's name for it.
+
+        The names of the model's `tensors` tell its files from others that lie beside them.
+        """
+        return Weights(self.index(rename, tensors, download=True), self.quantization, rename)
+
+    def index(
+        self, rename: Callable[[str], str], tensors: Iterable[str] = (), *, download: bool = False
+    ) -> Index:
+        """Without `download`, the values of a hub model's tensors may not be there to read."""
+        weight_map = read_weight_map(self.folder)
+        place = self._place(weight_map)
+        files = find_files(place, weight_map, ModelNames(rename, tensors))
+        if not files:
+            raise no_weights_error(self.name, place.files, "safetensors weights")
+        if download and self._on_hub and set(files) <= set(place.files):
+            hub.download_files(self.name, self.folder, files)
+        return joined_headers(place, files, weight_map)
+
+    def _place(self, weight_map: WeightMap) -> Place:
+        """The hub is asked only if the cache may lack something."""
+        here = {*(path.name for path in self.folder.iterdir()), *weight_map.files}
+        here = {file for file in here if os.path.lexists(self.folder / file)}
+        if self._on_hub and not named_files(here, weight_map):
+            try:
+                files = hub.list_files(self.name, self.folder)
+                return Place(self.name, files, functools.partial(self._hub_headers, files))
+            except CheckpointError:  # offline, what was fetched earlier may still do
+                if not any(file.lower().endswith(".safetensors") for file in here):
+                    raise
+        return Place(self.name, here, lambda files: map(self._header, files))
+
+    def _header(self, file: str) -> Header:
+        return read_header(checked_path(self.folder, file))
+
+    def _hub_headers(self, listed: Collection[str], files: Sequence[str]) -> list[Header]:
+        def header(file: str) -> Header:
+            if (self.folder / file).exists():
+                return self._header(file)
+            return hub.fetch_header(self.name, self.folder, file)
+
+        if absent := [file for file in files if file not in listed]:
+            raise CheckpointError(f"{self.name}/{absent[0]} is missing from the hub")
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(header, files))
 
     def _check_hub_id(self, given: object) -> None:
         if self.folder.suffix.lower() == ".gguf":
@@ -65,8 +123,8 @@ class Checkpoint:
             ) from None
 
     def _quantized_example(self) -> str:
-        with contextlib.suppress(CheckpointError):  # the weights may not have been fetched
-            for name in Index(self.folder):
+        with contextlib.suppress(CheckpointError):  # the format is the cause to name
+            for name in self.index(str):
                 if any(word in name.rpartition(".")[2] for word in ("scale", "qweight", "packed")):
                     return f"{self.name}: {name.rpartition('.')[0]}"
         return self.name

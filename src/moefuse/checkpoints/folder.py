@@ -1,11 +1,9 @@
-"""Which files of a checkpoint's folder hold its weights, and whether they may be read."""
+"""The files of a checkpoint's folder, and whether they may be read."""
 
 import json
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import constants
 
@@ -21,8 +19,6 @@ TOKENIZER_FILES = (
     "vocab.*",
     "merges.txt",
 )
-_SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.safetensors)", re.IGNORECASE)
-_MODEL_TENSOR = re.compile(r"(model|language_model|lm_head|backbone|transformer|layers)\.")
 
 
 def refuse_pointer(path: Path, start: bytes) -> None:
@@ -44,88 +40,72 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_weight_map(folder: Path) -> dict[str, str]:
-    """Each tensor's file, according to the folder's index. Empty if there is no index."""
+def is_marked(path: Path) -> bool:
+    """Whether a text file has a byte-order mark or is UTF-16, which other readers stumble on."""
+    if path.suffix not in (".json", ".jinja", ".txt") or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4)) != "utf-8"
+
+
+def copy_unmarked(source: Path, target: Path) -> None:
+    data = source.read_bytes()
+    refuse_pointer(source, data)
+    if is_marked(source):
+        try:
+            data = data.decode(json.detect_encoding(data)).encode()
+        except UnicodeError as error:
+            raise CheckpointError(f"{source} is not valid text: {error}") from error
+    target.write_bytes(data)
+
+
+class WeightMap(NamedTuple):
+    """Each tensor's file, according to a folder's index. Empty if there is no usable index."""
+
+    places: Mapping[str, str]
+    is_standard: bool = True  # under another name, it may be the index of other weights
+    problem: CheckpointError | None = None  # which does not matter beside a model.safetensors
+
+    @property
+    def files(self) -> list[str]:
+        return sorted(set(self.places.values()))
+
+
+def read_weight_map(folder: Path) -> WeightMap:
     indices = sorted(folder.glob(INDEX_FILES))
-    indices = [path for path in indices if path.name.startswith(SINGLE_FILE)] or indices
-    if len(indices) != 1:
-        return {}
-    weight_map = read_json(indices[0]).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise CheckpointError(f"{indices[0]} has no weight_map")
-    for name in weight_map.values():
+    standard = [path for path in indices if path.name.startswith(SINGLE_FILE)]
+    if len(indices := standard or indices) != 1:
+        return WeightMap({})
+    try:
+        return WeightMap(_places(indices[0]), bool(standard))
+    except CheckpointError as problem:
+        return WeightMap({}, problem=problem)
+
+
+def _places(index: Path) -> dict[str, str]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise CheckpointError(f"{index} has no weight_map")
+    for name in places.values():
         if not isinstance(name, str) or not name.lower().endswith(".safetensors"):
-            raise CheckpointError(f"{indices[0]} names {name!r}, which is not a safetensors file")
+            raise CheckpointError(f"{index} names {name!r}, which is not a safetensors file")
         if PurePath(name).anchor or ".." in PurePath(name).parts:
-            raise CheckpointError(f"{indices[0]} names {name}, which is outside its folder")
-    return weight_map
+            raise CheckpointError(f"{index} names {name}, which is outside its folder")
+    return {tensor: name.removeprefix("./") for tensor, name in places.items()}
 
 
-def find_weights(
-    folder: Path, tensor_names: Callable[[str], Iterable[str]]
-) -> tuple[list[str], dict[str, str]]:
-    """The weight files, told apart from other safetensors files, and the index if it applies."""
-    if (folder / SINGLE_FILE).exists():
-        return [SINGLE_FILE], {}
-    weight_map = read_weight_map(folder)
-    indexed = sorted(set(weight_map.values()))
-    if any((folder / name).exists() for name in indexed):
-        return indexed, weight_map
-    files = sorted(
-        path.name for path in folder.glob("[!.]*") if path.suffix.lower() == ".safetensors"
-    )
-    # Quantizers copy the source model's index along, so one that names no file here may be stale.
-    if files and (chosen := _choose_among(str(folder), files, tensor_names)):
-        return chosen, {}
-    if weight_map:
-        return indexed, weight_map
-    raise no_weights_error(folder, "safetensors weights")
-
-
-def _choose_among(
-    place: str, files: Iterable[str], tensor_names: Callable[[str], Iterable[str]]
-) -> list[str]:
-    sets = defaultdict(list)
-    for file in sorted(files):
-        shard = _SHARD.fullmatch(file)
-        sets[shard[1] if shard else PurePath(file).stem].append(file)
-    if "model" in sets:
-        return _whole_set(sets["model"])
-    held = {
-        stem: {name for file in group for name in tensor_names(file) if _MODEL_TENSOR.match(name)}
-        for stem, group in sets.items()
-    }
-    stems = [stem for stem in sets if held[stem]]
-    if len(set().union(*held.values())) < sum(map(len, held.values())):
-        choices = ", ".join(sets[stem][0] for stem in stems)
-        raise CheckpointError(f"{place} holds several sets of weights ({choices}); keep only one")
-    return [file for stem in stems for file in _whole_set(sets[stem])]
-
-
-def _whole_set(files: list[str]) -> list[str]:
-    """Numbered shards say how many there are, so a missing one can be named."""
-    if not (shard := _SHARD.fullmatch(files[0])):
-        return files
-    stem, first, count, suffix = shard.groups()
-    numbers = range(min(int(first), 1), int(count) + 1)
-    names = [f"{stem}-{number:0{len(first)}}-of-{count}{suffix}" for number in numbers]
-    # Counting from 0, some writers give the last number and others the total.
-    return files if int(first) == 0 and files == names[:-1] else names
-
-
-def no_weights_error(folder: Path, wanted: str) -> CheckpointError:
-    if gguf := next(folder.glob("*.gguf"), None):
-        return gguf_error(gguf)
-    pickled = (path for pattern in ("*.bin", "*.pt", "*.pth") for path in folder.glob(pattern))
-    if path := next(pickled, None):
+def no_weights_error(place: str, files: Collection[str], wanted: str) -> CheckpointError:
+    if gguf := [file for file in files if file.lower().endswith(".gguf")]:
+        return gguf_error(f"{place}/{min(gguf)}")
+    if pickles := [file for file in files if file.endswith((".bin", ".pt", ".pth"))]:
         return CheckpointError(
-            f"{folder} has no {wanted}, and {path.name} is a pickle, which moefuse never opens; "
+            f"{place} has no {wanted}, and {min(pickles)} is a pickle, which moefuse never opens; "
             "use a safetensors copy of the model"
         )
-    return CheckpointError(f"{folder} has no {wanted}")
+    return CheckpointError(f"{place} has no {wanted}")
 
 
-def gguf_error(path: Path) -> CheckpointError:
+def gguf_error(path: Path | str) -> CheckpointError:
     return CheckpointError(f"{path} is a GGUF file; moefuse reads safetensors checkpoints only")
 
 

@@ -5,15 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from moefuse.checkpoints import layouts
-from moefuse.checkpoints.checkpoint import Checkpoint
-from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.experts import ExpertsShape, find_projections
-from moefuse.checkpoints.folder import SINGLE_FILE, read_weight_map
 from moefuse.checkpoints.index import Entry, Index
 from moefuse.checkpoints.layouts import BadTensor, Shape, fp8
 from moefuse.checkpoints.layouts.parts import infer_bits, infer_group_size
 from moefuse.checkpoints.quantization import Quantization
-from moefuse.checkpoints.remote_index import RemoteIndex
 from moefuse.checkpoints.store import Parts, Store
 from moefuse.formats import ELEMENT_BITS, Format
 
@@ -51,15 +47,13 @@ class StoredMatrix:
 class Headers:
     """Fetches no weights, and reads none."""
 
-    def __init__(self, checkpoint: Checkpoint, rename: Callable[[str], str]) -> None:
-        self._store = Store(_index(checkpoint), checkpoint.quantization, rename)
+    def __init__(
+        self, index: Index, quantization: Quantization | None, rename: Callable[[str], str]
+    ) -> None:
+        self._store = Store(index, quantization, rename)
 
     def has_matrix(self, module: str) -> bool:
         return any(part in layouts.CODE_PARTS for part in self._store.parts(module))
-
-    def require(self, name: str) -> None:
-        if name not in self._store and not self.has_matrix(name.removesuffix(".weight")):
-            raise CheckpointError(f"{name} is missing from the checkpoint")
 
     def matrix(self, module: str, shape: Shape) -> StoredMatrix:
         return self._describe(module, self._store.parts(module), shape, stacked=False)
@@ -89,15 +83,6 @@ class Headers:
             # Refuses the same types as loading does.
             layouts.choose({part: each.dtype for part, each in entries.items()}, store.quantization)
             return _describe(entries, shape, store.quantization)
-
-
-def _index(checkpoint: Checkpoint) -> Index:
-    folder = checkpoint.folder
-    if checkpoint._on_hub:
-        files = set(read_weight_map(folder).values()) or {SINGLE_FILE}
-        if not all((folder / file).exists() for file in files):
-            return RemoteIndex(checkpoint.name, folder)
-    return Index(folder)
 
 
 def _describe(entries: dict[str, Entry], shape: Shape, config: Quantization | None) -> StoredMatrix:

@@ -1,15 +1,18 @@
 """Downloading from the Hugging Face hub: the small files first, then only the weights in use."""
 
+import contextlib
 import glob
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import HfApi, errors, snapshot_download
 from huggingface_hub.utils import tqdm, validate_repo_id
 
 from moefuse.checkpoints.config import SIDE_FILES
 from moefuse.checkpoints.errors import CheckpointError, one_line
-from moefuse.checkpoints.folder import INDEX_FILES, SINGLE_FILE, TOKENIZER_FILES, read_weight_map
+from moefuse.checkpoints.folder import INDEX_FILES, TOKENIZER_FILES
+from moefuse.checkpoints.index import Entry
 
 _SMALL_FILES = [
     "config.json",
@@ -38,13 +41,33 @@ def download_small_files(hub_id: str, revision: str | None) -> Path:
     return _download(hub_id, revision, _SMALL_FILES, tqdm_class=_NoBar)
 
 
-def download_weights(hub_id: str, snapshot: Path) -> None:
-    commit = snapshot.name  # the same one as the small files, even if the branch has moved since
-    names = set(read_weight_map(snapshot).values()) or {SINGLE_FILE}
-    if not all((snapshot / name).exists() for name in names):
-        _download(hub_id, commit, [glob.escape(name) for name in names | {SINGLE_FILE}])
-    if names == {SINGLE_FILE} and not (snapshot / SINGLE_FILE).exists():
-        _download(hub_id, commit, ["*.safetensors"], ignore_patterns=["*/*"])
+def download_files(hub_id: str, snapshot: Path, files: Iterable[str]) -> None:
+    """At the same commit as the small files, even if the branch has moved since."""
+    if wanted := [glob.escape(file) for file in files if not (snapshot / file).exists()]:
+        _download(hub_id, snapshot.name, wanted)
+
+
+def list_files(hub_id: str, snapshot: Path) -> list[str]:
+    with _asking(f"the files of {hub_id} could not be listed"):
+        return HfApi().list_repo_files(hub_id, revision=snapshot.name)
+
+
+def fetch_header(hub_id: str, snapshot: Path, file: str) -> dict[str, Entry]:
+    """By byte ranges. It has each tensor's type and shape, but the values cannot be read."""
+    with _asking(f"the header of {hub_id}/{file} could not be fetched"):
+        header = HfApi().parse_safetensors_file_metadata(hub_id, file, revision=snapshot.name)
+    return {
+        name: Entry(each.dtype, tuple(each.shape), snapshot / file, 0)
+        for name, each in header.tensors.items()
+    }
+
+
+@contextlib.contextmanager
+def _asking(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's transports share no base class
+        raise CheckpointError(f"{failure}: {one_line(error)}") from error
 
 
 def _download(hub_id: str, revision: str | None, wanted: list[str], **options: Any) -> Path:

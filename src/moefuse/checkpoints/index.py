@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moefuse.checkpoints.errors import CheckpointError, one_line
-from moefuse.checkpoints.folder import (
-    checked_path,
-    find_weights,
-    gguf_error,
-    refuse_pointer,
-)
+from moefuse.checkpoints.folder import gguf_error, refuse_pointer
 
 _DTYPES = {
     "F16": torch.float16,
@@ -55,17 +50,8 @@ class _Piece(NamedTuple):
 class Index:
     """Reads rather than maps: mapped pages would count against the process until it lets go."""
 
-    def __init__(self, folder: Path) -> None:
-        files, weight_map = find_weights(
-            folder, lambda file: _read_header(checked_path(folder, file))
-        )
-        self._entries: dict[str, Entry] = {}
-        for file in files:
-            for name, entry in _read_header(checked_path(folder, file)).items():
-                if name in self._entries and name not in weight_map:
-                    raise CheckpointError(f"{name} is in more than one file of {folder}")
-                if name not in self._entries or weight_map[name] == file:
-                    self._entries[name] = entry
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self._entries = entries
         self._reader_count = min(_MOST_READERS, torch.get_num_threads())
         self._readers = ThreadPoolExecutor(self._reader_count)
 
@@ -78,17 +64,18 @@ class Index:
     def __getitem__(self, name: str) -> Entry:
         return self._entries[name]
 
+    def form(self, name: str, run: slice | None = None) -> tuple[torch.dtype, tuple[int, ...]]:
+        """The type and shape of a tensor, or of a run along its first axis."""
+        stored, shape, *_ = self._entries[name]
+        if stored not in _DTYPES:
+            raise CheckpointError(f"{name} is stored as {stored}, which is not supported")
+        return _DTYPES[stored], shape if run is None else (len(range(shape[0])[run]), *shape[1:])
+
     def read(self, names: Sequence[str], device: torch.device, run: slice | None = None) -> Tensor:
         """Tensors of one type and shape, stacked; or a run along the first axis of each."""
         entries = [self._entries[name] for name in names]
-        if (dtype := _DTYPES.get(entries[0].dtype)) is None:
-            raise CheckpointError(
-                f"{names[0]} is stored as {entries[0].dtype}, which is not supported"
-            )
-        shape, skipped = entries[0].shape, 0
-        if run is not None:
-            skipped = run.start * math.prod(shape[1:]) * dtype.itemsize
-            shape = (len(range(shape[0])[run]), *shape[1:])
+        dtype, shape = self.form(names[0], run)
+        skipped = 0 if run is None else run.start * math.prod(shape[1:]) * dtype.itemsize
         size = math.prod(shape) * dtype.itemsize
         if size == 0:
             return torch.empty(len(names), *shape, dtype=dtype, device=device)
@@ -120,7 +107,7 @@ def _fill(pieces: list[_Piece]) -> None:
             raise CheckpointError(f"{path} cannot be read: {one_line(error)}") from error
 
 
-def _read_header(path: Path) -> dict[str, Entry]:
+def read_header(path: Path) -> dict[str, Entry]:
     _validate(path)
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")

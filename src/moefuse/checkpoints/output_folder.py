@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moefuse.checkpoints.config import SIDE_FILES
 from moefuse.checkpoints.errors import one_line
-from moefuse.checkpoints.folder import SINGLE_FILE, TOKENIZER_FILES, refuse_pointer
+from moefuse.checkpoints.folder import SINGLE_FILE, TOKENIZER_FILES, copy_unmarked
 
 SHARD_BYTES = 1 << 30
 # Inside the folder, which may be a mount point, and so cannot be renamed into place.
@@ -81,9 +81,7 @@ class OutputFolder:
     def copy_companions(self, source: Path) -> None:
         """The tokenizer, the generation config and the like."""
         for path in _matching(source, _COMPANIONS):
-            with path.open("rb") as file:
-                refuse_pointer(path, file.read(64))
-            shutil.copyfile(path, self._staging / path.name)
+            copy_unmarked(path, self._staging / path.name)
 
     def finish(self, config: dict[str, Any]) -> None:
         self._write_shard()

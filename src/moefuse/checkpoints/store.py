@@ -20,7 +20,7 @@ Parts = Mapping[str, str]  # the name of each of a matrix's tensors, by what it 
 
 CPU = torch.device("cpu")
 # A multimodal model keeps its language model under one of several prefixes.
-_WRAPPER = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_WRAPPER = re.compile(r"^((model\.)?language_model|thinker)\.(model\.)?")
 
 
 class Store:

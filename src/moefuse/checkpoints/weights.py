@@ -24,7 +24,8 @@ _ACTIVATION_SCALES = (
 _PREDICTION_LAYERS = r"(^|\.)mtp(_layers?)?\."
 _PREDICTION_MARK = re.compile(r"(model\.layers\.\d+\.)(enorm|eh_proj)\.")
 _OTHER_MODALITIES = re.compile(
-    r"(model\.)?(vision|visual|audio|embed_(vision|audio)|image|multi_modal|mm)(_\w+)?(\.|$)"
+    r"(model\.|thinker\.)?"
+    r"(vision|visual|audio|embed_(vision|audio)|image|multi_modal|mm|talker|code2wav)(_\w+)?(\.|$)"
 )
 
 

@@ -4,7 +4,8 @@ import copy
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, GenerationConfig
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING as CAUSAL_MODELS
 from transformers import __version__ as transformers_version
 
 from moefuse.checkpoints import Checkpoint, CheckpointError
@@ -20,6 +21,18 @@ _WITHHELD_KEYS = (
     "quantization_config",
     "compression_config",
 )
+_TIED = "tie_word_embeddings"
+# Language models that transformers cannot build alone, each with the family that computes the same
+# for text, and the settings that it must then have. They differ in rotating by three positions,
+# for time, height and width, and for a text token those are equal.
+_TEXT_TWINS: dict[str, tuple[str, dict[str, bool]]] = {
+    "qwen3_vl_moe_text": ("qwen3_moe", {"norm_topk_prob": True, "use_sliding_window": False}),
+    "qwen3_omni_moe_text": ("qwen3_moe", {"use_sliding_window": False}),
+    "glm4v_moe_text": ("glm4_moe", {"use_qk_norm": False}),
+    "qwen3_vl_text": ("qwen3", {"use_sliding_window": False}),
+    "qwen2_5_vl_text": ("qwen2", {}),
+    "qwen2_vl_text": ("qwen2", {}),
+}
 
 
 def model_config(checkpoint: Checkpoint) -> Any:
@@ -30,21 +43,54 @@ def model_config(checkpoint: Checkpoint) -> Any:
             f"{transformers_version} does not know, and moefuse never runs a checkpoint's own code"
         )
     try:
-        fields = internals.with_infinities(checkpoint.config)
-        return _language_model(CONFIG_MAPPING[model_type].from_dict(_screened(fields)))
+        fields = _screened(internals.with_infinities(checkpoint.config))
+        config = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(fields))
+        language_model = _language_model(config, fields)
     except Exception as error:  # each model validates in its own way
         raise CheckpointError(f"config.json is not valid: {one_line(error)}") from error
+    if language_model is not config:
+        _check_stands_alone(config, language_model)
+    return language_model
 
 
-def _language_model(config: Any) -> Any:
+def _language_model(config: Any, fields: dict[str, Any]) -> Any:
     """Of a multimodal model, only the part that takes and gives text is loaded."""
+    if (thinker := getattr(config, "thinker_config", None)) is not None:
+        thinker.dtype = thinker.dtype or config.dtype
+        config, fields = thinker, fields.get("thinker_config") or {}
     text = getattr(config, "text_config", None)
     if text is None:
         return config
     text.dtype = text.dtype or config.dtype
-    if getattr(config, "tie_word_embeddings", False):
+    if text.model_type in _TEXT_TWINS:
+        text = _text_twin(text)
+        # Its default is not the whole model's, so only what the file says counts.
+        text.tie_word_embeddings = bool((fields.get("text_config") or {}).get(_TIED))
+    if getattr(config, _TIED, False):
         text.tie_word_embeddings = True
     return text
+
+
+def _text_twin(text: Any) -> Any:
+    model_type, fixed = _TEXT_TWINS[text.model_type]
+    fields = text.to_dict() | fixed
+    del fields["model_type"]
+    rope = fields["rope_parameters"].items()
+    fields["rope_parameters"] = {
+        key: value for key, value in rope if not key.startswith(("mrope_", "interleaved"))
+    }
+    return CONFIG_MAPPING[model_type].from_dict(fields)
+
+
+def _check_stands_alone(whole: Any, text: Any) -> None:
+    refusal = f"the multimodal family {whole.model_type!r} is not supported"
+    if getattr(whole, "is_encoder_decoder", False):
+        raise CheckpointError(f"{refusal}: its language model needs its encoder's output")
+    if internals.auto_class(text) is AutoModelForCausalLM and type(text) not in CAUSAL_MODELS:
+        raise CheckpointError(
+            f"{refusal}: transformers cannot build its language model, {text.model_type!r}, "
+            "alone, and no other family is known to give the same logits"
+        )
 
 
 def _screened(fields: dict[str, Any]) -> dict[str, Any]:

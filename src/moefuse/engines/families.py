@@ -1,14 +1,16 @@
 """The MoE model families, one row each."""
 
+import contextlib
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
 from moefuse.checkpoints import CheckpointError
+from moefuse.checkpoints.errors import one_line
 from moefuse.engines import internals
 from moefuse.spec import Activation, Decoder, Routing
 
@@ -178,11 +180,16 @@ FAMILIES = {
     "lfm2_moe": Family(_lfm2, selection_bias="expert_bias"),
 }
 UNLISTED = Family(_stock)
+# Known to read a linear layer's `weight`. Any other such family is found out while it loads.
+_READ_WEIGHTS = ("mamba", "mamba2", "falcon_mamba", "recurrent_gemma", "rwkv", "hy_v4")
+_NOT_PACKABLE = "the family {!r} is not supported: its layers do not run on packed weights"
 
 
 def find_family(model: Any) -> Family | None:
     """None for a dense model."""
     config = model.config
+    if config.model_type in _READ_WEIGHTS:
+        raise CheckpointError(_NOT_PACKABLE.format(config.model_type))
     if not any(map(internals.is_experts, model.modules())):
         if (sparse := next(filter(_is_sparse, model.modules()), None)) is not None:
             raise CheckpointError(
@@ -198,6 +205,16 @@ def find_family(model: Any) -> Family | None:
                 f"is supported only with {' or '.join(map(repr, known))}"
             )
     return family
+
+
+@contextlib.contextmanager
+def refusing_packed_weights(config: Any) -> Iterator[None]:
+    """Around stock code that may reach for a weight that is packed, or not there yet."""
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        refusal = _NOT_PACKABLE.format(config.model_type)
+        raise CheckpointError(f"{refusal} ({one_line(error)})") from error
 
 
 def _is_sparse(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """What loading a checkpoint would give, worked out from its config and its headers."""
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,9 +11,10 @@ import torch
 
 from moefuse import backends
 from moefuse.checkpoints import Checkpoint
+from moefuse.checkpoints.dry_run import DryWeights
 from moefuse.checkpoints.encoding import even_group_size
 from moefuse.checkpoints.headers import Headers, StoredMatrix
-from moefuse.engines import internals
+from moefuse.engines import configs, internals
 from moefuse.engines.builder import experts_shape
 from moefuse.engines.options import Options
 from moefuse.engines.outline import Outline
@@ -29,12 +31,14 @@ def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
             f"{checkpoint.name} is already quantized ({quantization.layout}); leave quantize out"
         )
     outline = Outline(checkpoint)
-    headers = Headers(checkpoint, internals.renamer(outline.skeleton))
+    rename = functools.cache(internals.renamer(outline.skeleton))
+    index = checkpoint.index(rename, outline.skeleton.state_dict())
+    configs.generation_config(checkpoint)
+    _refuse_as_loading_would(outline, DryWeights(index, quantization, rename))
+    headers = Headers(index, quantization, rename)
     dtype = options.dtype_for(outline.config.dtype)
     modules = list(_Survey(outline, headers, options, dtype).modules())
     small = outline.small_tensors()
-    for name in small:
-        headers.require(name)
     small_values = sum(tensor.numel() for tensor in small.values())
     return {
         "model": checkpoint.name,
@@ -48,6 +52,26 @@ def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
         "bytes": small_values * dtype.itemsize + sum(module["bytes"] for module in modules),
         "modules": modules,
     }
+
+
+def _refuse_as_loading_would(outline: Outline, weights: DryWeights) -> None:
+    """Asks for what the loader asks for, in the same order."""
+    cpu, skeleton = torch.device("cpu"), outline.skeleton
+    outline.read_small_tensors(weights)
+    if outline.embedding in outline.large:
+        shape = outline.large[outline.embedding].weight.shape
+        weights.matrix(outline.embedding_source(weights), tuple(shape), cpu)
+    for name, stock in {outline.head: skeleton.get_output_embeddings(), **outline.inner}.items():
+        if internals.is_experts(stock):
+            stored = weights.experts(name, sizes := experts_shape(stock), cpu)
+            for expert in range(sizes.count):
+                stored.read(slice(expert, expert + 1))
+            continue
+        if name != outline.head or not outline.head_is_table(weights):
+            weights.matrix(name, (stock.out_features, stock.in_features), cpu)
+        if stock.bias is not None:
+            weights.tensor(f"{name}.bias", stock.bias.shape, cpu)
+    weights.check_all_read(outline.unused_patterns())
 
 
 def _moe(outline: Outline) -> Record | None:

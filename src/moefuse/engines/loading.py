@@ -14,10 +14,9 @@ from transformers import PreTrainedModel
 
 from moefuse import backends, layers
 from moefuse.checkpoints import Checkpoint, CheckpointError
-from moefuse.checkpoints.errors import one_line
 from moefuse.engines import configs, internals, native
 from moefuse.engines.builder import Builder, Source
-from moefuse.engines.families import UNLISTED
+from moefuse.engines.families import UNLISTED, refusing_packed_weights
 from moefuse.engines.modules import RoutedExperts
 from moefuse.engines.options import Options
 from moefuse.engines.outline import Outline
@@ -75,7 +74,7 @@ def load_checkpoint(
     if random_weights:
         weights = RandomWeights(skeleton, options, dtype)
     else:
-        weights = checkpoint.open_weights(internals.renamer(skeleton))
+        weights = checkpoint.open_weights(internals.renamer(skeleton), skeleton.state_dict())
     small = outline.read_small_tensors(weights)
     model = _model_without_large_modules(skeleton, checkpoint, small, dtype, options)
     builder = Builder(weights, options, dtype)
@@ -85,7 +84,7 @@ def load_checkpoint(
     if outline.blocks is not None:
         outline.blocks.fuse(model, small)
     model.to(options.device).eval().requires_grad_(False)
-    if family is UNLISTED:
+    if family is None or family is UNLISTED:
         _check_runs(model)
     native.attach(model, family)
     return model
@@ -106,13 +105,8 @@ def describe_kernels(model: PreTrainedModel) -> str:
 
 def _check_runs(model: Any) -> None:
     """A family that was never tried may reach for a weight that is now packed."""
-    try:
+    with refusing_packed_weights(model.config):
         model(torch.zeros(1, 2, dtype=torch.int64, device=model.device), use_cache=False)
-    except (AttributeError, TypeError) as error:
-        raise CheckpointError(
-            f"the MoE family {model.config.model_type!r} is not supported: its layers do not run "
-            f"on packed weights ({one_line(error)})"
-        ) from error
 
 
 def _check_quantization(checkpoint: Checkpoint, options: Options, random_weights: bool) -> None:
@@ -151,7 +145,7 @@ def _model_without_large_modules(
         "quant_method": internals.QUANT_METHOD,
         "source": checkpoint.quantization_fields,
     }
-    with internals.without_progress_bar():
+    with internals.without_progress_bar(), refusing_packed_weights(config):
         model, report = type(skeleton).from_pretrained(
             None,
             config=config,

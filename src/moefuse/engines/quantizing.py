@@ -31,7 +31,8 @@ def write_quantized(checkpoint: Checkpoint, folder: Path, options: Options, over
         )
     check_destination(folder, checkpoint.folder, overwrite)
     outline = Outline(checkpoint)
-    weights = checkpoint.open_weights(internals.renamer(outline.skeleton))
+    skeleton = outline.skeleton
+    weights = checkpoint.open_weights(internals.renamer(skeleton), skeleton.state_dict())
     with writing(folder) as output:
         output.copy_companions(checkpoint.folder)
         converter = _Converter(outline, weights, options, output)

@@ -1,6 +1,9 @@
 """A checkpoint's tokenizer, and text on its way in and out."""
 
-from collections.abc import Callable
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +11,13 @@ from transformers import AutoTokenizer, TextStreamer
 
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
+from moefuse.checkpoints.folder import (
+    TOKENIZER_FILES,
+    copy_unmarked,
+    is_marked,
+    read_json,
+    refuse_pointer,
+)
 from moefuse.engines import configs
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
@@ -20,17 +30,44 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
             f"{checkpoint.name} has no tokenizer.json; copy it from the original model"
         )
     config = configs.model_config(checkpoint)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            checkpoint.folder, config=config, trust_remote_code=False
-        )
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise CheckpointError(
-            f"the tokenizer of {checkpoint.name} cannot be read: {one_line(error)}"
-        ) from error
-    if isinstance(tokenizer.chat_template, str):  # or a byte-order mark would start every prompt
+    with _without_marks(checkpoint.folder) as folder:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False
+            )
+        except Exception as error:  # the tokenizers library raises plain Exception
+            _name_a_damaged_file(checkpoint.folder)
+            raise CheckpointError(
+                f"the tokenizer of {checkpoint.name} cannot be read: {one_line(error)}"
+            ) from error
+    tokenizer.name_or_path = str(checkpoint.folder)
+    if isinstance(tokenizer.chat_template, str):  # a mark may have been pasted into the JSON
         tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
     return tokenizer
+
+
+@contextlib.contextmanager
+def _without_marks(folder: Path) -> Iterator[Path]:
+    """transformers reads plain UTF-8 only, so it gets a view of the folder in which all is that."""
+    marked = set(filter(is_marked, folder.iterdir()))
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as view:
+        for path in folder.iterdir():
+            if path in marked:
+                copy_unmarked(path, Path(view, path.name))
+            else:
+                Path(view, path.name).symlink_to(path.absolute())
+        yield Path(view)
+
+
+def _name_a_damaged_file(folder: Path) -> None:
+    for path in sorted(path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)):
+        if path.suffix == ".json":
+            read_json(path)
+        elif path.is_file():
+            refuse_pointer(path, path.read_bytes())
 
 
 def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
