@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moefuse
-from moefuse import engines
+from moefuse import engines, formats
 from tests import stored_formats
 from tests.checkpoint_files import (
     all_checkpoints,
@@ -53,6 +53,15 @@ def test_logits_and_generation_on_a_gpu(folder):
     whole = model(torch.tensor([prompt + answer[:-1]], device="cuda")).logits[0, 7:].float()
     shortfall = whole.amax(1) - whole[range(16), answer]
     assert (shortfall < 0.1 * whole.std()).sum() >= 14
+
+
+def test_a_modelopt_mixture_may_leave_its_source_s_fp8_blocks(tmp_path):
+    table = {"experts": {"quant_algo": "NVFP4"}}
+    scheme = stored_formats.MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": table}
+    parts, values = stored_formats.fp8(192, 320, name="scale", exponents=True)
+    weights = stored_formats.open_weights(tmp_path, stored_formats.named("attn", parts), scheme)
+    weight = weights.matrix("attn", (192, 320), torch.device("cpu"))
+    assert torch.equal(formats.dequantize(weight), values)
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq"])

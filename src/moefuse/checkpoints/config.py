@@ -237,7 +237,9 @@ def _modelopt(fields: Fields) -> Quantization:
         raise UnsupportedFormat(f"ModelOpt's {min(unknown).upper()}")
     cache = fields.get("kv_cache_quant_algo") or fields.get("kv_cache_scheme")
     narrow = bool(cache) or any(_MODELOPT_ALGORITHMS[each] for each in algorithms)
-    blocks = ((128, 128),) if "fp8_pb_wo" in algorithms else ()
+    # What a mixture leaves out stays as its source had it, which for DeepSeek is FP8 in blocks.
+    has_blocks = "fp8_pb_wo" in algorithms or _word(fields, "quant_algo") == "mixed_precision"
+    blocks = ((128, 128),) if has_blocks else ()
     return Quantization("modelopt", blocks=blocks, quantizes_activations=narrow)
 
 
