@@ -1,12 +1,13 @@
 """Finds a layer's experts under any of their spellings, and gives them as gate, up and down."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from moefuse import formats
+from moefuse.checkpoints.bands import COLUMNS, ROWS, Band
 from moefuse.checkpoints.projections import Projection, Separate, Stacked, stacked_parts
 from moefuse.checkpoints.store import Store, without_zeros
 from moefuse.formats import Weight
@@ -35,41 +36,66 @@ class ExpertsShape:
     transposed: bool = False  # a stack is [E, in, out], unless its shapes show otherwise
 
 
-@dataclass(frozen=True)
 class StoredExperts:
-    read: Callable[[slice], tuple[Weight | None, Weight, Weight]]  # a run of one kind
-    kinds: Sequence[Hashable] | None = None  # equal for experts that are stored alike
-    biases: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None)
+    """`kinds` are equal for experts that are stored alike. `biases` are gate's, up's and down's."""
 
+    def __init__(
+        self, store: Store, prefix: str, shape: ExpertsShape, device: torch.device
+    ) -> None:
+        self._shape, self._device = shape, device
+        self._projections = projections = find_projections(store, prefix, shape)
+        self._drop_zeros = store.zeros_are_needless([m for p in projections for m in p.matrices])
+        self._joined = shape.gated and len(projections) == 2
+        self.kinds: Sequence[Hashable] = [
+            tuple(each.kind(expert) for each in projections) for expert in range(shape.count)
+        ]
+        self.biases = self._read_biases() if shape.has_bias else (None, None, None)
 
-def find_experts(
-    store: Store, prefix: str, shape: ExpertsShape, device: torch.device
-) -> StoredExperts:
-    projections = find_projections(store, prefix, shape)
-    drop_zeros = store.zeros_are_needless([parts for p in projections for parts in p.matrices])
-    halves = (slice(0, shape.width), slice(shape.width, None))
-    if shape.interleaved:
-        halves = (slice(0, None, 2), slice(1, None, 2))
-    joined = shape.gated and len(projections) == 2
+    def read(self, run: slice, cut: slice | None = None) -> tuple[Weight | None, Weight, Weight]:
+        """Gate, up and down of a run of one kind; only a `cut` of their width, if that can be."""
+        *inner, outer = self._projections
+        device, width = self._device, self._shape.width
+        if cut in (None, slice(0, width)) or any(m.is_shuffled() for m in outer.alike(run, device)):
+            cut = None
+        if self._joined:
+            first = self._read_halves(run, cut)
+        else:
+            first = [each.read(run, device, cut and Band(ROWS, cut)) for each in inner]
+        weights = *first, outer.read(run, device, cut and Band(COLUMNS, cut))
+        *first, down = map(without_zeros, weights) if self._drop_zeros else weights
+        return first[0] if self._shape.gated else None, first[-1], down
 
-    def read(run: slice) -> tuple[Weight | None, Weight, Weight]:
-        weights = [projection.read(run, device) for projection in projections]
-        *first, down = map(without_zeros, weights) if drop_zeros else weights
-        if joined:
-            first = [_rows(first[0], half) for half in halves]
-        return first[0] if shape.gated else None, first[-1], down
+    def group_sizes(self) -> set[int | None]:
+        """Of down, in all the experts. None stands for floats."""
+        examples = {kind: slice(expert, expert + 1) for expert, kind in enumerate(self.kinds)}
+        down = self._projections[-1]
+        return {down.alike(run, self._device)[0].group_size() for run in examples.values()}
 
-    kinds = [tuple(each.kind(expert) for each in projections) for expert in range(shape.count)]
-    if not shape.has_bias:
-        return StoredExperts(read, kinds)
-    *inner, outer = (projection.bias() for projection in projections)
-    if joined:
-        inner = [inner[0][:, half] for half in halves]
-    return StoredExperts(read, kinds, (inner[0] if shape.gated else None, inner[-1], outer))
+    def pass_over(self) -> None:
+        """Other ranks read what this one does not."""
+        for projection in self._projections:
+            projection.pass_over()
 
+    def _halves(self, width: int) -> tuple[slice, slice]:
+        if self._shape.interleaved:
+            return slice(0, None, 2), slice(1, None, 2)
+        return slice(0, width), slice(width, None)
 
-def _rows(weight: Weight, rows: slice) -> Weight:
-    return formats.map_tensors(weight, lambda tensor: tensor[:, rows])
+    def _read_halves(self, run: slice, cut: slice | None) -> list[Weight]:
+        joined, width = self._projections[0], self._shape.width
+        if cut is not None and not self._shape.interleaved:
+            bands = (Band(ROWS, slice(at + cut.start, at + cut.stop)) for at in (0, width))
+            return [joined.read(run, self._device, band) for band in bands]
+        both = joined.read(
+            run, self._device, cut and Band(ROWS, slice(2 * cut.start, 2 * cut.stop))
+        )
+        return [formats.slice_rows(both, half) for half in self._halves(width)]
+
+    def _read_biases(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        *inner, outer = (projection.bias() for projection in self._projections)
+        if self._joined:
+            inner = [inner[0][:, half] for half in self._halves(self._shape.width)]
+        return inner[0] if self._shape.gated else None, inner[-1], outer
 
 
 def find_projections(store: Store, prefix: str, shape: ExpertsShape) -> Sequence[Projection]:

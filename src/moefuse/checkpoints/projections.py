@@ -9,6 +9,8 @@ from torch import Tensor
 
 from moefuse import formats
 from moefuse.checkpoints import layouts
+from moefuse.checkpoints.bands import Band, Matrices
+from moefuse.checkpoints.boxes import Box
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.layouts import FLOATS, BadTensor, Shape
 from moefuse.checkpoints.store import CPU, Parts, Store
@@ -25,7 +27,13 @@ class Projection(Protocol):
     def kind(self, expert: int) -> Hashable:
         """Equal for experts that have one format."""
 
-    def read(self, run: slice, device: torch.device) -> Weight: ...
+    def alike(self, run: slice, device: torch.device) -> list[Matrices]:
+        """A run of experts, in pieces that are each stored alike."""
+
+    def read(self, run: slice, device: torch.device, band: Band | None = None) -> Weight: ...
+
+    def pass_over(self) -> None:
+        """Other ranks read the experts that this one does not."""
 
     def bias(self) -> Tensor: ...
 
@@ -44,20 +52,36 @@ class Separate:
         header = self._headers[expert]
         return tuple(item for item in header.items() if item[0] not in _INCIDENTAL_PARTS)
 
-    def read(self, run: slice, device: torch.device) -> Weight:
+    def alike(self, run: slice, device: torch.device) -> list[Matrices]:
         first, *others = self._headers[run]
         if all(header == first for header in others):
+            return [self._stack(run, device)]
+        return self._singles(run, device)
+
+    def read(self, run: slice, device: torch.device, band: Band | None = None) -> Weight:
+        if len(pieces := self.alike(run, device)) == 1:
             with contextlib.suppress(CheckpointError):  # one by one, it will name the right one
-                return self._read_alike(run, device)
-        singles = (self._read_alike(slice(e, e + 1), device) for e in range(run.start, run.stop))
+                return pieces[0].read(band)
+        singles = (one.read(band) for one in self._singles(run, device))
         return formats.stack([formats.map_tensors(one, lambda each: each[0]) for one in singles])
 
-    def _read_alike(self, run: slice, device: torch.device) -> Weight:
-        def fetch(part: str) -> Tensor:
-            return self._store.read([parts[part] for parts in self.matrices[run]], device)
+    def _singles(self, run: slice, device: torch.device) -> list[Matrices]:
+        return [self._stack(slice(e, e + 1), device) for e in range(run.start, run.stop)]
 
-        first = run.start
-        return self._store.decode(self._modules[first], self.matrices[first], self._shape, fetch)
+    def _stack(self, run: slice, device: torch.device) -> Matrices:
+        store, first = self._store, run.start
+
+        def fetch(part: str, box: Box | None) -> Tensor:
+            names = [parts[part] for parts in self.matrices[run]]
+            return store.read(names, device) if box is None else store.read_box(names, device, box)
+
+        shapes = {part: shape for part, (_, shape) in self._headers[first].items()}
+        module, parts = self._modules[first], self.matrices[first]
+        return Matrices(store, module, parts, self._shape, shapes, fetch)
+
+    def pass_over(self) -> None:
+        for module, parts in zip(self._modules, self.matrices, strict=True):
+            self._store.pass_over(module, parts)
 
     def bias(self) -> Tensor:
         names = (f"{module}.bias" for module in self._modules)
@@ -104,39 +128,63 @@ class Stacked:
     def kind(self, expert: int) -> Hashable:
         return None
 
-    def read(self, run: slice, device: torch.device) -> Weight:
-        def fetch(part: str) -> Tensor:
-            return self._fetch(part, run, device)
+    def alike(self, run: slice, device: torch.device) -> list[Matrices]:
+        def fetch(part: str, box: Box | None) -> Tensor:
+            return self._fetch(part, run, device, box)
 
-        return self._store.decode(self._name, self._parts, self._shape, fetch)
+        shapes = {part: self._shape_of_one(part) for part in self._parts}
+        return [Matrices(self._store, self._name, self._parts, self._shape, shapes, fetch)]
 
-    def _fetch(self, part: str, run: slice, device: torch.device) -> Tensor:
-        name = self._parts[part]
-        stored = self._store[name].shape
+    def read(self, run: slice, device: torch.device, band: Band | None = None) -> Weight:
+        return self.alike(run, device)[0].read(band)
+
+    def pass_over(self) -> None:
+        self._store.pass_over(self._name, self._parts)
+
+    def _is_turned(self, part: str) -> bool:
+        is_matrix = len(self._store[self._parts[part]].shape) == 3
+        return self.transposed and self._holds_values() and is_matrix
+
+    def _is_pair(self, part: str) -> bool:
+        """One scale for the gate and one for the up."""
+        return self._halves and part in _SCALES and self._store[self._parts[part]].shape[1:] == (2,)
+
+    def _shape_of_one(self, part: str) -> tuple[int, ...]:
+        """As `_fetch` gives it."""
+        stored = self._store[self._parts[part]].shape[1:]
+        if self._is_pair(part):
+            return self._shape[0], 1
+        return stored[::-1] if self._is_turned(part) else stored
+
+    def _fetch(self, part: str, run: slice, device: torch.device, box: Box | None) -> Tensor:
+        store, name = self._store, self._parts[part]
+        stored = store[name].shape
         if part in _SCALES and stored in ((), (1,)):  # one for all the experts
-            return self._store.read([name], device).flatten().expand(run.stop - run.start)
+            return store.read([name], device).flatten().expand(run.stop - run.start)
         if stored[:1] != (self._count,):
             raise BadTensor(part, f"must hold {self._count} experts, but is {list(stored)}")
-        tensor = self._store.read([name], device, run)[0]
-        if self.transposed and self._holds_values() and tensor.ndim == 3:
-            tensor = _transpose(tensor)
+        if self._is_pair(part):
+            scales = store.read([name], device, run)[0].repeat_interleave(self._shape[0] // 2, 1)
+            return scales[..., None][(slice(None), *(box or ()))]
         if self._halves and part in _SCALES:
-            return self._scales_of_halves(part, tensor)
-        return tensor
+            self._check_blocks(part)
+        is_turned = self._is_turned(part)
+        if box is None:
+            tensor = store.read([name], device, run)[0]
+        else:
+            tensor = store.read_box([name], device, (run, *(box[::-1] if is_turned else box)))[0]
+        return _transpose(tensor) if is_turned else tensor
 
-    def _scales_of_halves(self, part: str, scales: Tensor) -> Tensor:
+    def _check_blocks(self, part: str) -> None:
         rows, quantization = self._shape[0], self._store.quantization
-        if scales.shape[1:] == (2,):  # one for the gate and one for the up
-            return scales.repeat_interleave(rows // 2, 1)[..., None]
         for height, _ in quantization.blocks if quantization else ():
             apart, together = 2 * -(-rows // (2 * height)), -(-rows // height)
-            if rows // 2 % height and scales.shape[1:2] == (apart,) == (together,):
+            if rows // 2 % height and self._shape_of_one(part)[:1] == (apart,) == (together,):
                 raise BadTensor(
                     part,
                     f"does not show whether a block of {height} rows spans gate and up; "
                     "use a checkpoint that stores its experts one by one",
                 )
-        return scales
 
     def bias(self) -> Tensor:
         return self._store.as_stored(self._bias, (self._count, self._shape[0]), FLOATS, CPU)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moefuse import formats
 from moefuse.checkpoints import layouts
+from moefuse.checkpoints.boxes import Box, read_box
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.index import Entry, Index
 from moefuse.checkpoints.layouts import Shape, awq
@@ -64,6 +65,15 @@ class Store:
         self.unread.difference_update(names)
         return self._index.read([self._stored_names[name] for name in names], device, run)
 
+    def read_box(self, names: Sequence[str], device: torch.device, box: Box) -> Tensor:
+        self.unread.difference_update(names)
+        return read_box(self._index, [self._stored_names[name] for name in names], device, box)
+
+    def pass_over(self, module: str, parts: Parts) -> None:
+        """For a matrix that another rank reads."""
+        used = self.layout(module, parts)[0].parts
+        self.unread.difference_update(name for part, name in parts.items() if part in used)
+
     def as_stored(
         self, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device
     ) -> Tensor:
@@ -77,13 +87,16 @@ class Store:
         self, module: str, parts: Parts, shape: Shape, fetch: Callable[[str], Tensor]
     ) -> Weight:
         """A stack of matrices stored as `module` is. `fetch` gives a part of each, stacked."""
+        layout, _ = self.layout(module, parts)
         with self.blame(module, parts):
-            types = {part: self[name].dtype for part, name in parts.items()}
-            quantization = self.quantization and dataclasses.replace(
-                self.quantization, module=module
-            )
-            layout = layouts.choose(types, quantization)
             return layout.read({part: fetch(part) for part in layout.parts if part in parts}, shape)
+
+    def layout(self, module: str, parts: Parts) -> tuple[layouts.Layout, Quantization | None]:
+        """How a matrix is stored, and what the config says of it."""
+        types = {part: self[name].dtype for part, name in parts.items()}
+        quantization = self.quantization and dataclasses.replace(self.quantization, module=module)
+        with self.blame(module, parts):
+            return layouts.choose(types, quantization), quantization
 
     def zeros_are_needless(self, matrices: Sequence[Parts]) -> bool:
         """AWQ has no symmetric form, so symmetric weights come with zero points of 8."""

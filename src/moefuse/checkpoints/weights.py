@@ -9,10 +9,12 @@ from torch import Tensor
 
 from moefuse import formats
 from moefuse.checkpoints import layouts
+from moefuse.checkpoints.bands import Band, Matrices
 from moefuse.checkpoints.errors import CheckpointError
-from moefuse.checkpoints.experts import ExpertsShape, StoredExperts, find_experts
+from moefuse.checkpoints.experts import ExpertsShape, StoredExperts
 from moefuse.checkpoints.index import Index
 from moefuse.checkpoints.layouts import FLOATS, Shape
+from moefuse.checkpoints.projections import Separate
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.store import CPU, Store, without_zeros
 from moefuse.formats import Weight
@@ -57,16 +59,32 @@ class Weights:
         """A table of integers that is stored as it is."""
         return self._store.as_stored(name, shape, (torch.int64, torch.int32), CPU)
 
-    def matrix(self, module: str, shape: Shape, device: torch.device) -> Weight:
+    def matrix(
+        self, module: str, shape: Shape, device: torch.device, band: Band | None = None
+    ) -> Weight:
         """The weight [out, in] of a linear layer. Packed bytes go to `device` before unpacking."""
-        store, parts = self._store, self._store.parts(module)
-        stack = store.decode(module, parts, shape, lambda part: store.read([parts[part]], device))
-        if store.zeros_are_needless([parts]):
+        stored = self._stored(module, shape, device)
+        stack = stored.read(band)
+        if self._store.zeros_are_needless([stored.parts]):
             stack = without_zeros(stack)
         return formats.map_tensors(stack, lambda tensor: tensor[0])
 
+    def group_size(self, module: str, shape: Shape) -> int | None:
+        """None for floats."""
+        return self._stored(module, shape, CPU).group_size()
+
+    def is_shuffled(self, module: str, shape: Shape) -> bool:
+        return self._stored(module, shape, CPU).is_shuffled()
+
+    def pass_over(self, module: str) -> None:
+        """For a matrix that other ranks read."""
+        self._store.pass_over(module, self._store.parts(module))
+
+    def _stored(self, module: str, shape: Shape, device: torch.device) -> Matrices:
+        return Separate(self._store, [module], shape).alike(slice(0, 1), device)[0]
+
     def experts(self, prefix: str, shape: ExpertsShape, device: torch.device) -> StoredExperts:
-        return find_experts(self._store, prefix, shape, device)
+        return StoredExperts(self._store, prefix, shape, device)
 
     def stored_name(self, name: str) -> str:
         return self._store.stored_name(name)

@@ -8,6 +8,7 @@ from moefuse import layers, ops
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.engines import configs, families, internals, parity
 from moefuse.engines.modules import MoEBlock, PairMoEBlock, RoutedExperts, stop_at_logits
+from moefuse.layers.sharding import ExpertsPart
 from moefuse.spec import Activation, LayerShape
 
 _EXPERT_TENSORS = {
@@ -59,10 +60,13 @@ class Blocks:
                 bias = tensors[f"{name}.{self.selection_bias}"]
                 holder, _, attribute = self.selection_bias.rpartition(".")
                 delattr(block.get_submodule(holder), attribute)
-            experts = layers.FusedMoE(self.routing, block.experts, bias=bias)
+            if is_part := isinstance(block.experts, ExpertsPart):
+                experts = block.experts.with_routing(self.routing, bias)
+            else:
+                experts = layers.FusedMoE(self.routing, block.experts, bias=bias)
             shared = _child(block, family.shared_experts), _child(block, family.shared_gate)
             kind = PairMoEBlock if family.returns_pair else MoEBlock
-            model.set_submodule(name, kind(router, experts, *shared))
+            model.set_submodule(name, kind(router, experts, *shared, is_part=is_part))
 
 
 def describe_layer(checkpoint: Checkpoint) -> LayerShape:

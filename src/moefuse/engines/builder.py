@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from moefuse import formats, layers
 from moefuse.checkpoints import CheckpointError, Weights
+from moefuse.checkpoints.bands import Band
 from moefuse.checkpoints.encoding import with_even_groups
 from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.engines import internals
@@ -28,17 +29,10 @@ class Builder:
         self._weights, self._options, self._dtype = weights, options, dtype
         self._device = options.device
 
-    def experts(self, name: str, stock: Any, activation: Activation) -> layers.Experts:
+    def experts(self, name: str, stock: Any, activation: Activation) -> nn.Module:
         stored = self._weights.experts(name, shape := experts_shape(stock), self._device)
-        scheme = self._options.recipe.feed_forward
-
-        def read(run: slice) -> Projections:
-            gate, up, down = stored.read(run)
-            up, down = (self._prepare(name, weight, scheme) for weight in (up, down))
-            return None if gate is None else self._prepare(name, gate, scheme), up, down
-
         return layers.pack_experts(
-            read,
+            lambda run: self._prepare_experts(name, stored.read(run)),
             shape.count,
             self._device,
             activation,
@@ -62,8 +56,9 @@ class Builder:
             return NarrowEmbedding(table, stock.padding_idx, self._dtype)
         return nn.Embedding.from_pretrained(table, padding_idx=stock.padding_idx)
 
-    def _matrix(self, name: str, stock: nn.Linear) -> Weight:
-        return self._weights.matrix(name, (stock.out_features, stock.in_features), self._device)
+    def _matrix(self, name: str, stock: nn.Linear, band: Band | None = None) -> Weight:
+        shape = stock.out_features, stock.in_features
+        return self._weights.matrix(name, shape, self._device, band)
 
     def _bias(self, name: str, stock: nn.Linear) -> Tensor | None:
         if stock.bias is None:
@@ -71,10 +66,17 @@ class Builder:
         return self._weights.tensor(f"{name}.bias", stock.bias.shape, self._device).to(self._dtype)
 
     def _linear(self, name: str, stock: Any, weight: Weight, scheme: Scheme | None) -> nn.Module:
-        weight, bias = self._prepare(name, weight, scheme), self._bias(name, stock)
+        return self._pack(self._prepare(name, weight, scheme), self._bias(name, stock))
+
+    def _pack(self, weight: Weight, bias: Tensor | None) -> nn.Module:
         if isinstance(weight, Tensor) and self._device.type == "cuda":
             return _plain_linear(weight, bias)  # already as small as it gets, and cuBLAS's job
         return layers.pack_linear(weight, bias, self._device, self._options.activation_dtype)
+
+    def _prepare_experts(self, name: str, projections: Projections) -> Projections:
+        (gate, *others), scheme = projections, self._options.recipe.feed_forward
+        up, down = (self._prepare(name, weight, scheme) for weight in others)
+        return None if gate is None else self._prepare(name, gate, scheme), up, down
 
     def _prepare(self, name: str, weight: Weight, scheme: Scheme | None) -> Weight:
         if not isinstance(weight, Tensor):
@@ -101,7 +103,9 @@ def experts_shape(stock: Any) -> ExpertsShape:
 def _plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     # A tied table stays the very same parameter, so that moving the model does not part them.
-    linear.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight)
+    linear.weight = (
+        weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight.contiguous())
+    )
     if bias is not None:
         linear.bias = nn.Parameter(bias)
     return linear

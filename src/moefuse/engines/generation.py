@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
 from moefuse.engines import graph
+from moefuse.engines.parallel import group, lockstep
 
 Take = Callable[[int], None]
 
@@ -66,6 +67,8 @@ class Completer:
 
 def _graph_loop(model: Any, tokens: int) -> "graph.GraphLoop | _StockLoop":
     reason = graph.obstacle(model, tokens)
+    if lockstep.shard_of(model).ranks > 1 and not group.can_be_captured():
+        reason = "the ranks do not communicate through NCCL"
     if reason is None:
         try:
             return graph.GraphLoop(model, tokens)

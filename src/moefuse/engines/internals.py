@@ -197,6 +197,20 @@ def mapping_logits_processors(stock: Any, change: Callable[[Any], Any]) -> dict[
     return {"_get_logits_processor": processors}
 
 
+def with_stopping_list(stock: Any, kind: type) -> dict[str, Any]:
+    """Members for a subclass of `stock`, whose `generate` then keeps its criteria in a `kind`."""
+
+    def criteria(model: Any, *arguments: Any, **options: Any) -> Any:
+        return kind(stock._get_stopping_criteria(model, *arguments, **options))
+
+    return {"_get_stopping_criteria": criteria}
+
+
+def show_ranks(model: Any, mesh: Any) -> None:
+    """Continuous batching then follows rank 0. With no plan, it takes the config's heads as is."""
+    model._device_mesh, model._tp_plan = mesh, {}
+
+
 def is_paged(cache: Any) -> bool:
     return type(cache).__name__ == "PagedAttentionCache"
 

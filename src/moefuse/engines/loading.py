@@ -1,6 +1,7 @@
 """From a checkpoint to a transformers model with packed weights."""
 
 import contextlib
+import json
 import math
 import os
 import warnings
@@ -20,6 +21,8 @@ from moefuse.engines.families import UNLISTED, refusing_packed_weights
 from moefuse.engines.modules import RoutedExperts
 from moefuse.engines.options import Options
 from moefuse.engines.outline import Outline
+from moefuse.engines.parallel import group, lockstep
+from moefuse.engines.part_builder import PartBuilder
 from moefuse.engines.random_weights import RandomWeights
 from moefuse.engines.workers import build_each
 
@@ -42,18 +45,18 @@ def load(
     defaults to float32 on a CPU and to the checkpoint's 16-bit type on a GPU. `quantize` ("int4",
     "int8", or a scheme such as "int4-g128") quantizes an unquantized checkpoint as it loads.
     `activation_dtype` is "int8" (the default on a CPU, for integer weights) or "float".
+
+    With a `tensor_parallel_size` of N, each of the N processes that torchrun started holds a part:
+    a slice of every expert or, with `expert_parallel`, some whole ones. All make the same calls.
     """
-    if tensor_parallel_size != 1 or expert_parallel:
-        raise ValueError(
-            "tensor_parallel_size and expert_parallel are not supported yet; "
-            "leave them out to run on one device"
-        )
     options = Options(
         device=device,
         dtype=dtype,
         quantize=quantize,
         activation_dtype=activation_dtype,
         attn_implementation=attn_implementation,
+        tensor_parallel_size=tensor_parallel_size,
+        expert_parallel=expert_parallel,
     )
     return load_checkpoint(Checkpoint(folder_or_hub_id, revision), options)
 
@@ -69,6 +72,9 @@ def load_checkpoint(
     outline = Outline(checkpoint)
     skeleton, family = outline.skeleton, outline.family
     dtype = options.dtype_for(outline.config.dtype)
+    is_part = options.shard.ranks > 1
+    if is_part:
+        _meet_other_ranks(checkpoint, options, dtype, random_weights)
 
     weights: Source
     if random_weights:
@@ -77,16 +83,24 @@ def load_checkpoint(
         weights = checkpoint.open_weights(internals.renamer(skeleton), skeleton.state_dict())
     small = outline.read_small_tensors(weights)
     model = _model_without_large_modules(skeleton, checkpoint, small, dtype, options)
-    builder = Builder(weights, options, dtype)
+    part = PartBuilder(weights, options, dtype, outline) if is_part else None
+    builder = part or Builder(weights, options, dtype)
     _add_embedding_and_head(model, outline, weights, builder)
     _add_inner_modules(model, outline, builder, options.device)
     weights.check_all_read(outline.unused_patterns())
     if outline.blocks is not None:
         outline.blocks.fuse(model, small)
     model.to(options.device).eval().requires_grad_(False)
+    if part is not None:
+        part.plan.fit(model)
+        lockstep.attach(model, options.shard)
+        # Also the wait for the slowest rank, which might outlast a collective's timeout.
+        known = () if random_weights else small.values()
+        lockstep.check_same({"the checkpoint's weights": lockstep.fingerprint(known)})
     if family is None or family is UNLISTED:
         _check_runs(model)
-    native.attach(model, family)
+    if part is None:  # the native step runs a whole model, with no stop for other ranks
+        native.attach(model, family)
     return model
 
 
@@ -100,7 +114,28 @@ def describe_kernels(model: PreTrainedModel) -> str:
     backend = backends.select(model.device).description if packed else "PyTorch (nothing is packed)"
     step = ", native decoder step" if native.is_attached(model) else ""
     routed_apart = any(isinstance(each, RoutedExperts) for each in model.modules())
+    if (shard := lockstep.shard_of(model)).ranks > 1:
+        step += f", {shard.ranks} ranks by {'expert' if shard.by_expert else 'tensor'}"
     return f"{backend}, {activations} activations{step}" + ", the model's own router" * routed_apart
+
+
+def _meet_other_ranks(
+    checkpoint: Checkpoint, options: Options, dtype: torch.dtype, random_weights: bool
+) -> None:
+    group.join(options.shard, options.device)
+    lockstep.check_same(
+        {
+            "config.json": json.dumps(checkpoint.config),
+            "device": options.device.type,
+            "dtype": dtype,
+            "quantize": options.quantize,
+            "activation_dtype": options.activation_dtype,
+            "expert_parallel": options.shard.by_expert,
+            "the load format": random_weights,
+        }
+    )
+    if random_weights:  # so that all draw the same routers
+        lockstep.share_random_state(options.device)
 
 
 def _check_runs(model: Any) -> None:

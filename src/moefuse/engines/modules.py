@@ -7,21 +7,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from moefuse.layers import Experts, FusedMoE, fused_experts
+from moefuse.engines.parallel import group
+from moefuse.layers import Experts, fused_experts
+from moefuse.layers.sharding import ExpertsPart
 
 
 class MoEBlock(nn.Module):
-    """A stock MoE block's router and shared experts, around a `FusedMoE`."""
+    """A stock MoE block's router and shared experts, around a `FusedMoE`.
+
+    If it `is_part`, both kinds of experts give this rank's share, and the ranks add those up once.
+    """
 
     def __init__(
         self,
         router: nn.Module,
-        experts: FusedMoE,
+        experts: nn.Module,
         shared_experts: nn.Module | None,
         shared_gate: nn.Module | None,
+        is_part: bool = False,
     ) -> None:
         super().__init__()
-        self.router, self.experts = router, experts
+        self.router, self.experts, self.is_part = router, experts, is_part
         self.shared_experts, self.shared_gate = shared_experts, shared_gate
 
     def forward(self, hidden_states: Tensor, router_logits: Tensor | None = None) -> Tensor:
@@ -32,7 +38,7 @@ class MoEBlock(nn.Module):
             if self.shared_gate is not None:
                 shared = shared * self.shared_gate(x).sigmoid()
             y = y + shared
-        return y.view(hidden_states.shape)
+        return (group.add_up(y) if self.is_part else y).view(hidden_states.shape)
 
 
 class PairMoEBlock(MoEBlock):
@@ -45,11 +51,14 @@ class PairMoEBlock(MoEBlock):
 class RoutedExperts(nn.Module):
     """Packed experts, called as a stock block calls its own."""
 
-    def __init__(self, experts: Experts) -> None:
+    def __init__(self, experts: Experts | ExpertsPart) -> None:
         super().__init__()
-        self.experts, self.num_experts = experts, experts._count
+        self.experts = experts
+        self.num_experts = experts._count if isinstance(experts, Experts) else experts.num_experts
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if isinstance(self.experts, ExpertsPart):
+            return group.add_up(self.experts(hidden_states, top_k_weights, top_k_index))
         return fused_experts(hidden_states, self.experts, top_k_weights, top_k_index)
 
 

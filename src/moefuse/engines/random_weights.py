@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse.checkpoints.experts import ExpertsShape, StoredExperts
+from moefuse.checkpoints.bands import Band
+from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.engines.options import Options
-from moefuse.formats import Weight
+from moefuse.formats import Scheme, Weight
 from moefuse.formats.random import random_weight
+from moefuse.layers.banks import Biases, Projections
 
 
 class RandomWeights:
@@ -33,28 +35,61 @@ class RandomWeights:
         scores = torch.rand(shape[0], self._skeleton.config.num_local_experts)
         return scores.topk(shape[1]).indices
 
-    def matrix(self, module: str, shape: tuple[int, int], device: torch.device) -> Weight:
-        recipe = self._options.recipe
-        scheme = recipe.head if self._is_head(module) else recipe.inner_scheme(module)
-        return random_weight(shape, scheme, self._dtype, device)
+    def matrix(
+        self, module: str, shape: tuple[int, int], device: torch.device, band: Band | None = None
+    ) -> Weight:
+        sizes = shape if band is None else band.of(shape)
+        return random_weight(sizes, self._scheme(module), self._dtype, device)
 
-    def experts(self, prefix: str, shape: ExpertsShape, device: torch.device) -> StoredExperts:
-        scheme, inner = self._options.recipe.feed_forward, (shape.width, shape.hidden)
+    def group_size(self, module: str, shape: tuple[int, int]) -> int | None:
+        return _group_size(self._scheme(module), shape[1])
 
-        def read(run: slice) -> tuple[Weight | None, Weight, Weight]:
-            def draw(rows: int, columns: int) -> Weight:
-                sizes = run.stop - run.start, rows, columns
-                return random_weight(sizes, scheme, self._dtype, device)
+    def is_shuffled(self, module: str, shape: tuple[int, int]) -> bool:
+        return False
 
-            return draw(*inner) if shape.gated else None, draw(*inner), draw(*inner[::-1])
+    def experts(self, prefix: str, shape: ExpertsShape, device: torch.device) -> "RandomExperts":
+        return RandomExperts(shape, self._options.recipe.feed_forward, self._dtype, device)
 
-        if not shape.has_bias:
-            return StoredExperts(read)
-        up, down = (torch.zeros(shape.count, size) for size in inner)
-        return StoredExperts(read, biases=(up if shape.gated else None, up, down))
+    def pass_over(self, module: str) -> None:
+        """Nothing is made that was not asked for."""
 
     def check_all_read(self, ignored_patterns: Iterable[str]) -> None:
         """Nothing is made that was not asked for."""
 
     def _is_head(self, module: str) -> bool:
         return self._skeleton.get_submodule(module) is self._skeleton.get_output_embeddings()
+
+    def _scheme(self, module: str) -> Scheme | None:
+        recipe = self._options.recipe
+        return recipe.head if self._is_head(module) else recipe.inner_scheme(module)
+
+
+class RandomExperts:
+    kinds = None
+
+    def __init__(
+        self, shape: ExpertsShape, scheme: Scheme | None, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._shape, self._scheme, self._dtype, self._device = shape, scheme, dtype, device
+        self.biases: Biases = None, None, None
+        if shape.has_bias:
+            up, down = (torch.zeros(shape.count, size) for size in (shape.width, shape.hidden))
+            self.biases = up if shape.gated else None, up, down
+
+    def read(self, run: slice, cut: slice | None = None) -> Projections:
+        def draw(rows: int, columns: int) -> Weight:
+            sizes = run.stop - run.start, rows, columns
+            return random_weight(sizes, self._scheme, self._dtype, self._device)
+
+        inner = self._shape.width if cut is None else cut.stop - cut.start, self._shape.hidden
+        return draw(*inner) if self._shape.gated else None, draw(*inner), draw(*inner[::-1])
+
+    def group_sizes(self) -> set[int | None]:
+        return {_group_size(self._scheme, self._shape.width)}
+
+    def pass_over(self) -> None:
+        """Nothing is made that was not asked for."""
+
+
+def _group_size(scheme: Scheme | None, columns: int) -> int | None:
+    return None if scheme is None else scheme.group_size or columns

@@ -9,12 +9,12 @@ from torch import Tensor
 from moefuse.formats.format import ELEMENT_BITS, INTEGER_ELEMENTS, Format
 from moefuse.formats.weight import QuantizedWeight, Weight, derive, map_tensors
 
-_SMALLEST_GROUP = 32  # but for fp4, whose scales fix its groups
+SMALLEST_GROUP = 32  # but for fp4, whose scales fix its groups
 
 
 def column_unit(formats: Iterable[Format]) -> int:
     """Cuts at multiples of this fall on a group edge in all these formats."""
-    return math.lcm(*(format.group_size or _SMALLEST_GROUP for format in formats))
+    return math.lcm(*(format.group_size or SMALLEST_GROUP for format in formats))
 
 
 def _map_rows(weight: Weight, change: Callable[[Tensor], Tensor]) -> Weight:
@@ -85,7 +85,7 @@ def _in_padded_groups(weight: QuantizedWeight, columns: slice) -> tuple[Quantize
     """What the run has of each group is filled up with weights of zero, to whole small groups."""
     width, device = weight.codes.shape[-1], weight.codes.device
     size = weight.group_size or width
-    smaller = size if weight.element == "fp4" else _SMALLEST_GROUP
+    smaller = size if weight.element == "fp4" else SMALLEST_GROUP
     in_order = torch.arange(width, device=device) // size
     group_of, order = (in_order if weight.g_idx is None else weight.g_idx[0])[columns].sort(
         stable=True

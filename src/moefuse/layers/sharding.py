@@ -54,10 +54,14 @@ class ExpertsPart(nn.Module):
 
 
 class Nothing(nn.Module):
-    """What a rank that holds none of a layer adds to its result."""
+    """What a rank that holds none of a layer adds to a result `width` wide, or as wide as x."""
+
+    def __init__(self, width: int | None = None) -> None:
+        super().__init__()
+        self._width = width
 
     def forward(self, x: Tensor, *others: Tensor) -> Tensor:
-        return torch.zeros_like(x)
+        return x.new_zeros(*x.shape[:-1], self._width or x.shape[-1])
 
 
 def expert_map(count: int, shard: Shard) -> Tensor:

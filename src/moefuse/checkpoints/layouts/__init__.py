@@ -12,6 +12,7 @@ from types import ModuleType
 
 from moefuse.checkpoints.layouts import awq, compressed_tensors, fp4, fp8, gptq, plain
 from moefuse.checkpoints.layouts.parts import FLOATS, BadTensor, Shape, Tensors, check_shape, take
+from moefuse.checkpoints.layouts.spans import Shapes, Spans
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import Weight
 
@@ -41,19 +42,23 @@ _WORD_READERS = {"awq": awq, "gptq": gptq, "gptq_v2": gptq}
 class Layout:
     parts: tuple[str, ...]
     read: Callable[[Tensors, Shape], Weight]
+    spans: Callable[[Shapes, Shape], Spans]
 
 
 def choose(types: Mapping[str, str], quantization: Quantization | None) -> Layout:
     """A module's tensors decide its layout. `types` has the safetensors type of each."""
     if not types or types.get("weight") in FLOAT_TYPES:
-        return Layout(plain.PARTS, plain.read)
+        return Layout(plain.PARTS, plain.read, plain.find_spans)
     codes = next((part for part in CODE_PARTS if part in types), None)
     if quantization is None:
         raise BadTensor(
             codes or min(types), "is quantized, but config.json has no quantization_config"
         )
     reader = _reader(codes, types, quantization.layout)
-    return Layout(reader.PARTS, functools.partial(reader.read, config=quantization))
+    read, spans = (
+        functools.partial(each, config=quantization) for each in (reader.read, reader.find_spans)
+    )
+    return Layout(reader.PARTS, read, spans)
 
 
 def _reader(codes: str | None, types: Mapping[str, str], layout: str) -> ModuleType:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moefuse.checkpoints.layouts import parts
+from moefuse.checkpoints.layouts import parts, spans
 from moefuse.checkpoints.layouts.parts import FLOATS, WORDS, Shape, Tensors, take
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import QuantizedWeight
@@ -24,6 +24,19 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
     group_size = parts.infer_group_size("scales", groups, columns, config)
     zeros = _unpack(take(tensors, "qzeros", WORDS, (groups, words)), rows)
     return parts.finish(_NAMES, codes, scales, element="int4", group_size=group_size, zeros=zeros)
+
+
+def find_spans(shapes: spans.Shapes, shape: Shape, config: Quantization) -> spans.Spans:
+    size = parts.infer_group_size("scales", spans.extent(shapes, "scales", 0), shape[1], config)
+    groups, words = spans.columns(size), spans.rows(8)
+    return spans.Spans(
+        size,
+        {
+            "qweight": (spans.columns(), words),
+            "qzeros": (groups, words),
+            "scales": (groups, spans.rows()),
+        },
+    )
 
 
 def zeros_are_middle(qzeros: Tensor) -> bool:

@@ -1,9 +1,11 @@
 """compressed-tensors' integers: `weight_packed` [out, in*bits/32], or an int8 `weight`."""
 
+from fractions import Fraction
+
 import torch
 from torch import Tensor
 
-from moefuse.checkpoints.layouts import parts
+from moefuse.checkpoints.layouts import parts, spans
 from moefuse.checkpoints.layouts.parts import FLOATS, WORDS, BadTensor, Shape, Tensors, take
 from moefuse.checkpoints.quantization import Quantization, Rule
 from moefuse.formats import QuantizedWeight
@@ -44,6 +46,22 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
     return parts.finish_integers(
         _NAMES, codes, scales, bits, group_size=group_size, zeros=zeros, g_idx=g_idx
     )
+
+
+def find_spans(shapes: spans.Shapes, shape: Shape, config: Quantization) -> spans.Spans:
+    groups = spans.extent(shapes, "weight_scale", 1)
+    size = parts.infer_group_size("weight_scale", groups, shape[1], config)
+    packed = spans.extent(shapes, "weight_packed", 1)
+    word = Fraction(32, 8 if "weight" in shapes else parts.infer_bits(packed, shape[1]))
+    has_plain_zeros = spans.extent(shapes, "weight_zero_point", 0) == shape[0]
+    axes = {
+        "weight": (spans.rows(), spans.columns()),
+        "weight_packed": (spans.rows(), spans.columns(word)),
+        "weight_scale": (spans.rows(), spans.columns(size)),
+        "weight_zero_point": (spans.rows(1 if has_plain_zeros else word), spans.columns(size)),
+        "weight_g_idx": (spans.columns(),),
+    }
+    return spans.Spans(size, {p: a for p, a in axes.items() if shapes.get(p) not in ((), (1,))})
 
 
 def _codes(tensors: Tensors, shape: Shape, config: Quantization) -> tuple[Tensor, int]:

@@ -6,7 +6,7 @@ gpt-oss cuts the same bytes into `blocks` [out, in/32, 16].
 import torch
 from torch import Tensor
 
-from moefuse.checkpoints.layouts import parts
+from moefuse.checkpoints.layouts import parts, spans
 from moefuse.checkpoints.layouts.parts import EXPONENTS, BadTensor, Shape, Tensors, take
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import QuantizedWeight
@@ -42,6 +42,21 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
         group_size=group_size,
         global_scale=global_scale,
     )
+
+
+def find_spans(shapes: spans.Shapes, shape: Shape, config: Quantization) -> spans.Spans:
+    scale_part = next((part for part in _SCALES if part in shapes), _SCALES[0])
+    size = 16 if spans.extent(shapes, scale_part, 1) == -(-shape[1] // 16) else 32
+    axes: dict[str, tuple[spans.Span | None, ...]] = {
+        "weight": (spans.rows(), spans.columns(2)),
+        "weight_packed": (spans.rows(), spans.columns(2)),
+        "blocks": (spans.rows(), spans.columns(32), None),
+        scale_part: (spans.rows(), spans.columns(size)),
+    }
+    for part in _DIVISOR, _FACTOR:
+        if spans.extent(shapes, part, 0) > 1:
+            axes[part] = spans.rows(), None
+    return spans.Spans(size, axes)
 
 
 def _global_scale(tensors: Tensors, part: str, rows: int) -> Tensor:

@@ -1,8 +1,10 @@
 """GPTQ: `qweight` [in*bits/32, out], `qzeros` [groups, out*bits/32], `scales` [groups, out]."""
 
+from fractions import Fraction
+
 from torch import Tensor
 
-from moefuse.checkpoints.layouts import parts
+from moefuse.checkpoints.layouts import parts, spans
 from moefuse.checkpoints.layouts.parts import FLOATS, WORDS, Shape, Tensors, take
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import QuantizedWeight
@@ -29,6 +31,20 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
     codes = parts.unpack_words(words.mT, bits, columns)
     return parts.finish_integers(
         _NAMES, codes, scales, bits, group_size=group_size, zeros=zeros, g_idx=g_idx
+    )
+
+
+def find_spans(shapes: spans.Shapes, shape: Shape, config: Quantization) -> spans.Spans:
+    size = parts.infer_group_size("scales", spans.extent(shapes, "scales", 0), shape[1], config)
+    word = Fraction(32, parts.infer_bits(spans.extent(shapes, "qweight", 0), shape[1]))
+    return spans.Spans(
+        size,
+        {
+            "qweight": (spans.columns(word), spans.rows()),
+            "qzeros": (spans.columns(size), spans.rows(word)),
+            "scales": (spans.columns(size), spans.rows()),
+            "g_idx": (spans.columns(),),
+        },
     )
 
 

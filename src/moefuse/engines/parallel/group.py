@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed.device_mesh import DeviceMesh
 
 from moefuse.checkpoints.errors import one_line
 from moefuse.engines.parallel.watch import Watch
@@ -141,6 +142,10 @@ def side_by_side(part: Tensor, widths: Sequence[int]) -> Tensor:
     except RuntimeError as error:
         raise _lost(error) from error
     return torch.cat([each[..., :width] for each, width in zip(parts, widths, strict=True)], -1)
+
+
+def mesh(device: torch.device) -> DeviceMesh:
+    return DeviceMesh.from_group(_group().world, device.type, mesh_dim_names=("tp",))
 
 
 def can_be_captured() -> bool:

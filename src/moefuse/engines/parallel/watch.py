@@ -32,7 +32,7 @@ class _Record(NamedTuple):
 class Watch:
     """`steps` counts what the ranks have begun together, to tell if one ended too early."""
 
-    def __init__(self, store: distributed.Store, rank: int, ranks: int) -> None:
+    def __init__(self, store: Any, rank: int, ranks: int) -> None:
         self._store = distributed.PrefixStore("moefuse", store.clone())
         self._rank, self._own, self.steps = rank, _Record(), 0
         self._others = {other: _Record() for other in range(ranks) if other != rank}
