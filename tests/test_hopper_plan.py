@@ -42,7 +42,7 @@ def test_wide_plans_fit_the_kernel(experts, top_k, hidden, width):
             widest, team = wide.tile_rule
             assert wide.launch.cluster == team
             assert wide.launch.blocks % team == 0
-            assert widest in plan.WIDTHS[2:]
+            assert widest in (*range(32, 129, 16), 136)
             assert wide.stages >= 2
             assert wide.launch.shared_bytes <= card.shared_bytes
             assert 1 <= wide.launch.blocks <= card.multiprocessors

@@ -66,6 +66,15 @@ def test_the_lower_id_wins_a_tie(target):
     assert route(tied, DEEPSEEK_V3)[1].tolist() == [list(range(8))]
 
 
+def test_neighbouring_experts_may_win_every_place(target):
+    logits = torch.randn(3, 512)
+    logits[0, 32:48] += 10
+    logits[1, 500:506] += 10
+    logits[2] = 0
+    _, ids = moefuse.fused_topk(logits.to(target.device), 10)
+    assert ids.tolist() == expected_route(logits, Routing(10))[1].tolist()
+
+
 def test_the_bias_keeps_float32_precision(target):
     logits = torch.zeros(1, 2, dtype=torch.bfloat16, device=target.device)
     bias = torch.tensor([7.0, 7.01], device=target.device)

@@ -67,5 +67,5 @@ WIDE = Record(
     first=_PHASE,
     second=_PHASE,
     **_each("i", "tokens columns hidden_rows pitch stages input_bytes"),
-    **_each("i", "warm_strips warm_bytes spares_cache"),
+    **_each("i", "warm_strips warm_bytes spares_cache head_start"),
 )

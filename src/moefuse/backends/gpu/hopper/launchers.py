@@ -39,7 +39,8 @@ def _sizes(shape: Shape) -> tuple[int, int, int]:
 
 
 def _stage_fields(wide: plan.Wide) -> tuple[int, ...]:
-    return wide.stages, wide.input_bytes, wide.warm_strips, wide.warm_bytes, wide.spares_cache
+    cache = wide.warm_strips, wide.warm_bytes, wide.spares_cache
+    return wide.stages, wide.input_bytes, *cache, wide.head_start
 
 
 def _run_on_vectors(run: Callable[..., None], x: Tensor, out: Tensor, *rest: Any) -> None:

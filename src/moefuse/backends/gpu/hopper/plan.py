@@ -11,7 +11,7 @@ from moefuse.backends.gpu.layout import BLOCK_COLUMNS, STRIP_ROWS, geometry
 from moefuse.backends.interface import Layout
 
 # These mirror constants in device/.
-WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 136)
+WIDTHS = (8, 16, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128, 136)
 NARROW_TOKENS, NARROW_WARPS = 8, 16
 WIDE_THREADS, PIPELINE_BYTES = 640, 19456
 MAX_FUSED_TOP_K = 32  # a lane for each choice
@@ -131,6 +131,7 @@ class Wide(NamedTuple):
     warm_strips: int
     warm_bytes: int
     spares_cache: bool
+    head_start: int
     tiles: int  # an upper bound, as is the next: the counts stay on the device
     padded_slots: int
 
@@ -173,6 +174,17 @@ def choose_team(shape: Shape, load: float) -> int:
     return 2 if shape.depth < BLOCK_COLUMNS and load >= 512 else 1
 
 
+def choose_head_start(shape: Shape, load: float, row_items: int, card: Card) -> int | None:
+    """The turns by which gate and up lead, if down is to run among them and not after them.
+
+    Mixing them pays where gate and up are bound by multiplying, while down, which writes more, is
+    bound by memory. On an H100 it gained narrow int4 experts up to 2% between these loads. Outside
+    them it lost 1%, as it did for 16-bit weights and with skewed routing.
+    """
+    mixes = shape.depth == BLOCK_COLUMNS and 48 <= load <= 96
+    return 3 * card.multiprocessors // row_items if mixes else None
+
+
 def _split_width(widest: int, split: int) -> int:
     return widest if split == 1 else min(widest, _DECODED_WIDTH // split)
 
@@ -190,7 +202,8 @@ def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, 
     slots = tokens * top_k
     load = slots / experts
     limit = WIDTHS[-1] if all(shape.in_place for shape in shapes) else _DECODED_WIDTH
-    widest = min(width for width in WIDTHS if width >= min(max(32, tokens), limit))
+    # Narrower tiles would leave room for more stages: that gained 1%, and lost 9% when skewed.
+    widest = min(limit, round_up(max(32, tokens), 16))
     if len(shapes) == 1:
         widest = _dense_width(shapes[0], tokens, widest, card)
     likely_tiles = max(_busy_experts(tokens, top_k, experts), slots / widest)
@@ -224,6 +237,7 @@ def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, 
         warm_strips=warm_strips if warm_pieces and load >= 0.5 else 0,  # else most would be idle
         warm_bytes=warm_pieces * first.piece_bytes,
         spares_cache=first.depth == BLOCK_COLUMNS or activation_bytes < _CACHED_ACTIVATION_BYTES,
+        head_start=choose_head_start(first, load, cuts[0].row_items, card) or turns,
         tiles=turns * team,
         padded_slots=slots + 32 * team * min(experts, slots),
     )

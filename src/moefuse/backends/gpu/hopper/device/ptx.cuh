@@ -92,6 +92,27 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
   }
+  // This and the next are for a whole warp, and give each lane the same answer.
+  bool has_passed(int parity) {
+    uint32 done;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2;"
+        "selp.u32 %0, 1, 0, done; }"
+        : "=r"(done)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return __all_sync(ALL_LANES, done);
+  }
+  bool passes_within(int parity, int nanoseconds) {
+    uint32 done;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.try_wait.parity.shared.b64 done, [%1], %2, %3;"
+        "selp.u32 %0, 1, 0, done; }"
+        : "=r"(done)
+        : "r"(shared_address(this)), "r"(parity), "r"(nanoseconds)
+        : "memory");
+    return __all_sync(ALL_LANES, done);
+  }
   void wait(int parity) {
     asm volatile(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"

@@ -25,11 +25,15 @@ inline float warp_sum(float value) {
 }
 
 // A lane's experts, with the best `SORTED` in order at the front. Earlier ones win ties.
-template <int COUNT, int SORTED>
+template <int COUNT, int TOP_K>
 struct Candidates {
-  int keys[COUNT], experts[COUNT];
+  // A lane seldom holds 3 of the choices. With 512 experts, sorting for all 10 cost a fifth more.
+  static constexpr bool SORTS_AGAIN = COUNT > 8 && TOP_K > 3;
+  static constexpr int SORTED = SORTS_AGAIN ? 3 : COUNT < TOP_K ? COUNT : TOP_K;
+  int keys[COUNT], experts[COUNT], taken;
 
   void sort() {
+    taken = 0;
 #pragma unroll
     for (int front = 0; front < SORTED; ++front) {
 #pragma unroll
@@ -45,13 +49,14 @@ struct Candidates {
 
   // Removes the warp's best expert, and gives it to every lane. The lowest lane wins a tie.
   int take_best() {
+    if (SORTS_AGAIN && __any_sync(ALL_LANES, taken == SORTED)) sort();
     const uint32 tied = __ballot_sync(ALL_LANES, keys[0] == __reduce_max_sync(ALL_LANES, keys[0]));
     const int best = __shfl_sync(ALL_LANES, experts[0], __ffs(tied) - 1);
     if ((tied & -tied) == 1u << lane_index()) {
 #pragma unroll
       for (int each = 1; each < SORTED; ++each)
         keys[each - 1] = keys[each], experts[each - 1] = experts[each];
-      keys[SORTED - 1] = UNAVAILABLE;
+      keys[SORTED - 1] = UNAVAILABLE, ++taken;
     }
     return best;
   }
@@ -168,7 +173,7 @@ class Router {
     load(logits, row, MINUS_INFINITY);
     if constexpr (Rule::BIASED) load(biases, bias, 0);
     const Scorer score(logits);
-    Candidates<VALUES, (VALUES < Rule::TOP_K ? VALUES : Rule::TOP_K)> candidates;
+    Candidates<VALUES, Rule::TOP_K> candidates;
 #pragma unroll
     for (int index = 0; index < VALUES; ++index) {
       // Where logits rank as the scores do, they also tell apart scores that round to one value.
@@ -187,7 +192,7 @@ class Router {
     for (int round = 0; round < ROUNDS; ++round) {
       const int places = min(32, Rule::TOP_K - 32 * round);
       experts[round] = 0;
-#pragma unroll(Rule::TOP_K <= 16 ? 16 : 1)
+#pragma unroll(Rule::TOP_K <= 16 && !decltype(candidates)::SORTS_AGAIN ? 16 : 1)
       for (int place = 0; place < places; ++place) {
         const int best = candidates.take_best();
         if (place == lane_index()) experts[round] = best;

@@ -1,12 +1,13 @@
 // The wide kernel: both products of a layer, or a dense one, for any number of tokens.
 //
-// One block stays on each multiprocessor and draws work items: first all of gate and up, then all
-// of down. Down waits for its own tile only, and loads its weights meanwhile, so memory never
-// idles between the two. Each tile is multiplied at its own width, from 8 tokens to 136.
+// One block stays on each multiprocessor and draws work items, gate and up's ahead of down's.
+// Down waits for its own tile only, and loads its weights meanwhile, so memory never idles between
+// the two. Each tile is multiplied at its own width, from 8 tokens to 136.
 #pragma once
 
 #include "wide_consumers.cuh"
 #include "wide_producers.cuh"
+#include "wide_scheduler.cuh"
 
 constexpr int WIDE_THREADS = 128 * (CONSUMERS + 1);
 
@@ -22,9 +23,10 @@ inline void warm_cache(const WideArguments& arguments) {
   }
 }
 
-// For a dense layer, `Second` repeats `First` and is not used.
+// For a dense layer, `Second` repeats `First` and is not used. Left as a call, which the compiler
+// chooses once the code is large, each wgmma would wait for the one before.
 template <class First, class Second>
-inline void wide_products(const WideArguments& arguments) {
+__forceinline__ void wide_products(const WideArguments& arguments) {
   using FirstFormat = typename First::Format;
   using SecondFormat = typename Second::Format;
   constexpr bool DENSE = First::ROLE == Role::dense;

@@ -107,7 +107,7 @@ inline void multiply_piece(float (&sums)[WIDTH / 2], Shared piece, Shared input)
 // Adds up the sums of warpgroups that shared a strip, in the first of them.
 template <int WIDTH>
 inline void join_split(float (&sums)[WIDTH / 2], Pipeline& pipeline, int consumer, int split) {
-  constexpr int VECTORS = WIDTH == 8 ? 1 : 2;
+  constexpr int VECTORS = WIDTH % 16 ? 1 : 2;
   const int barrier = split == CONSUMERS ? 7 : 5 + consumer / 2, thread = threadIdx.x % 128;
   const bool leads = (consumer & (split - 1)) == 0;
   const auto staged = [&](int owner, int vector) -> float4& {
@@ -121,6 +121,7 @@ inline void join_split(float (&sums)[WIDTH / 2], Pipeline& pipeline, int consume
       if (!leads) staged(consumer, vector) = {own[0], own[1], own[2], own[3]};
     }
     synchronize(barrier, 128 * split);
+#pragma unroll 1
     for (int other = 1; leads && other < split; ++other) {
 #pragma unroll
       for (int vector = 0; vector < VECTORS; ++vector) {
@@ -190,7 +191,6 @@ inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, co
   const Phase& phase = Product::ROLE == Role::down ? arguments.second : arguments.first;
   const int consumer = consumer_index(), split = 2 * WIDTH > DECODED_WIDTH ? 1 : phase.split;
   const int own_strip = consumer >> (split >> 1), own_piece = consumer & (split - 1);
-  int finished = 0;
   for (int first = item.first_strip; first < item.end_strip; first += phase.side_by_side()) {
     const int strip = first + own_strip;
     const int own_end = strip < item.end_strip ? phase.matrix.pieces - own_piece : 0;
@@ -228,15 +228,8 @@ inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, co
     }
     if constexpr (Product::ROLE == Role::gate_up) {
       store_hidden<Product, WIDTH>(sums, arguments, item, quarter);
-      ++finished;
     } else {
       store_rows<Product, WIDTH>(sums, pipeline, arguments, item, strip);
-    }
-  }
-  if (finished) {
-    synchronize_consumer(consumer);
-    if (threadIdx.x % 128 == 0) {
-      add_releasing(arguments.schedule.counters + FINISHED_STRIPS + item.tile, finished);
     }
   }
 }

@@ -35,6 +35,7 @@ struct WideArguments {
   int warm_strips;  // the first `warm_bytes` of this many are prefetched before routing is known
   int warm_bytes;
   int spares_cache;  // weights that are read once leave the L2 cache first
+  int head_start;    // turns of gate and up before down begins
 };
 
 // Some strips of one expert, times one tile.

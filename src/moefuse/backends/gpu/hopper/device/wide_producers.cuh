@@ -1,102 +1,11 @@
-// The wide kernel's loading warps: one takes work, one copies weights, two copy the input.
+// The wide kernel's loading warps: one copies weights, and two copy the input.
 #pragma once
 
 #include "warp_product.cuh"
 #include "wide_pipeline.cuh"
 
-// Stages left in an item when the next is drawn. On an H200, 1 was up to 2% slower, 6 no faster.
-constexpr int LEAD_STAGES = 3;
-
-// An expert's turns take each weight in succession, a *band* at a time, while it is in the L2
-// cache. The band's tokens stay there too. On an H100, bands of 2 were 4% slower, of 4 no faster.
-constexpr int BAND_TURNS = 16;
-
-// This block's part of the item with this number.
-template <bool DENSE>
-inline Item find_item(const WideArguments& arguments, int number, int turns) {
-  const int first_items = turns * arguments.first.row_items, team = arguments.schedule.team;
-  const int which = !DENSE && number >= first_items;
-  const Phase& phase = which ? arguments.second : arguments.first;
-  number -= which * first_items;
-  int turn = uint32(number) / phase.row_items;
-  if (turn >= turns) return {};
-  const Span span =
-      DENSE ? Span{0, uint32(turns), 0, 0, arguments.tokens} : arguments.schedule.spans[turn];
-  uint32 row_item = number - turn * phase.row_items;
-  if (span.turns > 1) {
-    const int before = (turn - span.first_turn) / BAND_TURNS * BAND_TURNS;
-    const uint32 band = min(BAND_TURNS, int(span.turns) - before);
-    const uint32 within = number - (span.first_turn + before) * phase.row_items;
-    turn = span.first_turn + before + within % band, row_item = within / band;
-  }
-  const int index = turn * team + (blockIdx.x & (team - 1)), strip = row_item * phase.item_strips;
-  const Tile tile =
-      Tiling{span.tokens, int(span.turns) * team}.tile(index - span.first_turn * team);
-  return {.width = tile.width,
-          .phase = which,
-          .expert = int(span.expert),
-          .tile = index,
-          .start = span.start + tile.start,
-          .tokens = tile.tokens,
-          .first_strip = strip,
-          .end_strip = min(strip + phase.item_strips, phase.strips),
-          .shares_weights = span.turns > 1};
-}
-
-// Items are drawn in order from one counter, and an item waits only for earlier ones. Those belong
-// to running blocks, so the kernel cannot deadlock even when it has just part of the device.
-inline int draw_number(Pipeline& pipeline, const Schedule& schedule, const Place& place) {
-  int* mailbox = pipeline.numbers + place.index;
-  Barrier& sent = pipeline.number_sent[place.index];
-  int number;
-  if (lane_index() == 0) {
-    if (blockIdx.x & (schedule.team - 1)) {
-      sent.arrive_expecting(sizeof(int));
-      sent.wait(place.parity);
-      number = *mailbox;
-    } else {
-      number = atomicAdd(schedule.counters + NEXT_ITEM, 1);
-      if (schedule.team == 2) send_to_block(mailbox, number, sent, 1);
-    }
-  }
-  return __shfl_sync(ALL_LANES, number, 0);
-}
-
-template <bool DENSE>
-inline void schedule_items(Pipeline& pipeline, const WideArguments& arguments) {
-  const Schedule& schedule = arguments.schedule;
-  const int lane = lane_index();
-  const int turns = DENSE ? schedule.turns(arguments.tokens) : schedule.counters[TURN_COUNT];
-  Place place;
-  for (int round = 0;; ++round, place.advance(QUEUED_ITEMS)) {
-    pipeline.retired[place.index].wait(place.parity ^ 1);  // so the partner's mailbox is free too
-    const int number = DENSE ? (blockIdx.x + round * gridDim.x) >> (schedule.team - 1)
-                             : draw_number(pipeline, schedule, place);
-    const Item item = find_item<DENSE>(arguments, number, turns);
-    if (lane == 0) pipeline.items[place.index] = item, pipeline.posted[place.index].arrive();
-
-    if (item.phase == 0) {
-      int tokens[ceil_divide(MAX_WIDTH, 32)] = {};
-#pragma unroll
-      for (int each = 0; each < ceil_divide(MAX_WIDTH, 32); ++each) {
-        const int slot = item.start + 32 * each + lane;
-        if (32 * each + lane < item.tokens)
-          tokens[each] = DENSE ? slot : schedule.sorted_tokens[slot];
-      }
-#pragma unroll
-      for (int each = 0; each < ceil_divide(MAX_WIDTH, 32); ++each) {
-        pipeline.row_offsets[place.index][32 * each + lane] = 2 * tokens[each] * arguments.columns;
-      }
-    } else {
-      const int* finished = schedule.counters + FINISHED_STRIPS + item.tile;
-      while (load_acquiring(finished) < arguments.first.strips) continue;
-    }
-    pipeline.unlocked[place.index].arrive();
-    if (item.width == 0) return;
-    // An item drawn early could wait here while another block has nothing to do.
-    pipeline.running_out.wait(round & 1);
-  }
-}
+// Stages left in an item when the next is drawn. On an H100, 3 was up to 3% slower.
+constexpr int LEAD_STAGES = 7;
 
 // Each of the first lanes copies one consumer's piece. In a team, each block copies half for both.
 template <class Format, int SLOT_BYTES>
