@@ -22,7 +22,8 @@ def uneven_call(layer, counts, dtype=torch.bfloat16):
 
 
 # Each width alone, full and not; then two tiles, three uneven ones, and more than one band.
-COUNTS = [1, 8, 9, 16, 17, 33, 49, 64, 65, 81, 97, 113, 128, 0, 129, 137, 265, 330, 4500]
+COUNTS = [1, 8, 9, 16, 17, 33, 41, 49, 57, 64, 65, 73, 81, 97, 113, 128]
+COUNTS += [0, 129, 137, 265, 330, 4500]
 HOPPER_KINDS = [INT4, Kind("int4", 32), Kind("int8", 64, True), Kind("bfloat16"), Kind("float16")]
 HOPPER_KINDS += [FP8, NVFP4, MXFP4, ACT_ORDER]
 
@@ -37,7 +38,8 @@ def test_each_hopper_width_and_split(force_backend, monkeypatch, kind, dtype):
     layer = Layer(kind, (len(COUNTS), 1100, 600), "cuda")
     x, weights, ids = uneven_call(layer, COUNTS, dtype)
     expected = layer.expected(x, weights, ids)
-    for *splits, team in itertools.product((1, 2, 4), (1, 2, 4), (1, 2)):
+    for *splits, team, lead in itertools.product((1, 2, 4), (1, 2, 4), (1, 2), (None, 1)):
+        monkeypatch.setattr(plan, "choose_head_start", lambda *_, lead=lead: lead)
         monkeypatch.setattr(plan, "choose_team", lambda *_, team=team: team)
         monkeypatch.setattr(plan, "choose_split", lambda *_, last, splits=splits: splits[last])
         backend._layer_launcher.cache_clear()
@@ -49,20 +51,14 @@ def test_each_hopper_width_and_split(force_backend, monkeypatch, kind, dtype):
 
 
 @pytest.mark.parametrize("kind", [INT4, NVFP4, Kind("bfloat16")], ids=str)
-@pytest.mark.parametrize(
-    ("rows", "tokens", "depth"),
-    [
-        *itertools.product((64, 128), (16, 32), (64, 128)),
-        *itertools.product((64, 128), (64, 128), (64,)),
-    ],
-)
-def test_each_triton_tile(force_backend, monkeypatch, kind, rows, tokens, depth):
+@pytest.mark.parametrize("tokens", [16, 32, 64, 128])
+def test_each_triton_tile(force_backend, monkeypatch, kind, tokens):
     force_backend("triton")
     from moefuse.backends.gpu.triton import backend, plan
 
     def forced(sizes, slots, experts, target, *, may_split):
         chosen = plan.plan_product(sizes, slots, experts, target, may_split=may_split)
-        tiles = plan.Tiles(rows, tokens, depth, chosen.tiles.stages)
+        tiles = dataclasses.replace(chosen.tiles, tokens=tokens)
         splits = 3 if may_split and tokens <= 32 else 1
         return dataclasses.replace(
             chosen, tiles=tiles, token_tiles=slots // tokens + experts, splits=splits

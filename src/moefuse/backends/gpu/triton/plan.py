@@ -36,27 +36,25 @@ class Plan:
 def plan_product(
     sizes: Geometry, slots: int, experts: int, target: Target, *, may_split: bool
 ) -> Plan:
-    """The thresholds are reasoned, not swept; docs/performance.md has their result on Hopper."""
+    """Measured on an H100, forcing each choice on Mixtral's and Qwen3-30B's int4 layers."""
     load = slots / experts
-    # Twice the mean load holds nearly every expert's tokens in one tile.
+    # Twice the mean load holds nearly every expert's tokens in one tile. From 1 token to 4096, the
+    # best size was never more than 1% faster than this one.
     tokens = next((size for size in (16, 32, 64) if 2 * load <= size), 64 if load <= 64 else 128)
-    busy_experts = experts * (1 - (1 - 1 / experts) ** slots)
-    strip_programs = sizes.strips * max(busy_experts, slots / tokens)
-    # Taller tiles halve the reads of the activations, once there are enough to fill the device.
-    rows = 2 * STRIP_ROWS if strip_programs >= 4 * target.multiprocessors else STRIP_ROWS
-    narrow_codes = sizes.code_bytes < STRIP_ROWS * BLOCK_COLUMNS
-    depth = BLOCK_COLUMNS if tokens <= 32 and narrow_codes else BLOCK_COLUMNS // 2
+    # One strip was up to 23% slower and never faster. A whole block's depth was 25 to 75% slower.
+    rows, depth = 2 * STRIP_ROWS, BLOCK_COLUMNS // 2
     stage_bytes = rows // STRIP_ROWS * sizes.block_bytes * depth // BLOCK_COLUMNS
     stages = min(4, target.shared_bytes // (stage_bytes + 2 * tokens * depth + 1024))
 
     splits = 1
-    if may_split and tokens <= 32:
-        programs = strip_programs * STRIP_ROWS / rows
-        # Below 8 blocks, filling a program's pipeline costs more than the split saves.
+    if may_split and tokens <= 32:  # it halved Mixtral's time at 1 token
+        busy_experts = experts * (1 - (1 - 1 / experts) ** slots)
+        programs = sizes.strips * STRIP_ROWS / rows * max(busy_experts, slots / tokens)
+        # Each split keeps 8 blocks, so that filling its pipeline is a small part of its time.
         splits = max(1, min(int(6 * target.multiprocessors / programs), sizes.blocks // 8))
     return Plan(
         tiles=Tiles(rows, tokens, depth, stages),
         token_tiles=min(slots, math.ceil(slots / tokens) + experts - 1),
-        band=8 if load >= 2 * tokens else 1,
+        band=8 if load >= 2 * tokens else 1,  # its gain was within the noise of 5%
         splits=splits,
     )
