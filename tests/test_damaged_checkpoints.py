@@ -220,17 +220,11 @@ def added(*names):
     return tensors(lambda all: all.update({name: torch.ones(2, 2) for name in names}))
 
 
-def inside_a_vision_model(folder):
-    def wrap(fields):
-        text = dict(fields)
-        fields.clear()
-        fields.update(model_type="llava", text_config=text)
-
-    def rename(all):
-        all.update({f"language_model.{name}": all.pop(name) for name in list(all)})
-
-    steps(tensors(rename), added("vision_tower.patch.weight"))(folder)
-    change_config(folder, wrap)
+def nest(folder, model_type, rename, key="text_config"):
+    """Makes the model a part of a multimodal one."""
+    inner = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type, key: inner}))
+    change_tensors(folder, lambda all: all.update({rename(it): all.pop(it) for it in list(all)}))
 
 
 HARMLESS = {
@@ -307,7 +301,8 @@ def test_a_damaged_file_beside_a_whole_model_is_left_out_with_a_warning(tmp_path
 
 def test_the_language_model_is_taken_out_of_a_multimodal_one(tmp_path, cpu_kernels):
     folder = copy_of(FIXTURES / GPTQ, tmp_path)
-    inside_a_vision_model(folder)
+    nest(folder, "llava", "language_model.{}".format)
+    added("vision_tower.patch.weight")(folder)
     with pytest.warns(UserWarning, match="only the language model is loaded; vision_tower"):
         model = moefuse.load(folder, device="cpu", activation_dtype="float")
     ids, logits = expected(folder)

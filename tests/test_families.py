@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import (
     AutoConfig,
     AutoModelForImageTextToText,
@@ -15,6 +16,7 @@ from moefuse import engines
 from moefuse.engines import families, graph
 from tests.checkpoint_files import change_config, change_tensors
 from tests.models import ALL_FAMILIES, FAMILIES, greedy_tokens, relative_error, save_random_model
+from tests.test_damaged_checkpoints import added, nest
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
@@ -144,25 +146,12 @@ def save_multimodal_model(folder, family):
     return stock
 
 
-def as_a_whole_omni_model(folder):
-    def wrap(fields):
-        thinker = dict(fields)
-        fields.clear()
-        fields.update(model_type="qwen3_omni_moe", thinker_config=thinker)
-
-    def rename(all):
-        all.update({f"thinker.{name}": all.pop(name) for name in list(all)})
-        all.update({name: torch.ones(2) for name in ("talker.model.norm.weight", "code2wav.a")})
-
-    change_config(folder, wrap)
-    change_tensors(folder, rename)
-
-
 @pytest.mark.parametrize("family", [*MULTIMODAL, "qwen3_omni_moe"])
 def test_a_multimodal_model_gives_its_logits_for_text(tmp_path, family):
     stock = save_multimodal_model(tmp_path, family + "_thinker" * (family not in MULTIMODAL))
     if family not in MULTIMODAL:
-        as_a_whole_omni_model(tmp_path)
+        nest(tmp_path, family, "thinker.{}".format, "thinker_config")
+        added("talker.model.norm.weight", "code2wav.weight")(tmp_path)
     with pytest.warns(UserWarning, match="only the language model is loaded"):
         model = load(tmp_path)
     assert relative_error(model(IDS).logits, stock(IDS).logits) < 1e-5
@@ -207,6 +196,21 @@ def test_an_unknown_dense_family_that_needs_a_packed_weight_is_refused(
     save_random_model(tmp_path, family)
     monkeypatch.setattr(families, "_READ_WEIGHTS", ())
     with pytest.raises(moefuse.CheckpointError, match=f"'{family}' is not supported.*'weight'"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("layers", ["layers", "blocks"], ids=["published", "saved-again"])
+def test_the_multimodal_family_s_own_names_are_followed(tmp_path, layers):
+    stock = save_random_model(tmp_path, "deepseek_v3")
+    nest(tmp_path, "kimi_k25", lambda name: f"language_model.{name}".replace("layers", layers))
+    assert relative_error(load(tmp_path)(IDS).logits, stock(IDS).logits) < 1e-5
+
+
+def test_a_tensor_that_the_multimodal_family_rearranges_is_refused(tmp_path):
+    AutoConfig.for_model("minimax_m3_vl").save_pretrained(tmp_path)
+    name = "language_model.model.layers.0.mlp.gate_proj.weight"
+    save_file({name: torch.ones(2)}, tmp_path / "model.safetensors")
+    with pytest.raises(moefuse.CheckpointError, match=r"gate_proj\.weight is stored in a form"):
         load(tmp_path)
 
 

@@ -62,7 +62,9 @@ def _language_model(config: Any, fields: dict[str, Any]) -> Any:
     if text is None:
         return config
     text.dtype = text.dtype or config.dtype
-    if text.model_type in _TEXT_TWINS:
+    if text.model_type not in _TEXT_TWINS:
+        text.multimodal_type = config.model_type  # whose rules may rename the stored tensors
+    else:
         text = _text_twin(text)
         # Its default is not the whole model's, so only what the file says counts.
         text.tie_word_embeddings = bool((fields.get("text_config") or {}).get(_TIED))

@@ -59,8 +59,8 @@ def _refuse_as_loading_would(outline: Outline, weights: DryWeights) -> None:
     cpu, skeleton = torch.device("cpu"), outline.skeleton
     outline.read_small_tensors(weights)
     if outline.embedding in outline.large:
-        shape = outline.large[outline.embedding].weight.shape
-        weights.matrix(outline.embedding_source(weights), tuple(shape), cpu)
+        rows, columns = skeleton.get_input_embeddings().weight.shape
+        weights.matrix(outline.embedding_source(weights), (rows, columns), cpu)
     for name, stock in {outline.head: skeleton.get_output_embeddings(), **outline.inner}.items():
         if internals.is_experts(stock):
             stored = weights.experts(name, sizes := experts_shape(stock), cpu)

@@ -13,7 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForPreTraining, PreTrainedConfig
-from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    get_model_conversion_mapping,
+)
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
@@ -91,7 +94,8 @@ def auto_class(config: Any) -> Any:
 
 def renamer(model: Any) -> Callable[[str], str]:
     """From a tensor's name on disk to its name in the model."""
-    mapping = get_model_conversion_mapping(model)
+    outer = get_checkpoint_conversion_mapping(getattr(model.config, "multimodal_type", None)) or []
+    mapping = [*outer, *get_model_conversion_mapping(model)]
     rules = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
     # The readers stack and join experts themselves. Any other conversion would be skipped unseen.
     conversions = [
@@ -107,8 +111,9 @@ def renamer(model: Any) -> Callable[[str], str]:
     def rename(stored: str) -> str:
         name = stored
         for rule in rules:
-            name = rule.rename_source_key(name)[0]
-        if any(rule.rename_source_key(name)[1] for rule in conversions):
+            name = rule.rename_source_key(name)[0].replace("model.language_model.", "model.")
+        is_text = not outer or name.startswith(f"{model.base_model_prefix}.layers.")
+        if is_text and any(rule.rename_source_key(name)[1] for rule in conversions):
             raise CheckpointError(
                 f"{stored} is stored in a form that {model.config.model_type} rearranges while "
                 "loading, which is not supported"
