@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 import moefuse
 from moefuse import Activation, Routing, backends
 from moefuse.backends.gpu.triton import backend, plan
-from tests.cases import FP8, INT4, NVFP4, Kind, Layer, random_weight
+from tests.cases import ACT_ORDER, FP8, INT4, NVFP4, Kind, Layer, random_weight
 
 SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448}
 
@@ -42,6 +42,7 @@ def exercise():
         (Kind("int8", 64, True, torch.float32), torch.bfloat16, 100, {"gated": False}),
         (NVFP4, torch.bfloat16, 40, {"down_kind": FP8}),
         (Kind("bfloat16"), torch.bfloat16, 1000, {}),
+        (ACT_ORDER, torch.float16, 40, {}),
     ]:
         experts = Layer(kind, (8, 1024, 200), "cpu", **options).experts
         layer = moefuse.FusedMoE(routing, experts, bias=torch.zeros(8))

@@ -25,7 +25,7 @@ def test_triton_kernels_compile_for(architecture):
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     kernels = json.loads(finished.stdout)
-    names = {f"{name}_kernel" for name in ("route", "sort", "product", "combine")}
+    names = {f"{name}_kernel" for name in ("route", "sort", "reorder", "product", "combine")}
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["cubin_bytes"] > 0

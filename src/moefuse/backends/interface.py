@@ -56,7 +56,6 @@ class Backend(ABC):
     description: str  # for people
     offers_int8_activations = False
     widest_activations = torch.float32  # in range
-    follows_orders = False  # whether `experts` and `moe` take a `gate_up.order`
     has_decoder = False  # whether `backends.cpu.decoder` can run its weights
 
     def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:

@@ -53,7 +53,6 @@ def _in_dropped_group(ranking: Tensor, routing: Routing) -> Tensor:
 class Reference(Backend):
     name = "reference"
     description = "PyTorch reference"
-    follows_orders = True
 
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
         parts: list[Tensor | None] = [formats.values_of(weight)]

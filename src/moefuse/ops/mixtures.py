@@ -13,10 +13,8 @@ from moefuse.backends.reference import activate, look_up
 _VALUES_AT_ONCE = 1 << 25  # in the largest of the tensors that have a row for each slot
 
 
-def is_one_call(banks: tuple[Bank, ...], backend: Backend) -> bool:
-    bank = banks[0]
-    in_order = bank.gate_up.order is None or backend.follows_orders
-    return len(banks) == 1 and bank.up is None and in_order
+def is_one_call(banks: tuple[Bank, ...]) -> bool:
+    return len(banks) == 1 and banks[0].up is None
 
 
 def run(
@@ -50,7 +48,7 @@ def _slot_inputs(x: Tensor, matrix: Packed, ids: Tensor) -> Tensor:
 
 
 def _run_bank(backend: Backend, x: Tensor, bank: Bank, weights: Tensor, ids: Tensor) -> Tensor:
-    if is_one_call((bank,), backend):
+    if bank.up is None:
         out = torch.empty_like(x)
         backend.experts(x, bank, weights, ids, None, out)
         return out
@@ -60,14 +58,8 @@ def _run_bank(backend: Backend, x: Tensor, bank: Bank, weights: Tensor, ids: Ten
         backend.products(rows, dataclasses.replace(matrix, order=None), ids.flatten(), out)
         return out
 
-    rows = _slot_inputs(x, bank.gate_up, ids)
-    if bank.up is None:
-        y, ones = torch.empty_like(rows), rows.new_ones((len(rows), 1))
-        in_order = Bank(dataclasses.replace(bank.gate_up, order=None), bank.down, bank.activation)
-        backend.experts(rows, in_order, ones, ids.view(-1, 1), None, y)
-    else:
-        gate, up = multiply(rows, bank.gate_up), multiply(_slot_inputs(x, bank.up, ids), bank.up)
-        hidden = activate(bank.activation, gate.float(), up.float())
-        y = multiply(hidden.to(x.dtype), bank.down)
+    gate, up = (multiply(_slot_inputs(x, each, ids), each) for each in (bank.gate_up, bank.up))
+    hidden = activate(bank.activation, gate.float(), up.float())
+    y = multiply(hidden.to(x.dtype), bank.down)
     used = (ids >= 0) & (ids < len(bank.down.data))
     return (y.view(*ids.shape, -1) * weights.float().where(used, 0)[..., None]).sum(1)

@@ -82,7 +82,7 @@ def _experts(
     if x.shape[0]:
         choices = weights.contiguous(), ids.contiguous(), _contiguous(expert_map)
         backend = backends.named(banks[0].down.layout.backend)
-        if mixtures.is_one_call(banks, backend):
+        if mixtures.is_one_call(banks):
             backend.experts(x, banks[0], *choices, out)
         else:
             mixtures.run(x, banks, *choices, out)
@@ -130,7 +130,7 @@ def _moe(
     out = torch.empty_like(x)
     if x.shape[0]:
         backend, logits = backends.named(banks[0].down.layout.backend), logits.contiguous()
-        if mixtures.is_one_call(banks, backend):
+        if mixtures.is_one_call(banks):
             backend.moe(x, banks[0], logits, routing, bias, expert_map, out)
         else:
             mixtures.run(x, banks, *backend.route(logits, routing, bias), expert_map, out)

@@ -39,7 +39,6 @@ def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
 
 class Native(Backend):
     offers_int8_activations = True
-    follows_orders = True
     has_decoder = True
 
     def __init__(self, name: str) -> None:

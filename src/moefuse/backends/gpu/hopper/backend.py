@@ -60,7 +60,6 @@ def _find_launcher(bank: Bank, call: tuple[Any, ...]) -> LayerLauncher:
 class HopperBackend(GpuBackend):
     name = "hopper"
     description = "CUDA for Hopper"
-    follows_orders = True
 
     def __init__(self) -> None:
         # A bank is found by its identity, which saves describing it again on each call.

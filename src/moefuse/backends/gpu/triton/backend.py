@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,11 +15,11 @@ from moefuse.backends.gpu.triton.decoding import Matrix
 from moefuse.backends.gpu.triton.plan import Target, plan_product
 from moefuse.backends.gpu.triton.product import product_kernel
 from moefuse.backends.gpu.triton.routing import Rule, route_kernel
-from moefuse.backends.gpu.triton.slots import Choices, combine_kernel, sort_kernel
+from moefuse.backends.gpu.triton.slots import Choices, combine_kernel, reorder_kernel, sort_kernel
 from moefuse.backends.interface import Bank, Packed
 from moefuse.spec import Activation, Routing
 
-_COMBINE_COLUMNS = 1024
+_COLUMNS = 1024  # for each program that reorders or combines
 _DENSE = Choices(top_k=1, mapped=0, experts=1, padded_experts=1)
 
 
@@ -89,7 +89,7 @@ class TritonBackend(GpuBackend):
         slots = _assign(choices.ids, expert_map, len(bank.down.data))
         # bfloat16 even for float16 input: hidden and y can pass 65504 while the result fits.
         hidden = x.new_empty((slots.count, bank.gate_up.layout.rows), dtype=torch.bfloat16)
-        _multiply(x, bank.gate_up, slots, bank.activation, hidden)
+        _multiply(*_in_order(x, bank.gate_up, slots), bank.activation, hidden)
         y = _multiply(hidden, bank.down, slots, None, torch.bfloat16)
         _combine(y, choices.weights, slots, out)
 
@@ -114,6 +114,17 @@ def _assign(ids: Tensor, expert_map: Tensor | None, experts: int) -> _Slots:
     arguments = ids, expert_map, spans, ordered, count, choices, block
     launch(sort_kernel, (experts,), *arguments, num_warps=warps)
     return _Slots(count, choices, ids, expert_map, spans, ordered)
+
+
+def _in_order(x: Tensor, weight: Packed, slots: _Slots) -> tuple[Tensor, Packed, _Slots]:
+    """With column orders each slot gets its own row, as if it were a token with one choice."""
+    if weight.order is None:
+        return x, weight, slots
+    width = x.shape[1]
+    rows, grid = x.new_empty((slots.count, width)), (slots.count, triton.cdiv(width, _COLUMNS))
+    tensors = x, weight.order, slots.ids, slots.expert_map, rows
+    launch(reorder_kernel, grid, *tensors, slots.choices, width, _COLUMNS)
+    return rows, weight, replace(slots, choices=replace(slots.choices, top_k=1))
 
 
 def _multiply(
@@ -148,6 +159,6 @@ def _multiply(
 
 def _combine(y: Tensor, weights: Tensor | None, slots: _Slots, out: Tensor) -> None:
     tokens, width = out.shape
-    grid = tokens, triton.cdiv(width, _COMBINE_COLUMNS)
-    sizes = y.shape[1], slots.choices, width, _COMBINE_COLUMNS
+    grid = tokens, triton.cdiv(width, _COLUMNS)
+    sizes = y.shape[1], slots.choices, width, _COLUMNS
     launch(combine_kernel, grid, y, weights, slots.ids, slots.expert_map, out, *sizes)

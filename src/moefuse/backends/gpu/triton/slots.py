@@ -1,4 +1,4 @@
-"""Kernels over slots, the (token, choice) pairs: listing them by expert, and summing by token."""
+"""Kernels over slots, the (token, choice) pairs: listing, reordering and summing them."""
 
 from dataclasses import dataclass
 
@@ -59,6 +59,30 @@ def sort_kernel(
         end += tl.sum(mine)
     tl.store(spans_at + 2 * expert, start)
     tl.store(spans_at + 2 * expert + 1, end - start)
+
+
+@triton.jit
+def reorder_kernel(
+    x_at: tl.tensor,
+    orders_at: tl.tensor,
+    ids_at: tl.tensor,
+    map_at: tl.tensor,
+    rows_at: tl.tensor,
+    CHOICES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ARCHITECTURE: tl.constexpr,
+) -> None:
+    """Write each slot's row of x, in the order of its expert's columns."""
+    follow_previous_kernel(ARCHITECTURE)
+    slot = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    # No product reads a skipped slot's row, so any order will do for it.
+    expert = tl.maximum(local_experts(ids_at + slot, True, map_at, CHOICES), 0)
+    live = columns < WIDTH
+    order = tl.load(orders_at + expert * WIDTH + columns, live, 0)
+    values = tl.load(x_at + slot // CHOICES.top_k * WIDTH + order)
+    tl.store(rows_at + slot * WIDTH + columns, values, live)
 
 
 @triton.jit(do_not_specialize=["splits"])
