@@ -51,6 +51,8 @@ __forceinline__ void wide_products(const WideArguments& arguments) {
         multiply_any_item<Second, SLOT_BYTES, WIDEST>(pipeline, arguments, item, width, place);
       }
     });
+    // The partner's consumers may still be signalling this block's barriers.
+    if (arguments.schedule.team == 2) cluster_arrive(), cluster_wait();
   } else {
     release_registers<64>();
     if (warp == 4 * CONSUMERS) {

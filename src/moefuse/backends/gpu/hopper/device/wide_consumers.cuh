@@ -209,8 +209,7 @@ inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, co
             pipeline.input(arguments, place.index) +
                 own_piece * 2 * Product::Format::DEPTH * WIDTH);
       }
-      __syncwarp();
-      if (lane_index() == 0) pipeline.emptied[place.index].arrive();
+      pipeline.release(place.index, arguments.schedule.team);
     }
     if (strip >= item.end_strip) continue;
     if (split > 1) join_split<WIDTH>(sums, pipeline, consumer, split);

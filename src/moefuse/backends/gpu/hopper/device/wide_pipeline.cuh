@@ -67,7 +67,7 @@ struct alignas(1024) Pipeline {
   Barrier unlocked[QUEUED_ITEMS];  // and so can its input
   Barrier retired[QUEUED_ITEMS];
   Barrier running_out;
-  Barrier partner_emptied[MAX_STAGES], number_sent[QUEUED_ITEMS];  // in a team of two
+  Barrier number_sent[QUEUED_ITEMS];  // in a team of two
   int numbers[QUEUED_ITEMS];
   Item items[QUEUED_ITEMS];
   uint32 row_offsets[QUEUED_ITEMS][ceil_divide(MAX_WIDTH, 32) * 32];  // in x, of an item's tokens
@@ -77,8 +77,7 @@ struct alignas(1024) Pipeline {
     const int index = threadIdx.x;
     if (index < MAX_STAGES) {
       filled[index].initialize(1 + GATHERERS);
-      emptied[index].initialize(4 * CONSUMERS);
-      partner_emptied[index].initialize(1);
+      emptied[index].initialize(4 * CONSUMERS * team);
     }
     if (index < QUEUED_ITEMS) {
       posted[index].initialize(1);
@@ -90,6 +89,13 @@ struct alignas(1024) Pipeline {
     order_before_bulk_copies();
     __syncthreads();
     if (team == 2) cluster_arrive(), cluster_wait();
+  }
+
+  // For a consumer warp. In a team either block copies into both, so both must hear of it.
+  void release(int stage, int team) {
+    __syncwarp();
+    if (lane_index() == 0) emptied[stage].arrive();
+    if (team == 2 && lane_index() == 0) arrive_in_block(emptied[stage], ~blockIdx.x & 1);
   }
 
   // The stages follow this structure: all inputs, whose swizzle needs the alignment, then weights.

@@ -35,13 +35,9 @@ inline void copy_weights(Pipeline& pipeline, const WideArguments& arguments, con
       const uint8* source = from + piece * Format::PIECE_BYTES;
       if (arguments.schedule.team == 1) {
         if (copies) copy_bulk(to, source, Format::PIECE_BYTES, filled, policy);
-        continue;
-      }
-      const int member = blockIdx.x % 2;
-      if (lane == 0) arrive_in_block(pipeline.partner_emptied[place.index], member ^ 1);
-      pipeline.partner_emptied[place.index].wait(place.parity);
-      if (copies && lane % 2 == member)
+      } else if (copies && lane % 2 == blockIdx.x % 2) {
         copy_bulk_to_pair(to, source, Format::PIECE_BYTES, filled, policy);
+      }
     }
   }
 }
