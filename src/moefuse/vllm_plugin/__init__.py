@@ -1,5 +1,7 @@
 """`vllm serve MODEL --quantization moefuse`. No other part of moefuse imports vLLM."""
 
+from typing import Any
+
 NAME = "moefuse"
 
 
@@ -10,3 +12,10 @@ def register() -> None:
     from moefuse.vllm_plugin.config import MoefuseConfig
 
     register_quantization_config(NAME)(MoefuseConfig)
+
+
+def log() -> Any:
+    """vLLM shows only the loggers under its own name."""
+    from vllm.logger import init_logger
+
+    return init_logger(f"vllm.plugins.{NAME}")

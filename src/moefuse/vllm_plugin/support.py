@@ -1,0 +1,59 @@
+"""What the plugin refuses, before any weight is read."""
+
+from typing import Any
+
+from moefuse.dependencies import _release
+
+# vLLM's layers are private and change in most releases, so an unread one is not trusted.
+OLDEST, NEWEST = "0.32", "0.35"
+# These map the files. Another loader's tensors would all be in memory until they are packed.
+_LOAD_FORMATS = ("auto", "hf", "safetensors")
+
+
+class Unsupported(ValueError):
+    def __init__(self, what: str, way_out: str = "leave the flag out") -> None:
+        super().__init__(f"--quantization moefuse does not support {what}; {way_out}")
+
+
+def check_version(version: str) -> None:
+    if not _release(OLDEST) <= _release(version) <= _release(NEWEST):
+        raise Unsupported(
+            f"vLLM {version}", f"install a release from {OLDEST} to {NEWEST}, or a newer moefuse"
+        )
+
+
+def check_features(config: Any) -> None:
+    """`config` is a VllmConfig."""
+    parallel, load, offload = config.parallel_config, config.load_config, config.offload_config
+    if parallel.data_parallel_size > 1:
+        raise Unsupported(
+            "data parallelism", "use --tensor-parallel-size, or start a server for each copy"
+        )
+    if parallel.enable_eplb:
+        raise Unsupported("expert load balancing", "leave out --enable-eplb")
+    if parallel.prefill_context_parallel_size > 1:
+        raise Unsupported("prefill context parallelism", "use --tensor-parallel-size")
+    if load.load_format not in _LOAD_FORMATS:
+        raise Unsupported(f"--load-format {load.load_format}", "leave that option out")
+    if load.safetensors_load_strategy == "eager":
+        raise Unsupported("--safetensors-load-strategy eager", "use prefetch")
+    if load.model_loader_extra_config.get("enable_multithread_load"):
+        raise Unsupported("enable_multithread_load", "use --safetensors-load-strategy prefetch")
+    if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+        raise Unsupported("offloading weights to the CPU", "use more GPUs")
+    if config.model_config.quantization_config is not None:
+        raise Unsupported("--quantization-config", "write a checkpoint with `moefuse quantize`")
+
+
+def check_lora(lora: Any, experts: str) -> None:
+    """`lora` is a LoRAConfig or None, and `experts` the name of a layer's experts."""
+    if lora is None:
+        return
+    # An adapter may name the experts' projections in place of the experts.
+    names = {experts, experts.rpartition(".")[2], "gate_proj", "up_proj", "down_proj"}
+    names |= {"gate_up_proj", "w1", "w2", "w3"}
+    if lora.target_modules is None or names.intersection(lora.target_modules):
+        raise Unsupported(
+            "LoRA on experts",
+            "keep it to attention, as in --lora-target-modules qkv_proj o_proj, or merge it",
+        )

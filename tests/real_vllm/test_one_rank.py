@@ -1,0 +1,187 @@
+"""A real vLLM with the plugin gives what `moefuse.load` gives."""
+
+import pytest
+import torch
+from vllm import EngineArgs
+
+import moefuse
+from moefuse import CheckpointError
+from moefuse.vllm_plugin import support
+from tests import stored_formats
+from tests.checkpoint_files import all_checkpoints, change_config, change_tensors
+from tests.models import relative_error, save_random_model
+from tests.real_vllm.engine import (
+    DEEPSEEK_ROUTING,
+    answers,
+    centred,
+    check_same_as_load,
+    check_same_as_stock,
+    error_from_the_quantizer,
+    methods,
+    prompts,
+    quantized_model,
+    served_copy,
+    started,
+)
+from tests.test_checkpoints import float32_limit
+
+pytestmark = pytest.mark.filterwarnings("ignore:the checkpoint asks for quantized activations")
+FUSED, UNFUSED, DENSE = (
+    {"MoefuseExpertsMethod, routing"},
+    {"MoefuseExpertsMethod"},
+    {"MoefuseLinearMethod"},
+)
+AS_ON_A_GPU = {"dtype": "bfloat16", "additional_config": {"moefuse_dense": "fallback"}}
+
+
+def methods_of(llm):
+    return llm.apply_model(methods)[0]
+
+
+@pytest.mark.parametrize("source", all_checkpoints(), ids=lambda path: path.name)
+def test_quantized_checkpoints(tmp_path, source):
+    with started(folder := served_copy(source, tmp_path)) as llm:
+        assert methods_of(llm)["routed_experts"] == FUSED
+        assert error_from_the_quantizer(llm, source) < float32_limit(source)
+        check_same_as_load(llm, folder)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "glm4_moe"])
+def test_unquantized_families(tmp_path, family):
+    stock = save_random_model(tmp_path, family, head_dim=32)
+    with started(tmp_path) as llm:
+        assert methods_of(llm)["routed_experts"] == FUSED
+        check_same_as_stock(llm, stock)
+
+
+def test_vllm_routes_by_a_rule_that_is_not_ours(tmp_path):
+    biases = {"attention_bias": True, "lm_head_bias": True}
+    stock = save_random_model(tmp_path, "phimoe", num_local_experts=4, **biases)
+    change_config(tmp_path, lambda config: config.update(architectures=["PhiMoEForCausalLM"]))
+    with started(tmp_path) as llm:
+        assert methods_of(llm)["routed_experts"] == UNFUSED
+        check_same_as_stock(llm, stock)
+
+
+def test_packed_latent_attention_and_head(tmp_path):
+    """vLLM recovers one of latent attention's matrices by running it on the identity."""
+    sizes = {
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+    }
+    folder = quantized_model(tmp_path, "deepseek_v3", "int4", **sizes | DEEPSEEK_ROUTING)
+    with started(folder) as llm:
+        found = methods_of(llm)
+        assert found["kv_b_proj"] == found["fused_qkv_a_proj"] == found["lm_head"] == DENSE
+        check_same_as_load(llm, folder)
+
+
+def test_dense_layers_stay_with_vllm_where_it_has_a_method(tmp_path):
+    save_random_model(tmp_path, "qwen3_moe")
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            values = tensors[name].float()
+            scales = tensors[f"{name}_scale"] = values.abs().amax(1, keepdim=True) / 448
+            tensors[name] = (values / scales).to(torch.float8_e4m3fn)
+
+    change_tensors(tmp_path, pack)
+    eight = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {"targets": ["Linear"], "weights": eight | {"strategy": "channel"}}
+    group["input_activations"] = eight | {"strategy": "token", "dynamic": True}
+    # No skip list, though the routers and the head are floats.
+    scheme = stored_formats.compressed() | {"format": "float-quantized"}
+    scheme["config_groups"] = {"group_0": group}
+    change_config(tmp_path, lambda config: config.update(quantization_config=scheme))
+    with started(tmp_path, **AS_ON_A_GPU) as llm:
+        found = methods_of(llm)
+        assert found["qkv_proj"] == found["down_proj"] == {"CompressedTensorsLinearMethod"}
+        assert found["gate"] == {"UnquantizedLinearMethod"}
+        assert found["routed_experts"] == FUSED
+        first = answers(llm, prompts(), 1)[1][:, 0]
+    # vLLM rounds each dense layer's input to FP8, by 3% on average, and there are six of them.
+    ours = moefuse.load(tmp_path, device="cpu")(prompts()).logits[:, -1]
+    assert relative_error(first, centred(ours)) < 0.15
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["gptq_mixtral_4b_actorder", "modelopt_qwen3_moe_nvfp4"],
+    ids=["config-refused", "no-kernel"],
+)
+def test_dense_layers_fall_to_us_where_it_has_none(tmp_path, source):
+    with started(served_copy(source, tmp_path), **AS_ON_A_GPU) as llm:
+        assert methods_of(llm)["qkv_proj"] == DENSE
+        assert error_from_the_quantizer(llm, source) < 0.03
+
+
+def test_a_shuffled_order_is_never_ignored(tmp_path):
+    folder = served_copy("gptq_mixtral_4b_actorder", tmp_path)
+    change_config(folder, lambda config: config["quantization_config"].update(desc_act=False))
+    with pytest.raises(ValueError, match=r"shuffled .*g_idx"), started(folder, **AS_ON_A_GPU):
+        pass
+
+
+def test_without_the_flag_nothing_is_ours(tmp_path):
+    save_random_model(tmp_path, "mixtral")
+    with started(tmp_path, quantization=None, dtype="bfloat16") as llm:
+        assert not any("Moefuse" in name for each in methods_of(llm).values() for name in each)
+        assert llm.llm_engine.vllm_config.quant_config is None
+        assert not llm.llm_engine.vllm_config.additional_config
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("mlp.experts.3.up_proj.scales", r"layers\.0\.mlp\.experts\.3\.w3\.scales is missing"),
+        ("mlp.experts.2.", r"layers\.0\.mlp\.experts\.2\.w1\.weight is missing"),
+        ("self_attn.k_proj.", r"layers\.0\.self_attn\.k_proj is missing"),
+    ],
+)
+def test_a_missing_tensor_is_named(tmp_path, name, message):
+    def drop(tensors):
+        for each in [each for each in tensors if each.startswith(f"model.layers.0.{name}")]:
+            del tensors[each]
+
+    change_tensors(folder := served_copy("gptq_qwen2_moe_4b", tmp_path), drop)
+    with pytest.raises(CheckpointError, match=message), started(folder):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"enable_lora": True}, "LoRA on experts"),
+        ({"load_format": "dummy"}, "--load-format dummy"),
+        ({"cpu_offload_gb": 1}, "offloading"),
+        ({"additional_config": {"moefuse_dense": True}}, "'all', 'fallback'"),
+    ],
+)
+def test_refusals(tmp_path, options, message):
+    folder = served_copy("awq_mixtral_g32_sharded", tmp_path)
+    with pytest.raises(ValueError, match=message), started(folder, **options):
+        pass
+
+
+def test_without_the_flag_vllm_keeps_its_own_choice(tmp_path):
+    folder = served_copy("awq_mixtral_g32_sharded", tmp_path)
+    assert "awq" in EngineArgs(str(folder)).create_model_config().quantization
+
+
+def test_an_unknown_release_matters_only_with_the_flag(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm.__version__", "0.99.0")
+    folder = str(served_copy("awq_mixtral_g32_sharded", tmp_path))
+    EngineArgs(folder).create_engine_config()
+    with pytest.raises(ValueError, match=r"does not support vLLM 0\.99"):
+        EngineArgs(folder, quantization="moefuse").create_engine_config()
+
+
+def test_load_balancing_is_refused(tmp_path):
+    folder = str(served_copy("awq_mixtral_g32_sharded", tmp_path))
+    config = EngineArgs(folder, quantization="moefuse").create_engine_config()
+    support.check_features(config)
+    config.parallel_config.enable_eplb = True  # on a CPU, vLLM refuses the option before we can
+    with pytest.raises(ValueError, match="expert load balancing"):
+        support.check_features(config)

@@ -1,0 +1,57 @@
+"""vLLM's own worker processes, by tensor and by expert."""
+
+import pytest
+
+import moefuse
+from tests.real_vllm.engine import (
+    check_same_as_load,
+    check_same_as_stock,
+    quantized_model,
+    served_copy,
+    started,
+)
+
+each_split = pytest.mark.parametrize("by_expert", [False, True], ids=["tensor", "expert"])
+
+
+def held(model):
+    """How many experts this rank has of its first MoE layer, and how wide."""
+    experts = next(each for each in model.modules() if isinstance(each, moefuse.Experts))
+    return tuple(experts.dequantize()[1].shape[:2])
+
+
+@pytest.mark.parametrize(
+    ("source", "by_expert", "parts"),
+    [
+        ("awq_mixtral_g32_sharded", False, [(4, 128), (4, 128)]),
+        ("awq_mixtral_g32_sharded", True, [(2, 256), (2, 256)]),
+        # Shared experts, and three groups of 64. vLLM cuts the dense layer's five in half.
+        ("awq_deepseek_v2_g64", False, [(8, 128), (8, 64)]),
+        ("awq_deepseek_v2_g64", True, [(4, 192), (4, 192)]),
+        ("gptq_mixtral_4b_actorder", False, [(4, 256), (4, 128)]),
+        # Biases, and a loader that makes the cut itself.
+        ("mxfp4_gpt_oss", False, [(4, 96), (4, 64)]),
+    ],
+)
+def test_two_ranks(tmp_path, source, by_expert, parts):
+    folder = served_copy(source, tmp_path)
+    with started(folder, tensor_parallel_size=2, enable_expert_parallel=by_expert) as llm:
+        assert llm.apply_model(held) == parts
+        check_same_as_load(llm, folder)
+
+
+@each_split
+def test_more_ranks_than_groups_or_heads(tmp_path, by_expert):
+    """Also an odd number of experts, and a packed head that vLLM pads."""
+    sizes = {"num_key_value_heads": 1, "num_experts": 5, "moe_intermediate_size": 32}
+    folder = quantized_model(tmp_path, "qwen3_moe", "int4", **sizes)
+    with started(folder, tensor_parallel_size=2, enable_expert_parallel=by_expert) as llm:
+        check_same_as_load(llm, folder)
+
+
+def test_a_model_that_vllm_takes_from_transformers(tmp_path):
+    """From vLLM 0.35 on, Qwen2-MoE is one. vLLM alters the classes, so this comes last."""
+    folder = served_copy("gptq_qwen2_moe_4b", tmp_path)
+    model = moefuse.load(folder, device="cpu", activation_dtype="float")
+    with started(folder, tensor_parallel_size=2, model_impl="transformers") as llm:
+        check_same_as_stock(llm, model)
