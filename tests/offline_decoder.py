@@ -26,6 +26,9 @@ def exercise():
         cache = torch.zeros(1, keys, 16, width, dtype=dtype)
         gains = (cache[0, 0, 0],) * 2 if keys == 4 else None
         attend(x.to(dtype), torch.tensor([0]), (cache, cache), gains=gains)
+    integers = torch.zeros(4, dtype=torch.int32)
+    batch = decoder.Batch(integers, integers, integers, 32, 1, integers)
+    attend.of_batch(x.to(dtype), batch, (cache, cache), gains=gains)
 
 
 def main(architecture):

@@ -31,7 +31,7 @@ def normalize(x, gain, epsilon):
 @each_dtype
 @pytest.mark.parametrize(("hidden", "experts"), [(4096, 8), (200, 3), (7168, None)])
 def test_norm_adds_normalizes_and_routes(dtype, hidden, experts):
-    residual, update, gain = random(3, 1, hidden, dtype=dtype)
+    (residual, update), gain = random(2, 3, hidden, dtype=dtype), random(1, hidden, dtype=dtype)
     router = random(experts, hidden, dtype=dtype) if experts else None
     total, normal, logits = decoder.add_and_normalize(
         residual, update, gain[0], multiplier=0.3, epsilon=0.5, router=router
@@ -116,6 +116,53 @@ def test_attention(sizes, positions, normed, window, dtype):
         torch.testing.assert_close(cache, before, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "runs", "window", "dtype"),
+    [
+        ((4, 2, 32), [(0, 1), (140, 141), (0, 3), (59, 67)], None, torch.bfloat16),
+        ((3, 1, 80), [(70, 71), (10, 76)], 9, torch.float16),
+        *(
+            pytest.param(sizes, [*singles, (0, 300), (999, 1200)], *rest, marks=pytest.mark.gpu)
+            for singles in [[(37 * at, 37 * at + 1) for at in range(40)]]
+            for sizes, *rest in [
+                ((32, 8, 128), None, torch.bfloat16),
+                ((16, 2, 256), 100, torch.float16),
+            ]
+        ),
+    ],
+)
+def test_attention_of_a_batch_in_scattered_pages(sizes, runs, window, dtype):
+    spec, page = attention_spec(*sizes), 32
+    width, longest = spec.head_width, max(end for _, end in runs)
+    angles = 7 * torch.rand(longest, width // 2, device=DEVICE)
+    rotation = torch.stack([angles.cos(), angles.sin()], 1).repeat(1, 1, 2)
+    gains = tuple(1 + random(2, width, dtype=dtype) / 4) if window else None
+    tables = torch.randperm(len(runs) * (longest // page + 1), device=DEVICE).view(len(runs), -1)
+    slots = (tables[..., None] * page + torch.arange(page, device=DEVICE)).flatten(1)
+    cache = torch.full((2, 1, spec.key_heads, slots.numel(), width), torch.nan).to(DEVICE, dtype)
+    for own, (start, _) in zip(slots, runs, strict=True):
+        cache[..., own[:start], :] = random(2, 1, spec.key_heads, start, width, dtype=dtype)
+    tokens = [(at, position) for at, run in enumerate(runs) for position in range(*run)]
+    projected = random(len(tokens), (spec.query_heads + 2 * spec.key_heads) * width, dtype=dtype)
+
+    counts = [end - start for start, end in runs if end - start > 1]
+    singles = len(runs) - len(counts)
+    sequences, positions = torch.tensor(tokens).T.int().contiguous().to(DEVICE)
+    tiles = torch.tensor(decoder.prompt_tiles(singles, counts)).int().to(DEVICE)
+    firsts = sequences * tables.shape[1]
+    batch = decoder.Batch(positions, firsts, tables.flatten().int(), page, singles, tiles)
+    attend = decoder.Attention(spec, rotation, len(runs))
+    out = attend.of_batch(projected, batch, tuple(cache), gains=gains, window=window)
+
+    for row, (at, position) in enumerate(tokens):
+        seen = cache[..., slots[at, max(0, position + 1 - (window or longest)) : position], :]
+        expected = expected_attention(spec, projected[row], angles[position], seen, gains)
+        results = out[row].view(-1, width), *cache[:, 0, :, slots[at, position]]
+        for result, wanted in zip(results, expected, strict=True):
+            assert worst_row_error(result, wanted) < 2 * TOLERANCES[dtype]  # keys are rounded too
+    assert cache[0, 0, 0, :, 0].isfinite().sum() == sum(end for _, end in runs)
+
+
 @pytest.mark.gpu
 def test_attention_gives_the_same_bits_whichever_program_finishes_last():
     spec = attention_spec(32, 8, 128)
@@ -168,5 +215,6 @@ def test_kernels_compile_for_a_gpu(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.offline_decoder", str(architecture)]
     compiled = json.loads(subprocess.check_output(command, env=environment))
-    assert [kernel["tensor_cores"] for kernel in compiled] == [False, False, True, True]
+    uses_tensor_cores = [False, False, True, True, True, False, True]
+    assert [kernel["tensor_cores"] for kernel in compiled] == uses_tensor_cores
     assert all(kernel["fits"] for kernel in compiled)

@@ -14,6 +14,10 @@ OLDEST_VERSIONS = {
     "typer": "0.15",
     "rich": "13",
     "matplotlib": "3.8",
+    "fastapi": "0.115",
+    "uvicorn": "0.30",
+    "prometheus_client": "0.20",
+    "psutil": "5.9",
 }
 
 

@@ -7,9 +7,11 @@ from moefuse.cli.bench_layer import layer
 from moefuse.cli.generate import generate
 from moefuse.cli.inspect import inspect
 from moefuse.cli.quantize import quantize
+from moefuse.cli.serve import serve
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 _app.command()(generate)
+_app.command()(serve)
 _app.command()(inspect)
 _app.command()(quantize)
 _bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)

@@ -13,6 +13,9 @@ from moefuse.engines.families import FAMILIES
 from moefuse.engines.graph.cache import FixedCache
 from moefuse.engines.modules import MoEBlock
 
+# The norm repeats itself for each router logit, so for more a product of their own is faster.
+_MOST_FUSED_LOGITS = 1024
+
 
 def can_fuse(model: Any) -> bool:
     family = FAMILIES.get(model.config.model_type)
@@ -29,50 +32,74 @@ class _Layer:
     router: Tensor | None
 
 
-class FusedStep:
-    description = "fused attention and norms"
+class FusedLayers:
+    """The model around an attention that keeps its own cache."""
 
-    def __init__(self, model: Any, cache: FixedCache) -> None:
+    def __init__(self, model: Any) -> None:
         from moefuse.backends.gpu import decoder  # a CPU install has no Triton
 
-        config, body = model.config, model.base_model
+        config = model.config
         family = FAMILIES[config.model_type]
         assert family.decoder is not None
-        spec = self._spec = family.decoder(config)
-        self._model, self._cache = model, cache
+        self._model, self.spec = model, family.decoder(config)
         self._layers = [
             _gather(layer, family.window(config, index) if family.window else None)
-            for index, layer in enumerate(body.layers)
+            for index, layer in enumerate(model.base_model.layers)
         ]
-        positions = torch.arange(cache.capacity, device=model.device)[None]
-        rotation = torch.stack(body.rotary_emb(positions.float(), positions), 2)[0]
-        self._attend = decoder.Attention(spec, rotation)
-        self._normalize = functools.partial(decoder.add_and_normalize, epsilon=spec.norm_epsilon)
+        epsilon = self.spec.norm_epsilon
+        self._normalize = functools.partial(decoder.add_and_normalize, epsilon=epsilon)
 
-    def __call__(self, token: Tensor) -> Tensor:
-        """The logits [1, vocabulary] after `token` [1], which sits at the cache's position."""
-        model, spec, position = self._model, self._spec, self._cache.position
-        residual, update = None, model.get_input_embeddings()(token)
+    def rotation(self, count: int) -> Tensor:
+        """Cosines and sines, [count, 2, width]."""
+        positions = torch.arange(count, device=self._model.device)[None]
+        return torch.stack(self._model.base_model.rotary_emb(positions.float(), positions), 2)[0]
+
+    def __call__(
+        self, ids: Tensor, attend: Callable[..., Tensor], kept: Tensor | None = None
+    ) -> Tensor:
+        """The logits after each of `ids` [T], or after the `kept` ones."""
+        model, spec = self._model, self.spec
+        residual, update = None, model.get_input_embeddings()(ids)
         multiplier = spec.embedding_scale
-        for layer, pair in zip(self._layers, self._cache.pairs, strict=True):
-            stock, block = layer.stock, layer.feed_forward
+        for index, layer in enumerate(self._layers):
+            stock, block, router = layer.stock, layer.feed_forward, layer.router
             gain = stock.input_layernorm.weight
             residual, x, _ = self._normalize(residual, update, gain, multiplier=multiplier)
             multiplier = spec.residual_scale
-            x = self._attend(
-                layer.project(x), position, pair, gains=layer.gains, window=layer.window
-            )
+            x = attend(index, layer.project(x), gains=layer.gains, window=layer.window)
+            is_small = router is not None and len(ids) * len(router) <= _MOST_FUSED_LOGITS
             residual, x, logits = self._normalize(
                 residual,
                 stock.self_attn.o_proj(x),
                 stock.post_attention_layernorm.weight,
                 multiplier=multiplier,
-                router=layer.router,
+                router=router if is_small else None,
             )
             update = block(x) if logits is None else block(x, logits)
+        if kept is not None and residual is not None:
+            residual, update = residual.index_select(0, kept), update.index_select(0, kept)
         gain = model.base_model.norm.weight
         logits = model.lm_head(self._normalize(residual, update, gain, multiplier=multiplier)[1])
         return logits if spec.logit_divisor == 1 else logits / spec.logit_divisor
+
+
+class FusedStep:
+    description = "fused attention and norms"
+
+    def __init__(self, model: Any, cache: FixedCache) -> None:
+        from moefuse.backends.gpu import decoder
+
+        self._layers, self._cache = FusedLayers(model), cache
+        self._attention = decoder.Attention(
+            self._layers.spec, self._layers.rotation(cache.capacity)
+        )
+
+    def __call__(self, token: Tensor) -> Tensor:
+        """The logits [1, vocabulary] after `token` [1], which sits at the cache's position."""
+        return self._layers(token, self._attend)
+
+    def _attend(self, layer: int, projected: Tensor, **options: Any) -> Tensor:
+        return self._attention(projected, self._cache.position, self._cache.pairs[layer], **options)
 
 
 def _gather(layer: Any, window: int | None) -> _Layer:

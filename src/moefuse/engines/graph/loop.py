@@ -1,18 +1,22 @@
 """Captures a decode step, and replays it while earlier tokens travel to the host."""
 
-import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from moefuse.engines import internals
 from moefuse.engines.families import FAMILIES
 from moefuse.engines.graph.cache import FixedCache, read_prompt
-from moefuse.engines.graph.check import PROBE_TOKENS, distance_from_stock
+from moefuse.engines.graph.capture import capture, running_on
+from moefuse.engines.graph.check import (
+    LARGEST_DISTANCE,
+    PROBE_TOKENS,
+    distance_from_stock,
+    probe_ids,
+)
 from moefuse.engines.graph.choice import Greedy, unapplied_setting
 from moefuse.engines.graph.fused_step import FusedStep, can_fuse
 from moefuse.engines.graph.stock_step import StockStep, layer_windows
@@ -21,10 +25,6 @@ from moefuse.engines.modules import RoutedExperts
 # Steps that wait on the GPU while the host handles a token; an answer's end wastes as many.
 _STEPS_AHEAD = 3
 _MASK_ALIGNMENT = 16  # PyTorch's fused attention copies a mask of any other length
-# Rounding to bfloat16 gave up to 0.012 on random models of 48 layers, and 0.023 on Granite.
-_LARGEST_DISTANCE = 0.1
-# Leaves out cuDNN, which builds a plan for every new prompt length.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def obstacle(model: Any, tokens: int) -> str | None:
@@ -58,13 +58,13 @@ class GraphLoop:
     def __init__(self, model: Any, tokens: int) -> None:
         self._model, self._device = model, model.device
         capacity = -(-max(tokens, 2 * PROBE_TOKENS) // _MASK_ALIGNMENT) * _MASK_ALIGNMENT
-        with self._running():
+        with running_on(self._device):
             probe = torch.zeros(1, PROBE_TOKENS, dtype=torch.int64, device=self._device)
             logits, example = read_prompt(model, probe)
             self._cache = FixedCache(example, capacity)
             self._greedy = Greedy(model.generation_config, logits)
             self._step = self._checked_step()
-            self._advance = self._capture() if logits.is_cuda else self._take_step
+            self._advance = capture(self._take_step) if logits.is_cuda else self._take_step
         self._landed = torch.zeros(capacity, dtype=torch.int64, pin_memory=logits.is_cuda)
         self.description = f"one CUDA graph for each token, {self._step.description}"
 
@@ -77,7 +77,7 @@ class GraphLoop:
             raise ValueError(
                 f"{len(prompt_ids)} + {count} tokens do not fit a cache of {self._cache.capacity}"
             )
-        with self._running():
+        with running_on(self._device):
             self._start(torch.tensor([prompt_ids], device=self._device))
             travelling = deque([self._send(0)])
             for index in range(count):
@@ -91,17 +91,14 @@ class GraphLoop:
                 if token in ends:
                     break
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        index = self._device.index if self._device.type == "cuda" else -1  # -1 changes nothing
-        with torch.cuda.device(index), sdpa_kernel(_ATTENTION):
-            yield
-
     def _checked_step(self) -> FusedStep | StockStep:
         model, cache = self._model, self._cache
         step = (FusedStep if can_fuse(model) else StockStep)(model, cache)
-        distance = distance_from_stock(model, step, cache)
-        if not distance < _LARGEST_DISTANCE:
+        ids = probe_ids(model)
+        cache.start_from(read_prompt(model, ids[:, :-1])[1])
+        last = ids[0, -1:].clone()
+        distance = distance_from_stock(model, ids, lambda: step(last), PROBE_TOKENS - 1)
+        if not distance < LARGEST_DISTANCE:
             raise StepMismatch(f"its step differs from the model's own by {distance:.2g}")
         return step
 
@@ -114,16 +111,6 @@ class GraphLoop:
     def _take_step(self) -> None:
         self._greedy.choose(self._step(self._greedy.token))
         self._cache.position.add_(1)
-
-    def _capture(self) -> Callable[[], None]:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self._take_step()  # libraries set up for each stream, and cannot while captured
-        with torch.cuda.graph(graph, stream=stream):
-            self._take_step()
-        graph.replay()  # the first one uploads the graph
-        return graph.replay
 
     def _send(self, index: int) -> torch.cuda.Event | None:
         """Start copying the newest token to the host."""

@@ -34,6 +34,9 @@ class Step:
         # Beside int8 activations, float16 keys and values lose little, and halve a long read.
         self._narrows_cache = weights.layers[0].projections[0].int8_activations
 
+    def cache_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float16 if self._narrows_cache and dtype == torch.float32 else dtype
+
     def __call__(self, model: Any, given: dict[str, Any]) -> Any:
         """`given` holds the arguments of `forward` that are not None."""
         config, cache = model.config, given.get("cache", given.get("past_key_values"))
@@ -74,8 +77,7 @@ class Step:
             raise Obstacle("the sequence has outgrown the model's sliding window")
         mask = _padding_mask(given.get("attention_mask"), batch, total)
         positions = _positions(given, batch, range(past, total), cache)
-        narrow = self._narrows_cache and embeddings.dtype == torch.float32
-        dtypes = dense_cache.Types(torch.float16 if narrow else embeddings.dtype, embeddings.dtype)
+        dtypes = dense_cache.Types(self.cache_dtype(embeddings.dtype), embeddings.dtype)
         if cache is None:
             store = dense_cache.Store(batch, dtypes)
         else:

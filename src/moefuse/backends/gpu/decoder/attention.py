@@ -4,121 +4,29 @@ Each key-value head's context is split among programs, so that a few heads fill 
 program that finishes last joins the partial results, always in the same order.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from moefuse.backends.gpu.decoder import prompt
+from moefuse.backends.gpu.decoder.heads import (
+    Sizes,
+    absorb,
+    cached_block,
+    factors_at,
+    rotated,
+    slots_of,
+    with_partners,
+)
 from moefuse.backends.gpu.triton.backend import launch
 from moefuse.backends.gpu.triton.targets import follow_previous_kernel, operand, store_rounded
 from moefuse.spec import Decoder
 
-_SMALLEST_MMA = 16
-_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
-_MOST_SPLITS = 16  # the last program reads every split's result
-_JOINED_ROWS = 64  # with more, Triton moves the partial results between threads
-
-
-@dataclass(frozen=True)
-class _Sizes:
-    keys: int
-    group: int  # query heads for each key-value head
-    width: int
-    splits: int
-    block: int  # cached tokens in one product
-    padded_group: int
-    padded_width: int
-    rows: int  # of the queries' tile
-    joined: int  # query heads whose splits are joined at once
-
-    @staticmethod
-    def of(spec: Decoder) -> "_Sizes":
-        group = spec.query_heads // spec.key_heads
-        padded_group = triton.next_power_of_2(group)
-        padded_width = max(_SMALLEST_MMA, triton.next_power_of_2(spec.head_width))
-        splits = min(_MOST_SPLITS, triton.next_power_of_2(triton.cdiv(_PROGRAMS, spec.key_heads)))
-        return _Sizes(
-            keys=spec.key_heads,
-            group=group,
-            width=spec.head_width,
-            splits=splits,
-            block=64 if spec.head_width <= 128 else 32,  # two stages fit any GPU's shared memory
-            padded_group=padded_group,
-            padded_width=padded_width,
-            rows=max(_SMALLEST_MMA, padded_group),
-            joined=min(padded_group, _JOINED_ROWS // splits),
-        )
-
-
-@triton.jit
-def _with_partners(heads_at: tl.tensor, real: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
-    """The heads that start at `heads_at` [heads, 1], and the same with their halves swapped."""
-    column = tl.arange(0, SIZES.padded_width)[None, :]
-    half: tl.constexpr = SIZES.width // 2
-    partner = tl.where(column < half, column + half, column - half)
-    return tl.load(heads_at + column, real, 0.0), tl.load(heads_at + partner, real, 0.0)
-
-
-@triton.jit
-def _factors(rotation_at: tl.tensor, gain_at: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
-    """What a head and its swapped twin are multiplied by: the rotation, times the norm's gain."""
-    column = tl.arange(0, SIZES.padded_width)[None, :]
-    inside = column < SIZES.width
-    cosine = tl.load(rotation_at + column, inside, 0.0)
-    sine = tl.load(rotation_at + SIZES.width + column, inside, 0.0)
-    if gain_at is not None:
-        own, other = _with_partners(gain_at, inside, SIZES)
-        cosine, sine = cosine * own.to(tl.float32), sine * other.to(tl.float32)
-    return cosine, tl.where(2 * column < SIZES.width, -sine, sine)
-
-
-@triton.jit
-def _rotated(
-    heads: tl.tuple,
-    factors: tl.tuple,
-    epsilon: tl.float32,
-    NORMED: tl.constexpr,
-    SIZES: tl.constexpr,
-) -> tl.tensor:
-    own, other = heads[0].to(tl.float32), heads[1].to(tl.float32)
-    turned = own * factors[0] + other * factors[1]
-    if NORMED:
-        turned *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZES.width + epsilon)
-    return turned
-
-
-@triton.jit
-def _cached_block(
-    head_at: tl.tensor, begin: tl.tensor, end: tl.tensor, SIZES: tl.constexpr
-) -> tl.tensor:
-    token = begin + tl.arange(0, SIZES.block)[:, None]
-    column = tl.arange(0, SIZES.padded_width)[None, :]
-    filled = (token < end) & (column < SIZES.width)
-    return tl.load(head_at + token * SIZES.width + column, filled, 0.0)
-
-
-@triton.jit
-def _absorb(
-    scores: tl.tensor,
-    values: tl.tensor,
-    count: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    total: tl.tensor,
-    ARCHITECTURE: tl.constexpr,
-) -> tl.tuple:
-    """Add a block's first `count` tokens to a running softmax, which is kept relative to `peak`."""
-    scores = tl.where(tl.arange(0, scores.shape[1])[None, :] < count, scores, float("-inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    fade, weights = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
-    total = tl.dot(
-        operand(weights, values.dtype, ARCHITECTURE),
-        operand(values, values.dtype, ARCHITECTURE),
-        total * fade[:, None],
-    )
-    return higher, mass * fade + tl.sum(weights, 1), total
+_RESIDENT_PROGRAMS = 384  # about as many as a large GPU runs at once
 
 
 @triton.jit
@@ -149,7 +57,9 @@ def _join(
 @triton.jit(do_not_specialize=["capacity", "window"])
 def _attention_kernel(
     projected_at: tl.tensor,
-    position_at: tl.tensor,
+    positions_at: tl.tensor,
+    firsts_at: tl.tensor,
+    pages_at: tl.tensor,
     query_gain_at: tl.tensor,
     key_gain_at: tl.tensor,
     rotation_at: tl.tensor,
@@ -167,10 +77,14 @@ def _attention_kernel(
     ARCHITECTURE: tl.constexpr,
 ) -> None:
     TYPE: tl.constexpr = projected_at.dtype.element_ty
-    head, split = tl.program_id(0), tl.program_id(1)
-    position = tl.load(position_at).to(tl.int32)
+    head, split, sequence = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    position = tl.load(positions_at + sequence).to(tl.int32)
+    splits = SIZES.splits
+    if pages_at is not None:
+        pages_at += tl.load(firsts_at + sequence)
+        splits = tl.num_programs(1)
     oldest = tl.maximum(position + 1 - window, 0)
-    share = tl.maximum(tl.cdiv(position - oldest, SIZES.splits * SIZES.block), 1) * SIZES.block
+    share = tl.maximum(tl.cdiv(position - oldest, splits * SIZES.block), 1) * SIZES.block
     busy = tl.maximum(tl.cdiv(position - oldest, share), 1)
     if split >= busy:
         return
@@ -179,25 +93,26 @@ def _attention_kernel(
     column = tl.arange(0, SIZES.padded_width)[None, :]
     inside = column < SIZES.width
     rotation_at += position * (2 * SIZES.width)
-    query_factors = _factors(rotation_at, query_gain_at, SIZES)
-    key_factors = _factors(rotation_at, key_gain_at, SIZES)
+    query_factors = factors_at(rotation_at, query_gain_at, SIZES)
+    key_factors = factors_at(rotation_at, key_gain_at, SIZES)
     keys_at += head.to(tl.int64) * capacity * SIZES.width
     values_at += head.to(tl.int64) * capacity * SIZES.width
     begin = oldest + split * share
     end = tl.minimum(begin + share, position)
-    keys = _cached_block(keys_at, begin, end, SIZES)
-    values = _cached_block(values_at, begin, end, SIZES)
+    keys, values = cached_block(keys_at, values_at, pages_at, begin, end, SIZES)
+    slot = slots_of(pages_at, position, position >= 0, SIZES)
     # All of the above dates from earlier steps, so it may arrive while the projection still runs.
     follow_previous_kernel(ARCHITECTURE)
 
+    projected_at += sequence * (SIZES.keys * (SIZES.group + 2) * SIZES.width)
     queries_at = projected_at + (head * SIZES.group + member) * SIZES.width
     key_at = projected_at + (SIZES.keys * SIZES.group + head) * SIZES.width
     # The loads come before the sums, whose barriers would keep them from overlapping.
-    plain_key = _with_partners(key_at, inside, SIZES)
+    plain_key = with_partners(key_at, inside, SIZES)
     value = tl.load(key_at + SIZES.keys * SIZES.width + column, inside, 0.0)
-    plain_queries = _with_partners(queries_at, (member < SIZES.group) & inside, SIZES)
-    queries = _rotated(plain_queries, query_factors, epsilon, query_gain_at is not None, SIZES)
-    key = _rotated(plain_key, key_factors, epsilon, key_gain_at is not None, SIZES)
+    plain_queries = with_partners(queries_at, (member < SIZES.group) & inside, SIZES)
+    queries = rotated(plain_queries, query_factors, epsilon, query_gain_at is not None, SIZES)
+    key = rotated(plain_key, key_factors, epsilon, key_gain_at is not None, SIZES)
 
     # The first split starts from the new token, so no program reads what another one writes.
     first = split == 0
@@ -207,16 +122,18 @@ def _attention_kernel(
 
     queries = operand(queries, TYPE, ARCHITECTURE)
     scores = tl.dot(queries, operand(tl.trans(keys), TYPE, ARCHITECTURE)) * scale
-    peak, mass, total = _absorb(scores, values, end - begin, peak, mass, total, ARCHITECTURE)
+    token = tl.arange(0, SIZES.block)[None, :]
+    peak, mass, total = absorb(scores, values, token < end - begin, peak, mass, total, ARCHITECTURE)
     for block in range(begin + SIZES.block, end, SIZES.block):
-        keys = _cached_block(keys_at, block, end, SIZES)
-        values = _cached_block(values_at, block, end, SIZES)
+        keys, values = cached_block(keys_at, values_at, pages_at, block, end, SIZES)
+        seen = token < end - block
         scores = tl.dot(queries, operand(tl.trans(keys), TYPE, ARCHITECTURE)) * scale
-        peak, mass, total = _absorb(scores, values, end - block, peak, mass, total, ARCHITECTURE)
+        peak, mass, total = absorb(scores, values, seen, peak, mass, total, ARCHITECTURE)
     if first:
-        store_rounded(keys_at + position * SIZES.width + column, key, inside, ARCHITECTURE)
-        tl.store(values_at + position * SIZES.width + column, value, inside)
+        store_rounded(keys_at + slot * SIZES.width + column, key, inside, ARCHITECTURE)
+        tl.store(values_at + slot * SIZES.width + column, value, inside)
 
+    head += sequence * SIZES.keys
     partials_at += head * (SIZES.splits * SIZES.padded_group * SIZES.padded_width)
     masses_at += head * (SIZES.splits * SIZES.padded_group)
     row, kept = split * SIZES.padded_group + member, member < SIZES.padded_group
@@ -229,20 +146,37 @@ def _attention_kernel(
         _join(partials_at, masses_at, busy, out_at, SIZES, ARCHITECTURE)
 
 
+@dataclass(frozen=True)
+class Batch:
+    """T tokens of several sequences in a paged cache. All the tensors are int32.
+
+    The first `singles` are each the only one of their sequence. `tiles`, from `prompt_tiles`,
+    covers the rest.
+    """
+
+    positions: Tensor  # [T]
+    firsts: Tensor  # [T]: where its sequence's pages begin in `pages`
+    pages: Tensor
+    page_tokens: int
+    singles: int
+    tiles: Tensor | None
+
+
 class Attention:
-    """Serves every layer of one sequence, one call at a time: the calls share their scratch.
+    """Serves every layer, one call at a time: the calls share their scratch.
 
     `rotation` is float32 [positions, 2, width]: the cosines, then the sines.
     """
 
-    def __init__(self, spec: Decoder, rotation: Tensor) -> None:
+    def __init__(self, spec: Decoder, rotation: Tensor, sequences: int = 1) -> None:
         self._spec, self._rotation = spec, rotation
-        sizes = self._sizes = _Sizes.of(spec)
-        rows = spec.key_heads * sizes.splits * sizes.padded_group
+        sizes = self._sizes = Sizes.of(spec)
+        heads = sequences * spec.key_heads
+        rows = heads * sizes.splits * sizes.padded_group
         self._scratch = (
             rotation.new_empty(rows, sizes.padded_width),
             rotation.new_empty(rows),
-            rotation.new_zeros(spec.key_heads, dtype=torch.int32),
+            rotation.new_zeros(heads, dtype=torch.int32),
         )
 
     def __call__(
@@ -262,15 +196,57 @@ class Attention:
 
         Only `projected` may come from a kernel that lets its successor start early.
         """
+        inputs = projected, position, None, None, *(gains or (None, None)), self._rotation, *cache
+        out = projected.new_empty(1, self._spec.query_heads * self._spec.head_width)
+        self._attend_singly(inputs, out, 1, window, self._sizes)
+        return out
+
+    def of_batch(
+        self,
+        projected: Tensor,
+        batch: Batch,
+        cache: tuple[Tensor, Tensor],
+        *,
+        gains: tuple[Tensor, Tensor] | None = None,
+        window: int | None = None,
+    ) -> Tensor:
+        """The same for T tokens. The cache's positions are then the slots of its pages."""
         spec, capacity = self._spec, cache[0].shape[2]
-        out = projected.new_empty(1, spec.query_heads * spec.head_width)
+        sizes = replace(self._sizes, page=batch.page_tokens)
+        places = batch.positions, batch.firsts, batch.pages
+        inputs = projected, *places, *(gains or (None, None)), self._rotation, *cache
+        out = projected.new_empty(len(projected), spec.query_heads * spec.head_width)
+        if batch.singles:
+            self._attend_singly(inputs, out, batch.singles, window, sizes)
+        if batch.tiles is not None and len(batch.tiles):
+            launch(
+                prompt.write_kernel,
+                (len(projected) - batch.singles, spec.key_heads),
+                *(*inputs, out, capacity, batch.singles, float(spec.norm_epsilon), sizes),
+                num_warps=1,
+            )
+            launch(
+                prompt.read_kernel,
+                (spec.query_heads, len(batch.tiles) // 2),
+                *(batch.tiles, *places, *cache, out, capacity, min(window or capacity, capacity)),
+                *(float(spec.attention_scale), prompt.TILE, sizes),
+                num_warps=4,
+                num_stages=2,
+            )
+        return out
+
+    def _attend_singly(
+        self, inputs: tuple[Any, ...], out: Tensor, count: int, window: int | None, sizes: Sizes
+    ) -> None:
+        spec, capacity = self._spec, inputs[-1].shape[2]
+        splits = sizes.splits
+        if count > 1:
+            splits = min(splits, max(1, _RESIDENT_PROGRAMS // (count * spec.key_heads)))
         launch(
             _attention_kernel,
-            (spec.key_heads, self._sizes.splits),
-            *(projected, position, *(gains or (None, None)), self._rotation, *cache),
-            *(*self._scratch, out, capacity, min(window or capacity, capacity)),
-            *(float(spec.attention_scale), float(spec.norm_epsilon), self._sizes),
+            (spec.key_heads, splits, count),
+            *(*inputs, *self._scratch, out, capacity, min(window or capacity, capacity)),
+            *(float(spec.attention_scale), float(spec.norm_epsilon), sizes),
             num_warps=4,
             num_stages=2,
         )
-        return out

@@ -24,8 +24,8 @@ def _norm_kernel(
     PADDED: tl.constexpr,
     ARCHITECTURE: tl.constexpr,
 ) -> None:
-    """A program for each expert. All repeat the norm, which costs less than waiting for one."""
-    expert = tl.program_id(0)
+    """A program for each token and expert. Repeating the norm costs less than waiting for one."""
+    expert, token = tl.program_id(0), tl.program_id(1)
     column = tl.arange(0, PADDED)
     real = column < HIDDEN
     # No kernel writes the weights, so they may arrive while the previous one still runs.
@@ -34,6 +34,7 @@ def _norm_kernel(
         router = tl.load(router_at + expert * HIDDEN + column, real, 0.0).to(tl.float32)
     follow_previous_kernel(ARCHITECTURE)
 
+    column += token * HIDDEN
     total = tl.load(update_at + column, real, 0.0).to(tl.float32) * multiplier
     if residual_at is not None:
         total += tl.load(residual_at + column, real, 0.0).to(tl.float32)
@@ -42,7 +43,7 @@ def _norm_kernel(
         store_rounded(sum_at + column, total, real, ARCHITECTURE)
         store_rounded(normal_at + column, normal, real, ARCHITECTURE)
     if router_at is not None:
-        tl.store(logits_at + expert, tl.sum(normal * router))
+        tl.store(logits_at + token * tl.num_programs(0) + expert, tl.sum(normal * router))
 
 
 def add_and_normalize(
@@ -54,14 +55,16 @@ def add_and_normalize(
     epsilon: float,
     router: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`residual + multiplier * update` [1, H], its norm, and float32 logits for `router` [E, H]."""
+    """`residual + multiplier * update` [T, H], its norm, and float32 logits for `router` [E, H]."""
     hidden, experts = update.shape[1], 1 if router is None else len(router)
     total, normal = torch.empty_like(update), torch.empty_like(update)
-    logits = None if router is None else update.new_empty((1, experts), dtype=torch.float32)
+    logits = (
+        None if router is None else update.new_empty((len(update), experts), dtype=torch.float32)
+    )
     padded = triton.next_power_of_2(hidden)
     launch(
         _norm_kernel,
-        (experts,),
+        (experts, len(update)),
         *(residual, update, gain, router, total, normal, logits),
         *(float(multiplier), float(epsilon), hidden, padded),
         num_warps=min(16, max(1, padded // 256)),  # one 16-byte load for each thread

@@ -1,0 +1,97 @@
+"""`moefuse serve`."""
+
+import ipaddress
+import sys
+import warnings
+from typing import Annotated
+
+from typer import Option
+
+from moefuse.cli import flags, ranks
+from moefuse.spec import check_choice
+
+
+def _count(meaning: str, least: int = 1) -> object:
+    return Option(min=least, help=meaning)
+
+
+def serve(
+    model: flags.Model,
+    host: Annotated[str, Option(help="0.0.0.0 opens the server to other machines.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="MOEFUSE_API_KEY", help="The key that /v1 then asks for.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="What clients call the model. By default MODEL. Repeatable.")
+    ] = None,
+    max_num_seqs: Annotated[
+        int | None, _count("Sequences in a batch. By default 64 on a CPU and 256 on a GPU.")
+    ] = None,
+    max_num_batched_tokens: Annotated[
+        int | None, _count("Tokens in a step. By default 512 on a CPU and 2048 on a GPU.")
+    ] = None,
+    max_queued_seqs: Annotated[int, _count("Sequences that may wait beyond the batch.", 0)] = 1024,
+    max_body_bytes: Annotated[int, _count("The largest request.")] = 4 << 20,
+    gpu_memory_utilization: Annotated[
+        float, Option(min=0, max=1, help="The GPU's share for weights and the key-value cache.")
+    ] = 0.9,
+    kv_cache_memory_bytes: Annotated[
+        int | None, _count("The key-value cache's size. By default 2 GiB on a CPU.")
+    ] = None,
+    load_format: Annotated[
+        str, Option(help="auto, or dummy for random weights, to time a model without its files.")
+    ] = "auto",
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    quantize: flags.Quantize = None,
+    activation_dtype: flags.ActivationDtype = None,
+    revision: flags.Revision = None,
+    max_model_len: flags.MaxModelLen = None,
+    threads: flags.Threads = None,
+    tensor_parallel_size: flags.TensorParallelSize = 1,
+    expert_parallel: flags.ExpertParallel = False,
+) -> None:
+    """Serve the model over an OpenAI-compatible API."""
+    check_choice("--load-format", load_format, ("auto", "dummy"))
+    if api_key == "":
+        raise ValueError("--api-key is empty")
+    rank = ranks.start(tensor_parallel_size, device)
+    from moefuse import engines, server
+    from moefuse.checkpoints import Checkpoint
+    from moefuse.engines import batching
+
+    listener = server.bind(host, port) if rank == 0 else None
+    if listener and not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        warnings.warn(f"anyone who can reach {host} can use the model; set --api-key", stacklevel=1)
+    options = engines.Options(
+        device=flags.use_device(device, threads, tensor_parallel_size),
+        dtype=dtype,
+        quantize=quantize,
+        activation_dtype=activation_dtype,
+        tensor_parallel_size=tensor_parallel_size,
+        expert_parallel=expert_parallel,
+    )
+    checkpoint = Checkpoint(model, revision)
+    tokenizer = engines.load_tokenizer(checkpoint)
+    loaded = engines.load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
+    limits = batching.Limits(
+        max_model_len,
+        max_num_seqs,
+        max_num_batched_tokens,
+        kv_cache_memory_bytes,
+        gpu_memory_utilization,
+    )
+    engine = batching.Engine(loaded, limits)
+    if listener is None:
+        return engine.run()
+    _report(f"Backend: {engines.describe_kernels(loaded)}; {engine.plan.description}")
+    names = served_model_name or [model]
+    settings = server.Settings(names, api_key, max_body_bytes, max_queued_seqs)
+    server.run(
+        engine, tokenizer, settings, listener, lambda url: _report(f"Serving {names[0]} at {url}")
+    )
+
+
+def _report(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

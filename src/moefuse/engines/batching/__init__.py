@@ -1,0 +1,14 @@
+"""Continuous batching: transformers' scheduler and pages, around steps and a sampler of our own."""
+
+from moefuse.engines.batching.engine import Engine
+from moefuse.engines.batching.requests import (
+    Failure,
+    Limits,
+    Request,
+    Sampling,
+    Score,
+    Token,
+    Update,
+)
+
+__all__ = ["Engine", "Failure", "Limits", "Request", "Sampling", "Score", "Token", "Update"]

@@ -1,0 +1,68 @@
+"""What the engine is asked for, and what it answers. These cross threads and ranks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in the order of the fields. A temperature of 0 is greedy."""
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0  # on tokens of the prompt and the answer
+    frequency_penalty: float = 0.0  # this and the next: on the answer's alone
+    presence_penalty: float = 0.0
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: str = ""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to continue."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    ends: frozenset[int] = frozenset()
+    sampling: Sampling = Sampling()
+    logprobs: int | None = None  # how many of the likeliest tokens to list beside each one
+    scores_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class Score:
+    """The model's own log-probabilities at one position, before any penalty or temperature."""
+
+    logprob: float
+    likeliest: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Token:
+    request: int
+    id: int
+    score: Score | None = None
+    prompt_scores: list[Score] | None = None  # beside the first token; from the prompt's second on
+
+
+@dataclass(frozen=True)
+class Failure:
+    request: int
+    message: str
+
+
+Update = Token | Failure
+
+
+@dataclass(frozen=True)
+class Limits:
+    """None leaves a size to the device and the model."""
+
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9

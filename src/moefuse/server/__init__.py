@@ -1,0 +1,10 @@
+"""An OpenAI-compatible HTTP server in front of `engines.batching`."""
+
+from moefuse.dependencies import require
+
+require("fastapi", "uvicorn", "prometheus_client", "psutil")
+
+from moefuse.server.running import bind, run  # noqa: E402
+from moefuse.server.settings import Settings  # noqa: E402
+
+__all__ = ["Settings", "bind", "run"]

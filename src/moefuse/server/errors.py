@@ -1,0 +1,23 @@
+"""Refusals and failures, in OpenAI's shape."""
+
+from typing import Any
+
+from fastapi.responses import JSONResponse
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body: dict[str, Any] = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, _HEADERS.get(self.status))

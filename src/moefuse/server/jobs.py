@@ -1,0 +1,147 @@
+"""From a request's body to the sequences that the engine must continue."""
+
+import itertools
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from moefuse.engines.batching import Request, Sampling
+from moefuse.server import prompts, settings
+from moefuse.server.errors import ApiError
+from moefuse.server.prompts import Prompt
+from moefuse.server.schemas import Body, ChatBody, CompletionBody
+
+_COMPLETION_TOKENS = 16  # OpenAI's default
+_DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Job:
+    """Choice i answers the prompt i // n."""
+
+    body: Body
+    prompts: list[Prompt]
+    requests: list[Request]
+    stops: list[str]
+    only_echoes: bool  # no token was asked for, so the one that the engine gives is dropped
+
+    def prompt_of(self, index: int) -> Prompt:
+        return self.prompts[index // (self.body.n or 1)]
+
+
+def count_choices(body: Body) -> int:
+    count = (len(prompts.listed(body)) if isinstance(body, CompletionBody) else 1) * (body.n or 1)
+    if count > settings.MOST_CHOICES:
+        raise ApiError(
+            f"the prompts times n make {count} choices, and the limit is {settings.MOST_CHOICES}",
+            "n" if (body.n or 1) > 1 else "prompt",
+        )
+    return count
+
+
+class JobMaker:
+    def __init__(self, model: Any, tokenizer: Any, max_model_len: int) -> None:
+        self._tokenizer, self._max_model_len = tokenizer, max_model_len
+        self._vocabulary = model.get_input_embeddings().num_embeddings
+        config = model.generation_config
+        ends = (
+            config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        )
+        self._ends = frozenset(each for each in (*ends, tokenizer.eos_token_id) if each is not None)
+        saved = {name: getattr(config, name, None) for name in _DEFAULTS}
+        self._defaults = _DEFAULTS | {
+            name: each for name, each in saved.items() if each is not None
+        }
+        self._ids = itertools.count()
+        tokenizer("")  # the first call resets saved padding, which threads must not do together
+
+    def make(self, body: Body) -> Job:
+        """Slow for a long text, and safe to call from several threads."""
+        if isinstance(body, ChatBody):
+            given, alternatives = [prompts.of_chat(body, self._tokenizer)], _alternatives(body)
+        else:
+            assert isinstance(body, CompletionBody)
+            given, alternatives = prompts.of_completion(body, self._tokenizer), body.logprobs
+        wanted = _wanted_tokens(body)
+        ends = frozenset(body.stop_token_ids or ()) | (
+            frozenset() if body.ignore_eos else self._ends
+        )
+        scores_prompt = (
+            bool(body.echo) and alternatives is not None and isinstance(body, CompletionBody)
+        )
+        shared, requests = self._sampling_fields(body), []
+        for prompt in given:
+            limit = self._answer_limit(
+                prompt.ids, wanted, "messages" if isinstance(body, ChatBody) else "prompt"
+            )
+            seed = secrets.randbits(64) if body.seed is None else body.seed
+            for choice in range(body.n or 1):
+                sampling = Sampling(**shared, seed=f"{seed}/{choice}")
+                requests.append(
+                    Request(
+                        next(self._ids),
+                        prompt.ids,
+                        limit,
+                        ends,
+                        sampling,
+                        alternatives,
+                        scores_prompt,
+                    )
+                )
+        _check_logprobs(requests)
+        stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
+        return Job(body, given, requests, list(filter(None, stops)), wanted == 0)
+
+    def _sampling_fields(self, body: Body) -> dict[str, Any]:
+        given = {*_DEFAULTS, "presence_penalty", "frequency_penalty"}
+        fields = self._defaults | body.model_dump(include=given, exclude_none=True)
+        bias = {self._token_named(key): each for key, each in (body.logit_bias or {}).items()}
+        return fields | {"top_k": max(0, fields["top_k"]), "logit_bias": bias}
+
+    def _token_named(self, key: str) -> int:
+        if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < self._vocabulary):
+            raise ApiError(f"logit_bias needs token ids below {self._vocabulary}", "logit_bias")
+        return int(key)
+
+    def _answer_limit(self, ids: list[int], wanted: int | None, param: str) -> int:
+        if not ids:
+            raise ApiError("a prompt is empty", param)
+        if max(ids) >= self._vocabulary:
+            raise ApiError(f"a prompt holds an id that is not below {self._vocabulary}", param)
+        room = self._max_model_len - len(ids)
+        if room < (1 if wanted is None else wanted):
+            raise ApiError(
+                f"This model's maximum context length is {self._max_model_len} tokens, but the "
+                f"prompt has {len(ids)}" + (f" and {wanted} more are asked for" if wanted else ""),
+                param,
+                code="context_length_exceeded",
+            )
+        return room if wanted is None else max(1, wanted)
+
+
+def _wanted_tokens(body: Body) -> int | None:
+    wanted = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    if wanted == 0 and not body.echo:
+        raise ApiError("max_tokens must be at least 1, unless echo is set", "max_tokens")
+    is_unstated = body.model_fields_set.isdisjoint({"max_tokens", "max_completion_tokens"})
+    return _COMPLETION_TOKENS if is_unstated and isinstance(body, CompletionBody) else wanted
+
+
+def _alternatives(body: ChatBody) -> int | None:
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+    return (body.top_logprobs or 0) if body.logprobs else None
+
+
+def _check_logprobs(requests: list[Request]) -> None:
+    count = sum(
+        (each.max_tokens + len(each.prompt) * each.scores_prompt) * (each.logprobs + 1)
+        for each in requests
+        if each.logprobs is not None
+    )
+    if count > settings.MOST_LOGPROBS:
+        raise ApiError(
+            f"the answer could hold {count} log-probabilities, and the limit is "
+            f"{settings.MOST_LOGPROBS}; ask for fewer tokens or alternatives",
+            "logprobs",
+        )

@@ -1,0 +1,42 @@
+"""What /metrics reports."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from moefuse.engines.batching import Engine
+
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        registry = self.registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"moefuse_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(
+                f"moefuse_{name}_seconds", meaning, buckets=_SECONDS, registry=registry
+            )
+
+        self.refused = counter("errors", "Requests answered with an error, by status", "status")
+        self.finished = counter("sequences", "Sequences that have ended, by reason", "reason")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens in the prompts that were answered")
+        self.answer_tokens = counter("generation_tokens", "Tokens in answers")
+        self.first_token = histogram("time_to_first_token", "From submission to the first token")
+        self.next_token = histogram("inter_token_latency", "From one token to the next")
+        self.whole = histogram("e2e_request_latency", "From submission to the last token")
+        books = engine.scheduler
+        for name, meaning, read in (
+            ("num_requests_running", "Sequences in the batch", lambda: len(books.running)),
+            ("num_requests_waiting", "Sequences in the queue", lambda: len(books.waiting)),
+            ("kv_cache_usage_ratio", "The cache's share that is taken", lambda: books.cache_usage),
+            (
+                "num_preemptions",
+                "Times that a sequence gave up its pages",
+                lambda: books.preemptions,
+            ),
+            ("prefix_cache_hit_tokens", "Tokens found in the cache", lambda: books.shared_tokens),
+        ):
+            Gauge(f"moefuse_{name}", meaning, registry=registry).set_function(read)

@@ -1,0 +1,97 @@
+"""The socket, the engine's thread, and an orderly end."""
+
+import asyncio
+import gc
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+
+from moefuse.engines.batching import Engine
+from moefuse.server.app import make_app
+from moefuse.server.broker import Broker
+from moefuse.server.exchange import Service
+from moefuse.server.jobs import JobMaker
+from moefuse.server.settings import Settings
+from moefuse.server.text import Spelling
+
+_BACKLOG = 2048
+# Longer than clients keep an idle connection, or they might send on one that is closing.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Fails before a model is loaded if the port is in use. Nothing can connect until `run`."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    return listener
+
+
+def run(
+    engine: Engine,
+    tokenizer: Any,
+    settings: Settings,
+    listener: socket.socket,
+    announce: Callable[[str], None],
+) -> None:
+    """Serve until SIGTERM or SIGINT, and then until the requests in hand are answered."""
+    service = make_service(engine, tokenizer, settings)
+    config = uvicorn.Config(
+        make_app(service),
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    # uvicorn takes over, but raises the signal again at its end, which would kill the process.
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, server.handle_exit)
+    gc.freeze()  # a full collection over the model's objects would stall every stream
+    listener.listen(_BACKLOG)
+    host, port = listener.getsockname()[:2]
+    announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+    try:
+        asyncio.run(serve(server, service.broker, listener))
+    finally:
+        gc.unfreeze()  # or extension modules report leaks at exit
+
+
+def make_service(engine: Engine, tokenizer: Any, settings: Settings) -> Service:
+    jobs = JobMaker(engine.model, tokenizer, engine.plan.max_model_len)
+    broker = Broker(engine, settings.max_queued_seqs)
+    return Service(settings, broker, jobs, tokenizer, Spelling(tokenizer))
+
+
+async def serve(server: uvicorn.Server, broker: Broker, listener: socket.socket) -> None:
+    """If the engine fails, every open request is told so, and the error is raised."""
+    loop, failures = asyncio.get_running_loop(), []
+
+    def work() -> None:
+        try:
+            broker.engine.run(lambda updates: loop.call_soon_threadsafe(broker.deliver, updates))
+        except Exception as error:
+            failures.append(error)
+            loop.call_soon_threadsafe(broker.fail_all)
+            server.should_exit = True
+
+    thread = threading.Thread(target=work, name="engine")
+    thread.start()
+    try:
+        await server.serve([listener])
+    finally:
+        broker.engine.stop()
+        await asyncio.to_thread(thread.join)
+    if failures:
+        raise failures[0]
