@@ -1,8 +1,13 @@
 """A real vLLM with the plugin gives what `moefuse.load` gives."""
 
+import functools
+import json
+
 import pytest
 import torch
+from safetensors.torch import save_file
 from vllm import EngineArgs
+from vllm.lora.request import LoRARequest
 
 import moefuse
 from moefuse import CheckpointError
@@ -55,12 +60,53 @@ def test_unquantized_families(tmp_path, family):
 
 
 def test_vllm_routes_by_a_rule_that_is_not_ours(tmp_path):
+    """Against vLLM alone, whose Phi differs from that of transformers."""
     biases = {"attention_bias": True, "lm_head_bias": True}
-    stock = save_random_model(tmp_path, "phimoe", num_local_experts=4, **biases)
+    save_random_model(tmp_path, "phimoe", num_local_experts=4, **biases)
     change_config(tmp_path, lambda config: config.update(architectures=["PhiMoEForCausalLM"]))
     with started(tmp_path) as llm:
         assert methods_of(llm)["routed_experts"] == UNFUSED
-        check_same_as_stock(llm, stock)
+        _, ours = answers(llm, prompts())
+    with started(tmp_path, quantization=None) as llm:
+        assert relative_error(ours, answers(llm, prompts())[1]) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:.*has no packed form")
+def test_a_quantized_router_and_floats_among_quantized_matrices(tmp_path):
+    def mix(tensors):
+        for module in ("mlp.gate", "mlp.experts.1.down_proj", "self_attn.k_proj"):
+            module = f"model.layers.0.{module}"
+            if (router := tensors.pop(f"{module}.weight", None)) is not None:
+                parts, _ = stored_formats.packed(*router.shape, 128, symmetric=False)
+                tensors.update(stored_formats.named(module, parts))
+                continue
+            shape = tensors[f"{module}.weight_shape"].tolist()
+            for name in [name for name in tensors if name.startswith(f"{module}.")]:
+                del tensors[name]
+            tensors[f"{module}.weight"] = (torch.randn(shape) / 16).bfloat16()
+
+    change_tensors(folder := served_copy("ct_qwen3_moe_w4a16_asym", tmp_path), mix)
+    with started(folder) as llm:
+        assert methods_of(llm)["gate"] >= DENSE
+        check_same_as_load(llm, folder)
+
+
+def test_lora_on_packed_attention(tmp_path):
+    folder, module = served_copy("awq_mixtral_g32_sharded", tmp_path), "layers.0.self_attn.o_proj"
+    down, up = torch.randn(8, 128) / 12, torch.randn(128, 8) / 3
+    names = (f"base_model.model.model.{module}.lora_{half}.weight" for half in "AB")
+    save_file(dict(zip(names, (down, up), strict=True)), tmp_path / "adapter_model.safetensors")
+    settings = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    model = moefuse.load(folder, device="cpu", activation_dtype="float")
+    model.model.get_submodule(module).register_forward_hook(
+        lambda layer, inputs, output: output + inputs[0] @ down.T @ up.T
+    )
+    with started(folder, enable_lora=True, lora_target_modules=["o_proj"]) as llm:
+        llm.generate = functools.partial(
+            llm.generate, lora_request=LoRARequest("a", 1, str(tmp_path))
+        )
+        check_same_as_stock(llm, model)
 
 
 def test_packed_latent_attention_and_head(tmp_path):

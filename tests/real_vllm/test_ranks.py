@@ -30,7 +30,7 @@ def held(model):
         ("awq_deepseek_v2_g64", True, [(4, 192), (4, 192)]),
         ("gptq_mixtral_4b_actorder", False, [(4, 256), (4, 128)]),
         # Biases, and a loader that makes the cut itself.
-        ("mxfp4_gpt_oss", False, [(4, 96), (4, 64)]),
+        ("mxfp4_gpt_oss", False, [(8, 96), (8, 64)]),
     ],
 )
 def test_two_ranks(tmp_path, source, by_expert, parts):
