@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import tempfile
 import warnings
 from pathlib import Path
@@ -19,6 +20,7 @@ def _be_rank(rank, count, folder, function, arguments):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MOEFUSE_RENDEZVOUS": folder}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    signal.alarm(900)  # ranks that wait for each other must not hold up the tests for ever
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(rank)

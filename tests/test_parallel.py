@@ -5,13 +5,19 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import StoppingCriteriaList
+from huggingface_hub import try_to_load_from_cache
+from transformers import ContinuousBatchingConfig, GenerationConfig, StoppingCriteriaList
 
 import moefuse
 from moefuse import engines
+from moefuse.checkpoints import Checkpoint
 from moefuse.engines import graph
+from moefuse.engines.modules import MoEBlock, RoutedExperts
+from moefuse.engines.parallel import group
+from moefuse.layers import sharding
+from moefuse.spec import Shard
 from tests.checkpoint_files import FIXTURES, all_checkpoints, expected
-from tests.models import ALL_FAMILIES, relative_error, save_random_model
+from tests.models import ALL_FAMILIES, greedy_tokens, relative_error, save_random_model
 from tests.ranks import run_ranks, slow
 
 pytestmark = [
@@ -151,6 +157,92 @@ def test_ranks_never_diverge(tmp_path):
     assert first["afterwards"] == alone["greedy"]
     assert "2 ranks by tensor" in first["description"]
     assert "native" not in first["description"]
+
+
+def batched(folder):
+    config = GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
+    results = load(folder).generate_batch([PROMPT, [9, 8]], config, batching, progress_bar=False)
+    return {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
+
+
+def fused_loop(folder):
+    loop, tokens = graph.GraphLoop(load(folder), 16), []
+    loop.run(PROMPT, 3, [], tokens.append)
+    return loop.description, tokens
+
+
+@slow
+@pytest.mark.parametrize("count", [2, 3])
+def test_continuous_batching_and_the_fused_gpu_step(tmp_path, count):
+    """Both size a cache from the config. On three ranks, two share a key-value head."""
+    pytest.importorskip("psutil", reason="older releases size a paged cache with it")
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("runs the step in Triton's interpreter")
+    stock = save_random_model(tmp_path, "qwen3_moe", eos_token_id=None)
+    wanted = {tuple(prompt): greedy_tokens(stock, prompt, 6) for prompt in (PROMPT, [9, 8])}
+    assert run_ranks(count, batched, tmp_path)[0] == wanted
+    for description, tokens in run_ranks(count, fused_loop, tmp_path):
+        assert "fused" in description
+        assert tokens == wanted[tuple(PROMPT)][:3]
+
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def granite(expert_parallel=False):
+    tokenizer = engines.load_tokenizer(Checkpoint(GRANITE, None))
+    prompt = engines.encode_prompt(tokenizer, "Explain in two sentences why the sky is blue.")
+    model = load(GRANITE, quantize="int4", expert_parallel=expert_parallel)
+    experts = [each for each in model.modules() if isinstance(each, moefuse.Experts)]
+    size = sum(buffer.nbytes for each in experts for buffer in each.buffers())
+    answer = greedy_tokens(model, prompt, 16)
+    return answer, size, model(torch.tensor([prompt + answer])).logits
+
+
+@slow
+def test_granite_answers_the_same_from_half_of_its_experts_bytes():
+    if not isinstance(try_to_load_from_cache(GRANITE, "model.safetensors"), str):
+        pytest.skip(f"{GRANITE} is not in the Hugging Face cache")
+    answer, size, logits = granite()
+    for expert_parallel in False, True:
+        for own_answer, own_size, own_logits in run_ranks(2, granite, expert_parallel):
+            print(f"{own_size / size:.3f} of the bytes, {relative_error(own_logits, logits):.1e}")
+            assert own_answer == answer
+            assert own_size <= 0.6 * size
+            assert relative_error(own_logits, logits) < 1e-4
+
+
+def in_own_group(folder):
+    address = f"file://{os.environ['MOEFUSE_RENDEZVOUS']}/own"
+    torch.distributed.init_process_group(
+        "gloo", address, rank=int(os.environ["RANK"]), world_size=2
+    )
+    return load(folder, dtype="bfloat16", activation_dtype=None)(expected(folder)[0]).logits
+
+
+def test_a_programs_own_process_group_and_16_bit_sums():
+    folder = FIXTURES / "gptq_qwen2_moe_4b"
+    for logits in run_ranks(2, in_own_group, folder):
+        assert relative_error(logits, expected(folder)[1]) < 0.04
+
+
+def sum_that_only_fits_as_a_whole():
+    """Two experts give 10000 and -9000, each with a weight of 8."""
+    shard, cpu = Shard(int(os.environ["RANK"]), 2, by_expert=True), torch.device("cpu")
+    group.join(shard, cpu)
+    up, down = torch.ones(2, 1, 1), torch.tensor([10000.0, -9000.0]).view(2, 1, 1)
+    whole = sharding.WholeExperts(lambda run, cut: (None, up[run], down[run]), 2, 1, 1)
+    part, x = sharding.shard_experts(whole, shard, cpu, "relu2"), torch.ones(1, 1).half()
+    block = MoEBlock(None, part.with_routing(moefuse.Routing(2, routed_scale=16)), None, None, True)
+    routed = RoutedExperts(part)(x, torch.tensor([[0, 1]]), torch.full((1, 2), 8.0))
+    return torch.cat([block(x, torch.zeros(1, 2)), routed])
+
+
+def test_parts_that_would_overflow_float16():
+    for result in run_ranks(2, sum_that_only_fits_as_a_whole):
+        torch.testing.assert_close(result, torch.full((2, 1), 8000).half(), rtol=0, atol=0)
 
 
 def test_several_ranks_need_several_processes():

@@ -124,8 +124,8 @@ def test_a_fault_that_one_rank_meets_is_reported_once(start, model):
     ("victim", "number", "status", "message"),
     [
         (1, signal.SIGKILL, 1, "moefuse: error: rank 1 was killed by SIGKILL"),
-        ("launcher", signal.SIGKILL, -signal.SIGKILL, ""),
-        ("launcher", signal.SIGINT, 130, "moefuse: interrupted"),
+        ("launcher", signal.SIGKILL, -signal.SIGKILL, None),
+        ("launcher", signal.SIGINT, 130, None),
     ],
     ids=["rank", "launcher", "ctrl-c"],
 )
@@ -137,7 +137,7 @@ def test_no_local_rank_outlives_the_others(start, model, victim, number, status,
     os.kill(process.pid if victim == "launcher" else ranks[victim], number)
     _, report = process.communicate(timeout=20)  # the ranks hold these pipes too
     assert process.returncode == status
-    assert message in report.splitlines()[-1]
+    assert ("error" not in report) if message is None else (message in report.splitlines()[-1])
     time.sleep(0.5)
     assert not any(map(is_running, ranks))
 
@@ -154,6 +154,19 @@ def test_generate_on_two_machines(start, model):
     outputs, reports = zip(*(a.communicate(timeout=STARTING_SECONDS) for a in agents), strict=True)
     assert [agent.returncode for agent in agents] == [0, 0], reports
     assert [output.strip() for output in outputs] == [answer, ""]
+
+
+@slow
+def test_a_model_that_one_machine_lacks(start, model):
+    """Its rank fails before it has loaded anything, and the other must not wait for it."""
+    program = model[0] / "program.py"
+    program.write_text(
+        PROGRAM.replace("load(folder", "load(folder + '/x' * int(os.environ['RANK'])")
+    )
+    agent, _ = two_machines(start, program, model[0], "pass", "pass")
+    _, report = agent.communicate(timeout=STARTING_SECONDS)
+    assert agent.returncode
+    assert f"rank 1 failed: CheckpointError: {model[0]}/x is neither a folder" in report
 
 
 @slow

@@ -29,10 +29,12 @@ def _products(model: Any) -> list[_Product]:
             count, bank = module.experts._count, module.experts._packed()[0]
             parts, down = sum(each.layout.parts for each in bank.matrices), bank.down.layout
             values = count * parts * down.rows * down.columns
-            products.append(_Product(_bytes(module), values, module.routing.top_k / count))
+            routed = count if module._expert_map is None else len(module._expert_map)
+            products.append(_Product(_bytes(module), values, module.routing.top_k / routed))
         elif isinstance(module, nn.Linear):
-            values, head = module.in_features * module.out_features, model.get_output_embeddings()
-            products.append(_Product(_bytes(module), values, last_token_only=module is head))
+            values = module.in_features * module.out_features
+            is_head = module in model.get_output_embeddings().modules()
+            products.append(_Product(_bytes(module), values, last_token_only=is_head))
     return products
 
 

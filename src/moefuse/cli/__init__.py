@@ -23,8 +23,7 @@ def main() -> None:
 
         run(sys.argv[1:])
     except SystemExit as exit:
-        if not exit.code:
-            ranks.finish()
+        ranks.finish(exit.code)
         raise
     except KeyboardInterrupt:
         print("\nmoefuse: interrupted", file=sys.stderr, flush=True)

@@ -14,6 +14,7 @@ from typing import NoReturn, TextIO
 from moefuse.spec import RENDEZVOUS
 
 _POLL_SECONDS = 0.05
+_SETTLING_SECONDS = 1  # a rank that dies drops its connections before it can be waited for
 _GRACE_SECONDS = 30  # for rank 0 to finish after a signal
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -44,10 +45,11 @@ def start(count: int, device: str | None) -> int:
     return _rank
 
 
-def finish(failure: str | None = None) -> None:
-    """Ends the process if it is one of several ranks, and does nothing otherwise."""
+def finish(outcome: str | int | None) -> None:
+    """Ends one of several ranks with a status or a failure, and does nothing in a lone process."""
     if _rank is None:
         return
+    failure, status = (outcome, 1) if isinstance(outcome, str) else (None, outcome or 0)
     if failure is not None and RENDEZVOUS in os.environ:
         _failure_file(Path(os.environ[RENDEZVOUS]), _rank).write_text(failure)
     elif failure is not None:
@@ -57,7 +59,7 @@ def finish(failure: str | None = None) -> None:
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
-    os._exit(failure is not None)  # a normal exit may wait for collectives that never end
+    os._exit(status)  # a normal exit may wait for collectives that never end
 
 
 def error_stream() -> TextIO:
@@ -123,17 +125,23 @@ def _environment(rank: int, count: int, folder: str) -> dict[str, str]:
 
 def _wait(processes: list[subprocess.Popen[bytes]], signals: list[int]) -> bool:
     """Until rank 0 ends or any rank fails. Returns whether a signal was passed on to rank 0."""
-    deadline = None
-    while processes[0].poll() is None and not any(process.poll() for process in processes):
-        while signals:
-            processes[0].send_signal(signals.pop(0))
-            deadline = deadline or time.monotonic() + _GRACE_SECONDS
-        if deadline is not None and time.monotonic() > deadline:
-            break
+    leader = processes[0]
+    while leader.poll() is None and not any(process.poll() for process in processes):
+        if signals:
+            _pass_on(signals, leader)
+            return True
         time.sleep(_POLL_SECONDS)
-    if processes[0].poll():
-        time.sleep(4 * _POLL_SECONDS)  # a killed rank's sockets close before it can be waited for
-    return deadline is not None
+    if leader.poll() != 0:
+        time.sleep(_SETTLING_SECONDS)
+    return False
+
+
+def _pass_on(signals: list[int], leader: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while leader.poll() is None and time.monotonic() < deadline:
+        if signals:
+            leader.send_signal(signals.pop(0))
+        time.sleep(_POLL_SECONDS)
 
 
 def _outcome(statuses: list[int | None], folder: Path) -> int | str:
@@ -142,12 +150,13 @@ def _outcome(statuses: list[int | None], folder: Path) -> int | str:
         if status is not None and status < 0:
             hint = ", as happens when memory runs out" * (status == -signal.SIGKILL)
             return f"moefuse: error: rank {rank} was killed by {signal.Signals(-status).name}{hint}"
-    files = {rank: _failure_file(folder, rank) for rank in range(len(statuses))}
-    failed = [rank for rank, file in files.items() if file.exists() and file.stat().st_size]
     if statuses[0] not in (None, 1):  # done, or stopped by its user
         return statuses[0] or 0
-    if failed:
+    files = {rank: _failure_file(folder, rank) for rank in range(len(statuses))}
+    texts = {rank: file.read_text() for rank, file in files.items() if file.exists()}
+    if failed := [rank for rank, text in texts.items() if text]:
         first = min(failed, key=lambda rank: files[rank].stat().st_mtime_ns)
-        return f"moefuse: error: rank {first}: {files[first].read_text()}"
+        is_common = list(texts.values()) == [texts[first]] * len(statuses)
+        return f"moefuse: error: {f'rank {first}: ' * (not is_common)}{texts[first]}"
     rank, status = next((rank, status) for rank, status in enumerate(statuses) if status)
     return f"moefuse: error: rank {rank} exited with status {status}"

@@ -21,7 +21,7 @@ from moefuse.engines.families import UNLISTED, refusing_packed_weights
 from moefuse.engines.modules import RoutedExperts
 from moefuse.engines.options import Options
 from moefuse.engines.outline import Outline
-from moefuse.engines.parallel import group, lockstep
+from moefuse.engines.parallel import lockstep
 from moefuse.engines.part_builder import PartBuilder
 from moefuse.engines.random_weights import RandomWeights
 from moefuse.engines.workers import build_each
@@ -74,7 +74,7 @@ def load_checkpoint(
     dtype = options.dtype_for(outline.config.dtype)
     is_part = options.shard.ranks > 1
     if is_part:
-        _meet_other_ranks(checkpoint, options, dtype, random_weights)
+        _agree_with_other_ranks(checkpoint, options, dtype, random_weights)
 
     weights: Source
     if random_weights:
@@ -119,10 +119,9 @@ def describe_kernels(model: PreTrainedModel) -> str:
     return f"{backend}, {activations} activations{step}" + ", the model's own router" * routed_apart
 
 
-def _meet_other_ranks(
+def _agree_with_other_ranks(
     checkpoint: Checkpoint, options: Options, dtype: torch.dtype, random_weights: bool
 ) -> None:
-    group.join(options.shard, options.device)
     lockstep.check_same(
         {
             "config.json": json.dumps(checkpoint.config),

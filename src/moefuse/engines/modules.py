@@ -12,6 +12,13 @@ from moefuse.layers import Experts, fused_experts
 from moefuse.layers.sharding import ExpertsPart
 
 
+def _in_wide_range(x: Tensor) -> Tensor:
+    """One rank's part of a sum can overflow float16 while the whole fits."""
+    if x.dtype != torch.float16:
+        return x
+    return x.to(torch.bfloat16 if x.is_cuda else torch.float32)
+
+
 class MoEBlock(nn.Module):
     """A stock MoE block's router and shared experts, around a `FusedMoE`.
 
@@ -32,13 +39,14 @@ class MoEBlock(nn.Module):
 
     def forward(self, hidden_states: Tensor, router_logits: Tensor | None = None) -> Tensor:
         x = hidden_states.flatten(0, -2)
-        y = self.experts(x, self.router(x) if router_logits is None else router_logits)
+        logits = self.router(x) if router_logits is None else router_logits
+        y = self.experts(_in_wide_range(x) if self.is_part else x, logits)
         if self.shared_experts is not None:
             shared = self.shared_experts(x)
             if self.shared_gate is not None:
                 shared = shared * self.shared_gate(x).sigmoid()
-            y = y + shared
-        return (group.add_up(y) if self.is_part else y).view(hidden_states.shape)
+            y = y + (shared.to(y.dtype) if self.is_part else shared)
+        return (group.add_up(y).to(x.dtype) if self.is_part else y).view(hidden_states.shape)
 
 
 class PairMoEBlock(MoEBlock):
@@ -58,7 +66,8 @@ class RoutedExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if isinstance(self.experts, ExpertsPart):
-            return group.add_up(self.experts(hidden_states, top_k_weights, top_k_index))
+            part = self.experts(_in_wide_range(hidden_states), top_k_weights, top_k_index)
+            return group.add_up(part).to(hidden_states.dtype)
         return fused_experts(hidden_states, self.experts, top_k_weights, top_k_index)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moefuse import formats
-from moefuse.engines.parallel.group import find_shard
+from moefuse.engines.parallel import group
 from moefuse.formats import Scheme
 from moefuse.layers.packing import check_activation_dtype
 from moefuse.layers.placement import choose_device, choose_dtype
@@ -56,8 +56,10 @@ class Options:
         tensor_parallel_size: int = 1,
         expert_parallel: bool = False,
     ) -> None:
-        self.shard = find_shard(tensor_parallel_size, expert_parallel)
+        self.shard = group.find_shard(tensor_parallel_size, expert_parallel)
         self.device = choose_device(device, self.shard.ranks)
+        if self.shard.ranks > 1:  # now, so that the others hear of whatever fails from here on
+            group.join(self.shard, self.device)
         self._dtype = dtype
         self.dtype_for(None)  # refuses a bad one now
         self.quantize, self.recipe = quantize, _recipe(quantize)

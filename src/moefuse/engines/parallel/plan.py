@@ -84,14 +84,16 @@ class Plan:
         self.cuts: dict[str, Cut] = {}
         self._attention: dict[str, _Heads] = {}
         self._norms: dict[str, slice] = {}
-        self._layers = {name: at for at, name in enumerate(self._blocks())}
+        self._experts = [name for name, module in large.items() if internals.is_experts(module)]
+        self._feed_forwards = 0
         if skeleton.config.model_type in _KNOWN_TYPES:
-            blocks = {name.rpartition(".")[0] for name in self._layers}
-            for at, (name, module) in enumerate(skeleton.named_modules()):
-                is_shared = name.rpartition(".")[0] in blocks
+            blocks = {name.rpartition(".")[0] for name in self._experts}
+            for name, module in skeleton.named_modules():
                 self._cut_attention(name, module)
-                if not (is_shared and stock_blocks):  # ours adds them before its one sum
-                    self._cut_feed_forward(name, self._turned(at), unit_of, is_shared)
+                is_shared = name.rpartition(".")[0] in blocks
+                # A stock block adds its shared experts after the ranks' sum, so they stay whole.
+                if not (is_shared and stock_blocks):
+                    self._cut_feed_forward(name, unit_of, is_shared)
         if not self._attention:
             warnings.warn(
                 f"the attention of {skeleton.config.model_type} is not split: every rank holds and "
@@ -99,15 +101,12 @@ class Plan:
                 stacklevel=2,
             )
 
-    def _blocks(self) -> list[str]:
-        return [name for name, module in self._large.items() if internals.is_experts(module)]
-
     def _turned(self, steps: int) -> Shard:
         """The larger pieces of uneven cuts go to each rank in turn, which evens out memory."""
         return replace(self._shard, rank=(self._shard.rank + steps) % self._shard.ranks)
 
     def shard_of_experts(self, name: str) -> Shard:
-        return self._turned(self._layers[name])
+        return self._turned(self._experts.index(name))
 
     def cut_head(self, name: str, vocabulary: int) -> list[int]:
         """Returns how many logits each rank gives."""
@@ -119,12 +118,12 @@ class Plan:
     def _has(self, name: str, *children: str) -> bool:
         return all(f"{name}.{child}" in self._large for child in children)
 
-    def _cut_feed_forward(
-        self, name: str, shard: Shard, unit_of: Callable[[str], int], is_shared: bool
-    ) -> None:
+    def _cut_feed_forward(self, name: str, unit_of: Callable[[str], int], is_shared: bool) -> None:
         names = next((names for names in _FEED_FORWARDS if self._has(name, *names)), None)
         if names is not None:
             *inner, down = (f"{name}.{child}" for child in names)
+            shard = self._turned(self._feed_forwards)
+            self._feed_forwards += 1
             own = shard.cut(self._large[down].in_features, unit_of(down))
             self.cuts |= dict.fromkeys(inner, Cut(Band(ROWS, _or_first(own))))
             self.cuts[down] = Cut(Band(COLUMNS, own), is_summed=not is_shared)
