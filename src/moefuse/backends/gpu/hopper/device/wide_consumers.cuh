@@ -108,7 +108,8 @@ inline void multiply_piece(float (&sums)[WIDTH / 2], Shared piece, Shared input)
 template <int WIDTH>
 inline void join_split(float (&sums)[WIDTH / 2], Pipeline& pipeline, int consumer, int split) {
   constexpr int VECTORS = WIDTH % 16 ? 1 : 2;
-  const int barrier = split == CONSUMERS ? 7 : 5 + consumer / 2, thread = threadIdx.x % 128;
+  Barrier& barrier = split == CONSUMERS ? pipeline.all_join : pipeline.pair_joins[consumer / 2];
+  const int thread = threadIdx.x % 128;
   const bool leads = (consumer & (split - 1)) == 0;
   const auto staged = [&](int owner, int vector) -> float4& {
     return reinterpret_cast<float4&>(pipeline.staging[owner][128 * vector + thread]);
@@ -120,7 +121,7 @@ inline void join_split(float (&sums)[WIDTH / 2], Pipeline& pipeline, int consume
       const float* own = sums + first + 4 * vector;
       if (!leads) staged(consumer, vector) = {own[0], own[1], own[2], own[3]};
     }
-    synchronize(barrier, 128 * split);
+    barrier.arrive(), barrier.wait(0);
 #pragma unroll 1
     for (int other = 1; leads && other < split; ++other) {
 #pragma unroll
@@ -130,7 +131,7 @@ inline void join_split(float (&sums)[WIDTH / 2], Pipeline& pipeline, int consume
         own[0] += more.x, own[1] += more.y, own[2] += more.z, own[3] += more.w;
       }
     }
-    synchronize(barrier, 128 * split);
+    barrier.arrive(), barrier.wait(1);
   }
 }
 

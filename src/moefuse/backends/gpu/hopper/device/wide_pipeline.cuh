@@ -60,6 +60,8 @@ struct Place {
   }
 };
 
+// Every thread that read a place arrives for itself. One lane for each warp was no faster, and
+// compute-sanitizer can follow neither that nor named barriers among several warpgroups.
 struct alignas(1024) Pipeline {
   uint4 staging[CONSUMERS][256];
   Barrier filled[MAX_STAGES], emptied[MAX_STAGES];
@@ -67,6 +69,7 @@ struct alignas(1024) Pipeline {
   Barrier unlocked[QUEUED_ITEMS];  // and so can its input
   Barrier retired[QUEUED_ITEMS];
   Barrier running_out;
+  Barrier pair_joins[2], all_join;    // for warpgroups that share a strip
   Barrier number_sent[QUEUED_ITEMS];  // in a team of two
   int numbers[QUEUED_ITEMS];
   Item items[QUEUED_ITEMS];
@@ -77,25 +80,25 @@ struct alignas(1024) Pipeline {
     const int index = threadIdx.x;
     if (index < MAX_STAGES) {
       filled[index].initialize(1 + GATHERERS);
-      emptied[index].initialize(4 * CONSUMERS * team);
+      emptied[index].initialize(128 * CONSUMERS * team);
     }
     if (index < QUEUED_ITEMS) {
       posted[index].initialize(1);
       number_sent[index].initialize(1);
       unlocked[index].initialize(32);
-      retired[index].initialize(4 * CONSUMERS + 1 + GATHERERS / 32);
+      retired[index].initialize(128 * CONSUMERS + 32 + GATHERERS);
     }
-    if (index == 0) running_out.initialize(1);
+    if (index < 2) pair_joins[index].initialize(256);
+    if (index == 0) running_out.initialize(1), all_join.initialize(128 * CONSUMERS);
     order_before_bulk_copies();
     __syncthreads();
     if (team == 2) cluster_arrive(), cluster_wait();
   }
 
-  // For a consumer warp. In a team either block copies into both, so both must hear of it.
+  // For a consumer. In a team either block copies into both, so both must hear of it.
   void release(int stage, int team) {
-    __syncwarp();
-    if (lane_index() == 0) emptied[stage].arrive();
-    if (team == 2 && lane_index() == 0) arrive_in_block(emptied[stage], ~blockIdx.x & 1);
+    emptied[stage].arrive();
+    if (team == 2) arrive_in_block(emptied[stage], ~blockIdx.x & 1);
   }
 
   // The stages follow this structure: all inputs, whose swizzle needs the alignment, then weights.
@@ -114,8 +117,7 @@ struct alignas(1024) Pipeline {
       ready[place.index].wait(place.parity);
       if (items[place.index].width == 0) return;
       work(items[place.index], place.index);
-      __syncwarp();
-      if (lane_index() == 0) retired[place.index].arrive();
+      retired[place.index].arrive();
     }
   }
 };
