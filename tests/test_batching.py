@@ -121,6 +121,15 @@ def test_the_gpus_step_answers_as_stock_transformers(tmp_path, graph_step, famil
     assert_as_stock(stock, requests, answer(engine, requests))
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "glm4_moe", "llama"])
+def test_stock_layers_in_graphs_answer_as_stock_transformers(tmp_path, graph_step, family):
+    limits = Limits(max_model_len=300, max_num_seqs=12, max_num_batched_tokens=200)
+    engine, stock = start(tmp_path, family, limits)
+    assert "CUDA graph for each step, stock layers" in engine.plan.description
+    requests = mixed_requests([254, 9, 1, 2, 3, 4, 5, 6, 7], 5)  # padded, and in two lengths
+    assert_as_stock(stock, requests, answer(engine, requests))
+
+
 @pytest.fixture(params=["at once", "a step ahead"])
 def pace(request, monkeypatch):
     """A CPU tries the GPU's order of work with its own, faster step."""
@@ -248,7 +257,8 @@ def test_draws_follow_transformers_filters():
         (Sampling(temperature=1, top_p=0, top_k=10**30), [TopKLogitsWarper(1)]),
         (Sampling(temperature=1e-30), [TopKLogitsWarper(1)]),
     ]
-    logits, draws = torch.randn(1, 20), 3000
+    logits, draws = torch.full((1, 600), -50.0), 3000
+    logits[0, torch.randperm(600)[:20]] = torch.randn(20)
     sequences = [Sequence(Request(0, [], 1, sampling=each), []) for each, _ in cases]
     pieces = [Piece(each, end, end, []) for end in range(draws) for each in sequences]
     rows = logits.expand(len(pieces), -1).contiguous().to("cuda" if ON_GPU else "cpu")
@@ -257,5 +267,5 @@ def test_draws_follow_transformers_filters():
         scores = logits
         for warp in warpers:
             scores = warp(None, scores)
-        expected, shares = scores[0].softmax(0), drawn.bincount(minlength=20) / draws
+        expected, shares = scores[0].softmax(0), drawn.bincount(minlength=600) / draws
         assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()

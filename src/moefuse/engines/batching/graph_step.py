@@ -16,14 +16,14 @@ from moefuse.engines.graph.fused_step import FusedLayers
 _ALIGNMENT = 4  # integers; Triton would compile again for a pointer that is aligned otherwise
 
 
-def _graph_sizes(seats: int) -> list[int]:
+def graph_sizes(seats: int) -> list[int]:
     """A padding row reads experts too, which costs nothing only once a batch reads them all."""
     sizes = [*range(1, 9), 12, 16, 24, 32, 48, *range(64, seats, 32)]
     return [size for size in sizes if size < seats] + [seats]
 
 
 class GraphStep:
-    """On a CPU it runs uncaptured, in Triton's interpreter."""
+    """Until `use_graphs` it runs uncaptured, which a CPU can do in Triton's interpreter."""
 
     description = "one CUDA graph for each step, fused attention and norms"
     runs_ahead = True
@@ -46,9 +46,12 @@ class GraphStep:
         self._attention = self._kernels.Attention(self._layers.spec, rotation, seats)
         self._chosen = zeros(seats, dtype=torch.int32)
         self._inputs = zeros(seats * (tokens // PAGE + 5) + 4 * _ALIGNMENT, dtype=torch.int32)
-        self._sizes = _graph_sizes(seats)
-        pool = torch.cuda.graph_pool_handle() if data.is_cuda else None
-        self._graphs = {size: self._record(size, pool) for size in reversed(self._sizes)}
+        self._sizes = graph_sizes(seats)
+        self._graphs = {size: self._decoder(size) for size in self._sizes}
+
+    def use_graphs(self) -> None:
+        pool = torch.cuda.graph_pool_handle()
+        self._graphs = {size: capture(self._decoder(size), pool) for size in self._sizes[::-1]}
 
     def __call__(self, pieces: list[Piece], chosen: Tensor | None) -> Tensor:
         if chosen is not None:
@@ -59,8 +62,9 @@ class GraphStep:
             return self._graphs[size]()[: len(pieces)]
         singles = sum(piece.count == 1 for piece in pieces)
         tiles = self._kernels.prompt_tiles(singles, [piece.count for piece in pieces[singles:]])
-        *inputs, on_device, kept = self._upload([*self._describe(pieces), tiles, kept_rows(pieces)])
-        return self._run(inputs, singles, on_device, kept)
+        rows = kept_rows(pieces)  # perhaps none, and not every kernel takes an empty batch
+        *inputs, on_device, kept = self._upload([*self._describe(pieces), tiles, rows or [0]])
+        return self._run(inputs, singles, on_device, kept)[: len(rows)]
 
     def _describe(self, pieces: list[Piece], padding: int = 0) -> list[list[int]]:
         """Each token's id, position and place in the list of pages; and that list."""
@@ -87,11 +91,11 @@ class GraphStep:
         room[: len(host)].copy_(host, non_blocking=True)
         return [room[first : first + len(each)] for first, each in zip(edges, lists, strict=False)]
 
-    def _record(self, size: int, pool: Any) -> Callable[[], Tensor]:
+    def _decoder(self, size: int) -> Callable[[], Tensor]:
+        """A step of `size` single tokens, which are all padding until others are uploaded."""
         *inputs, pages = self._upload(self._describe([], size), self._inputs)
         every_page = self._inputs[pages.storage_offset() :]
-        run = functools.partial(self._run, [*inputs, every_page], size)
-        return capture(run, pool) if self._device.type == "cuda" else run
+        return functools.partial(self._run, [*inputs, every_page], size)
 
     def _run(
         self,

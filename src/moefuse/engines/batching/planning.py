@@ -8,13 +8,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from moefuse.engines import native
+from moefuse.engines import graph, native
 from moefuse.engines.batching.flight import Flight
 from moefuse.engines.batching.graph_step import GraphStep
 from moefuse.engines.batching.lockstep import Lockstep
 from moefuse.engines.batching.requests import Limits, Request, Sampling
 from moefuse.engines.batching.scheduling import Batcher, Queue, pages_for
 from moefuse.engines.batching.sequences import PAGE, Piece, Sequence, Step
+from moefuse.engines.batching.stock_graph_step import StockGraphStep
 from moefuse.engines.batching.stock_scheduler import PagedScheduler
 from moefuse.engines.batching.stock_step import OwnCacheStep, PagedStockStep, keeps_plain_cache
 from moefuse.engines.families import FAMILIES
@@ -83,6 +84,8 @@ def _batched(model: Any, limits: Limits, length: int, ranks: Lockstep) -> Plan:
         if not distance < check.LARGEST_DISTANCE:
             raise _CannotBatch(f"the batched step differs from the model's own by {distance:.2g}")
     if kind == "cuda":
+        if isinstance(step, GraphStep | StockGraphStep):
+            step.use_graphs()  # only now, since the comparison needs its hooks to run
         _warm_up(step, min(budget, length - 1))
     batching = f"up to {seats} sequences in a cache of {pages * PAGE} tokens"
     return Plan(step, scheduler, length, seats, f"{step.description}; {batching}")
@@ -95,6 +98,10 @@ def _paged_step(model: Any, length: int) -> _PagedStep:
     if not can_fuse(model):
         if not keeps_plain_cache(model):
             raise _CannotBatch("the layers keep more than a key and a value for each token")
+        if wants_graphs(model):
+            if (reason := graph.obstacle(model, length)) is None:
+                return StockGraphStep(model)
+            warnings.warn(f"decoding without a CUDA graph, which is slower: {reason}", stacklevel=2)
     elif wants_graphs(model):
         return GraphStep(model)
     elif native.is_attached(model):

@@ -3,6 +3,7 @@
 Continuous batching's own sampler has no seeds, penalties or `min_p` for single requests.
 """
 
+import math
 import random
 
 import numpy
@@ -13,6 +14,7 @@ from moefuse.engines.batching.requests import Sampling
 from moefuse.engines.batching.sequences import Piece, Sequence, send
 
 _COLDEST = 1e-5  # a lower temperature is greedy
+_RUN = 256  # a run of so many ids is drawn first, since a running sum over all would be slow
 _IN_PROMPT = 0.5  # a count that marks a token as seen, and rounds down to none
 
 
@@ -96,24 +98,44 @@ def _counts(sequence: Sequence, like: Tensor) -> Tensor:
 
 
 def _draw(logits: Tensor, pieces: list[Piece]) -> Tensor:
-    vocabulary, settings = logits.shape[1], []
+    (count, vocabulary), settings = logits.shape, []
     for piece in pieces:
         each = piece.sequence.request.sampling
         # Fixed by the seed and the position, whatever else is in the batch.
-        uniform = random.Random(f"{each.seed}/{piece.end}").random()
+        uniform = random.Random(f"{each.seed}/{piece.end}").random
         top_k, top_p = min(each.top_k or vocabulary, vocabulary), each.top_p
-        settings.append((each.temperature, top_k, top_p if top_p < 1 else 2, each.min_p, uniform))
+        cuts = top_k, top_p if top_p < 1 else 2, each.min_p  # no rounded sum reaches 2
+        settings.append((*cuts, each.temperature, uniform(), uniform()))
     columns = send(settings, torch.float64, logits.device).split(1, 1)
-    temperature, most, share, least, point = columns
+    most, share, least, temperature, *points = columns
 
-    logits = logits.float()
-    weights = ((logits - logits.amax(1, keepdim=True)) / temperature.float()).exp()  # up to 1
-    if any(top_k < vocabulary or top_p < 1 for _, top_k, top_p, *_ in settings):
-        ordered = _falling(weights)
-        ordered *= torch.arange(vocabulary, device=logits.device) < most
-        mass = ordered.cumsum(1)
-        last = torch.searchsorted(mass, (share * mass[:, -1:]).float())
-        least = least.maximum(ordered.gather(1, last.minimum(most.long() - 1)))
-    bounds = (weights * (weights >= least.float())).cumsum(1, dtype=torch.float64)
-    drawn = torch.searchsorted(bounds, point * bounds[:, -1:], right=True)
-    return drawn[:, 0].clamp(max=vocabulary - 1)  # a row of NaN must still give a valid id
+    weights = logits.new_full(
+        (count, vocabulary + -vocabulary % _RUN), -math.inf, dtype=torch.float32
+    )
+    weights[:, :vocabulary] = logits
+    weights.sub_(weights.amax(1, keepdim=True)).div_(temperature.float()).exp_()  # the largest is 1
+    is_ranked = any(top_k < vocabulary or top_p < 1 for top_k, top_p, *_ in settings)
+    if is_ranked:
+        least = least.maximum(_last_kept(weights, most.long(), share))
+    if is_ranked or any(min_p for _, _, min_p, *_ in settings):
+        weights.masked_fill_(weights < least.float(), 0)
+    runs = weights.view(count, -1, _RUN)
+    run = _pick(runs.sum(2), points[0])
+    within = _pick(runs.gather(1, run[..., None].expand(-1, 1, _RUN))[:, 0], points[1])
+    return (run * _RUN + within)[:, 0].clamp(max=vocabulary - 1)  # even NaN must give a valid id
+
+
+def _last_kept(weights: Tensor, most: Tensor, share: Tensor) -> Tensor:
+    """The least weight [N, 1] among the `most` largest that is needed for `share` of their sum."""
+    ordered = _falling(weights)
+    ordered.masked_fill_(torch.arange(weights.shape[1], device=weights.device) >= most, 0)
+    mass = ordered.cumsum(1)
+    last = torch.searchsorted(mass, (share * mass[:, -1:]).float())
+    return ordered.gather(1, last.minimum(most - 1))
+
+
+def _pick(weights: Tensor, point: Tensor) -> Tensor:
+    """The column [N, 1] at which each row's running sum passes the share `point` of its whole."""
+    bounds = weights.cumsum(1, dtype=torch.float64)
+    column = torch.searchsorted(bounds, point * bounds[:, -1:], right=True)
+    return column.clamp(max=weights.shape[1] - 1)

@@ -55,9 +55,10 @@ class PagedStockStep:
         self.token_bytes = sum(part.nbytes for pair in self._examples for part in pair)
 
     def allocate(self, pages: int, seats: int, tokens: int) -> None:
-        self._blank = pages * PAGE  # stays zero, since a mask does not hide a NaN
+        # This slot stays zero, since a mask does not hide a NaN. Padding may write the next.
+        self._blank = pages * PAGE
         self._rooms = [
-            [part.new_zeros(self._blank + 1, *part.shape) for part in pair]
+            [part.new_zeros(self._blank + 2, *part.shape) for part in pair]
             for pair in self._examples
         ]
 
@@ -65,23 +66,25 @@ class PagedStockStep:
         logits: dict[Piece, Tensor] = {}
         for group in _groups(pieces):
             logits.update(zip(group, self._run(group), strict=True))
-        return torch.cat([logits[piece][: piece.kept] for piece in pieces])
+        return torch.cat([logits[piece][: piece.kept].float() for piece in pieces])
 
     def _run(self, group: list[Piece]) -> Tensor:
         longest, device = group[0], self._model.device
         padded = numpy.full((len(group), longest.end), self._blank)
         for row, piece in zip(padded, group, strict=True):
             row[-piece.end :] = piece.slots()
-        slots, cache = torch.from_numpy(padded).to(device), DynamicCache()
-        cache.layers = [_PagedLayer(rooms, slots, longest.count) for rooms in self._rooms]
-        positions = [range(piece.start, piece.end) for piece in group]
-        return self._model(
-            torch.tensor([piece.ids for piece in group], device=device),
-            position_ids=torch.tensor(positions, device=device),
-            attention_mask=slots != self._blank,
-            logits_to_keep=max(longest.kept, 1),
-            **{self._keyword: cache, "use_cache": True},
-        ).logits
+        slots = torch.from_numpy(padded).to(device)
+        ids = torch.tensor([piece.ids for piece in group], device=device)
+        positions = torch.tensor([range(each.start, each.end) for each in group], device=device)
+        return self._forward(ids, positions, slots, slots != self._blank, max(longest.kept, 1))
+
+    def _forward(
+        self, ids: Tensor, positions: Tensor, slots: Tensor, mask: Any, kept: int
+    ) -> Tensor:
+        cache = DynamicCache()
+        cache.layers = [_PagedLayer(rooms, slots, ids.shape[1]) for rooms in self._rooms]
+        options = {self._keyword: cache, "use_cache": True, "logits_to_keep": kept}
+        return self._model(ids, position_ids=positions, attention_mask=mask, **options).logits
 
 
 def _groups(pieces: list[Piece]) -> Iterator[list[Piece]]:

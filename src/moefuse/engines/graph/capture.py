@@ -26,6 +26,9 @@ def _stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+# PyTorch's own state for graphs could not be used outside inference mode if it was made inside.
+@torch.inference_mode(False)
+@torch.no_grad()
 def capture(run: Callable[[], Result], pool: Any = None) -> Callable[[], Result]:
     """`run` takes effect twice meanwhile. Each replay overwrites the result of the last."""
     graph, stream = torch.cuda.CUDAGraph(), _stream(torch.cuda.current_device())
