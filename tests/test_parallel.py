@@ -19,6 +19,7 @@ from moefuse.spec import Shard
 from tests.checkpoint_files import FIXTURES, all_checkpoints, expected
 from tests.models import ALL_FAMILIES, greedy_tokens, relative_error, save_random_model
 from tests.ranks import run_ranks, slow
+from tests.test_stored_experts import MIXTURES, quantize_model
 
 pytestmark = [
     pytest.mark.usefixtures("cpu_kernels"),
@@ -88,6 +89,27 @@ def test_quantizing_while_loading_gives_the_weights_of_one_process(tmp_path):
     save_random_model(tmp_path, "qwen2_moe", moe_intermediate_size=160, attention_bias=True)
     cases = [(tmp_path, IDS, {"quantize": name}) for name in ("int4", "int8-row", "int4-g128")]
     check_logits(2, cases, [load(tmp_path, **options)(IDS).logits for *_, options in cases])
+
+
+@slow
+def test_models_that_mix_formats(tmp_path):
+    references = [
+        quantize_model(tmp_path / name, family, scheme, writer_for)
+        for name, (family, scheme, writer_for, _) in MIXTURES.items()
+    ]
+    check_logits(3, [(tmp_path / name, IDS, {}) for name in MIXTURES], references)
+
+
+def traced(folder):
+    model = torch.compile(load(folder), backend="aot_eager", fullgraph=True)
+    return model(expected(folder)[0], use_cache=False).logits
+
+
+@slow
+def test_a_model_traces_as_one_graph_with_its_collectives():
+    folder = FIXTURES / "gptq_qwen2_moe_4b"
+    for logits in run_ranks(2, traced, folder):
+        assert relative_error(logits, expected(folder)[1]) < 1e-4
 
 
 def failure_of(call):

@@ -91,8 +91,9 @@ def test_generate_starts_its_ranks_and_answers_once(start, model):
     process = start(*MOEFUSE, *generate(folder))
     output, report = process.communicate(timeout=STARTING_SECONDS)
     assert (process.returncode, output.strip()) == (0, answer), report
-    assert [line.partition(":")[0] for line in report.splitlines()] == ["Backend", "Prompt"]
-    assert "2 ranks by tensor" in report
+    fallback, backend, _ = report.splitlines()
+    assert "native step, because the model is split" in fallback
+    assert "2 ranks by tensor" in backend
 
 
 @slow

@@ -114,7 +114,7 @@ def _environment(rank: int, count: int, folder: str) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     loopback = "lo" if sys.platform == "linux" else "lo0"
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, cores // count)),
+        "OMP_NUM_THREADS": str(max(1, cores // count - 1)),  # gloo's own threads need a core
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }

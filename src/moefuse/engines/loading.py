@@ -19,6 +19,7 @@ from moefuse.engines import configs, internals, native
 from moefuse.engines.builder import Builder, Source
 from moefuse.engines.families import UNLISTED, refusing_packed_weights
 from moefuse.engines.modules import RoutedExperts
+from moefuse.engines.native.obstacle import report_once
 from moefuse.engines.options import Options
 from moefuse.engines.outline import Outline
 from moefuse.engines.parallel import lockstep
@@ -99,8 +100,10 @@ def load_checkpoint(
         lockstep.check_same({"the checkpoint's weights": lockstep.fingerprint(known)})
     if family is None or family is UNLISTED:
         _check_runs(model)
-    if part is None:  # the native step runs a whole model, with no stop for other ranks
+    if part is None:
         native.attach(model, family)
+    elif options.device.type == "cpu" and family is not None and family.decoder is not None:
+        report_once("the model is split among ranks")  # the step cannot stop for their sums
     return model
 
 
