@@ -1,6 +1,7 @@
 """The command itself, compiling the model as it does by default."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -27,8 +28,12 @@ def serving(folder, *options):
     command += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", *options]
     command += ["--max-model-len", "64", "--max-num-batched-tokens", "64", "--max-num-seqs", "2"]
     command += ["--kv-cache-memory-bytes", "32M", "--gpu-memory-utilization", "0.05"]
+    # The command looks up its version under a name that the CPU build is not installed by.
+    (record := folder.parent / "vllm-0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
+    environment = os.environ | {"PYTHONPATH": str(folder.parent)}
     with (folder.parent / "log").open("w") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log)
+        server = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
     try:
         yield server, f"http://127.0.0.1:{port}"
     finally:
@@ -51,7 +56,7 @@ def test_completions(tmp_path):
                 reply = client.post(f"{address}/v1/completions", json=request, timeout=PATIENCE)
     log = (tmp_path / "log").read_text()
     assert reply is not None and reply.ok, log
-    assert "moefuse runs on" in log and "torch.compile" in log
+    assert "moefuse runs on" in log and "AOT compil" in log
     model = moefuse.load(folder, device="cpu", activation_dtype="float")
     assert reply.json()["choices"][0]["token_ids"] == greedy_tokens(model, prompt, 12)
 

@@ -19,7 +19,7 @@ from moefuse.layers.sharding import ExpertsPart, WholeExperts, shard_experts
 from moefuse.spec import Routing, Shard
 from moefuse.vllm_plugin import forward, log, rules
 from moefuse.vllm_plugin.received import PARTS, Received, Slot, cast, known_as
-from moefuse.vllm_plugin.support import Unsupported
+from moefuse.vllm_plugin.support import unsupported
 
 
 class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
@@ -30,7 +30,7 @@ class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
     ) -> None:
         super().__init__(layer.moe_config)
         if layer.apply_router_weight_on_input:
-            raise Unsupported("experts whose input is weighted, as in Llama 4")
+            raise unsupported("experts whose input is weighted, as in Llama 4")
         self._activation = rules.activation_of(layer)
         self._is_interleaved = layer.activation.value == "swigluoai"
         self._device, self._engine, self._name = device, engine, layer.layer_name
@@ -81,7 +81,7 @@ class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
                 self._given_width = loaded_weight.shape[1] // 2
             return True
         if expert_id is None or self._is_interleaved or shard_id not in ("w1", "w2", "w3"):
-            raise Unsupported(f"the way in which this model loads {self._name}")
+            raise unsupported(f"the way in which this model loads {self._name}")
         if self._places[expert_id] < 0:
             return False
         self._received.keep(f"{self._name}.{expert_id}.{shard_id}", part, loaded_weight)

@@ -23,7 +23,7 @@ from moefuse.layers import pack_linear
 from moefuse.layers.sharding import pack_columns
 from moefuse.vllm_plugin import forward
 from moefuse.vllm_plugin.received import PARTS, Received, Slot, cast, known_as
-from moefuse.vllm_plugin.support import Unsupported
+from moefuse.vllm_plugin.support import unsupported
 
 _ATTENTION_SECTIONS = {"q": 0, "k": 1, "v": 2}
 
@@ -81,7 +81,7 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
             ids = shard_id if isinstance(shard_id, tuple) else (shard_id,)
             places: list[Any] = [_ATTENTION_SECTIONS.get(each, each) for each in ids]
             if not all(place in held for place in places):
-                raise Unsupported(f"the section {shard_id!r} of {self._prefix}")
+                raise unsupported(f"the section {shard_id!r} of {self._prefix}")
             held = range(places[0], places[-1] + 1)
         self._received.keep(self._stored.setdefault(held, self._name(held)), part, tensor)
 

@@ -15,7 +15,7 @@ from moefuse.checkpoints import CheckpointError, Weights, index, layouts, store
 from moefuse.checkpoints.boxes import Box
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import Weight
-from moefuse.vllm_plugin.support import Unsupported
+from moefuse.vllm_plugin.support import unsupported
 
 # vLLM's loader fails on a tensor that has no parameter, even if we have no use for it.
 PARTS = (*layouts.ALL_PARTS, "input_scale", "input_global_scale", "input_zero_point")
@@ -55,7 +55,7 @@ class Received:
     def keep(self, module: str, part: str, tensor: Tensor) -> None:
         name = f"{module}.{part}"
         if self._tensors is None:
-            raise Unsupported("loading weights a second time", "start vLLM again")
+            raise unsupported("loading weights a second time", "start vLLM again")
         if name in self._tensors:
             raise CheckpointError(f"{name} is in the checkpoint twice")
         self._tensors[name] = tensor
@@ -64,7 +64,7 @@ class Received:
     def reading(self, rename: Callable[[str], str] = str) -> Iterator[Weights]:
         """Once only. Ask it for `known_as(module)`. A tensor that is left over is an error."""
         if self._tensors is None:
-            raise Unsupported("loading weights a second time", "start vLLM again")
+            raise unsupported("loading weights a second time", "start vLLM again")
         weights = _Weights(_Store(_Index(self._tensors), self._quantization, rename))
         self._tensors, default = None, torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)  # vLLM loads with the model's type as the default

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moefuse import backends, ops
 from moefuse.spec import Activation, Routing
-from moefuse.vllm_plugin.support import Unsupported
+from moefuse.vllm_plugin.support import unsupported
 
 _PLAIN_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 # Subclasses and other routers may depend on more than the logits, which no trial would show.
@@ -30,7 +30,7 @@ def activation_of(layer: Any) -> Activation:
     is_plain = alpha in (None, 1) and not beta and (limit is None or name == "silu")
     if kind in _PLAIN_ACTIVATIONS and is_plain:
         return Activation(kind, limit)
-    raise Unsupported(f"the experts' activation {name} (limit {limit}, alpha {alpha}, beta {beta})")
+    raise unsupported(f"the experts' activation {name} (limit {limit}, alpha {alpha}, beta {beta})")
 
 
 def routing_of(layer: Any, router: Any, device: torch.device) -> Routing:

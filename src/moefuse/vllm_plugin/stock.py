@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 
 from moefuse.checkpoints.errors import one_line
 from moefuse.vllm_plugin.received import Slot
-from moefuse.vllm_plugin.support import Unsupported
+from moefuse.vllm_plugin.support import unsupported
 
 
 def make_config(fields: dict[str, Any], model: str, revision: str | None, hf_config: Any) -> Any:
@@ -78,7 +78,7 @@ def _reason(error: Exception) -> str:
 def _in_order_only(prefix: str) -> Callable[..., None]:
     def check(slot: Slot, groups: Tensor, *shard: Any) -> None:
         if (groups.diff() < 0).any():
-            raise Unsupported(
+            raise unsupported(
                 f"the shuffled {prefix}.g_idx in one of vLLM's own layers, which would ignore it",
                 "set desc_act to true in config.json",
             )

@@ -10,14 +10,13 @@ OLDEST, NEWEST = "0.32", "0.35"
 _LOAD_FORMATS = ("auto", "hf", "safetensors")
 
 
-class Unsupported(ValueError):
-    def __init__(self, what: str, way_out: str = "leave the flag out") -> None:
-        super().__init__(f"--quantization moefuse does not support {what}; {way_out}")
+def unsupported(what: str, way_out: str = "leave the flag out") -> ValueError:
+    return ValueError(f"--quantization moefuse does not support {what}; {way_out}")
 
 
 def check_version(version: str) -> None:
     if not _release(OLDEST) <= _release(version) <= _release(NEWEST):
-        raise Unsupported(
+        raise unsupported(
             f"vLLM {version}", f"install a release from {OLDEST} to {NEWEST}, or a newer moefuse"
         )
 
@@ -26,23 +25,23 @@ def check_features(config: Any) -> None:
     """`config` is a VllmConfig."""
     parallel, load, offload = config.parallel_config, config.load_config, config.offload_config
     if parallel.data_parallel_size > 1:
-        raise Unsupported(
+        raise unsupported(
             "data parallelism", "use --tensor-parallel-size, or start a server for each copy"
         )
     if parallel.enable_eplb:
-        raise Unsupported("expert load balancing", "leave out --enable-eplb")
+        raise unsupported("expert load balancing", "leave out --enable-eplb")
     if parallel.prefill_context_parallel_size > 1:
-        raise Unsupported("prefill context parallelism", "use --tensor-parallel-size")
+        raise unsupported("prefill context parallelism", "use --tensor-parallel-size")
     if load.load_format not in _LOAD_FORMATS:
-        raise Unsupported(f"--load-format {load.load_format}", "leave that option out")
+        raise unsupported(f"--load-format {load.load_format}", "leave that option out")
     if load.safetensors_load_strategy == "eager":
-        raise Unsupported("--safetensors-load-strategy eager", "use prefetch")
+        raise unsupported("--safetensors-load-strategy eager", "use prefetch")
     if load.model_loader_extra_config.get("enable_multithread_load"):
-        raise Unsupported("enable_multithread_load", "use --safetensors-load-strategy prefetch")
+        raise unsupported("enable_multithread_load", "use --safetensors-load-strategy prefetch")
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
-        raise Unsupported("offloading weights to the CPU", "use more GPUs")
+        raise unsupported("offloading weights to the CPU", "use more GPUs")
     if config.model_config.quantization_config is not None:
-        raise Unsupported("--quantization-config", "write a checkpoint with `moefuse quantize`")
+        raise unsupported("--quantization-config", "write a checkpoint with `moefuse quantize`")
 
 
 def check_lora(lora: Any, experts: str) -> None:
@@ -53,7 +52,7 @@ def check_lora(lora: Any, experts: str) -> None:
     names = {experts, experts.rpartition(".")[2], "gate_proj", "up_proj", "down_proj"}
     names |= {"gate_up_proj", "w1", "w2", "w3"}
     if lora.target_modules is None or names.intersection(lora.target_modules):
-        raise Unsupported(
+        raise unsupported(
             "LoRA on experts",
             "keep it to attention, as in --lora-target-modules qkv_proj o_proj, or merge it",
         )
