@@ -55,7 +55,7 @@ async def behave(client: openai.AsyncOpenAI) -> str:
 
 
 async def misbehave(client: openai.AsyncOpenAI) -> str:
-    await asyncio.sleep(random.random())
+    await asyncio.sleep(random.uniform(0, 10))  # or they would send most of the requests
     if random.random() < 0.5:
         try:
             await client.chat.completions.create(**question() | random.choice(FAULTS))

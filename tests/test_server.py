@@ -202,6 +202,7 @@ def user(content):
         ),
         ({"prompt": ["a"] * 257}, 400, "prompt"),
         ({"prompt": "a" * 4081}, 400, "prompt"),
+        ({"prompt": "a" * 90_000}, 400, "prompt"),
         ({"prompt": "a" * 100_001}, 413, None),
         ({"prompt": "\ud800"}, 400, None),
         ({"model": "other"}, 404, "model"),
@@ -239,6 +240,10 @@ def test_bad_requests_are_refused_in_openais_shape(served, fields, status, param
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (status, param)
     assert error.keys() == {"message", "type", "param", "code"}
+
+
+def test_a_long_text_of_few_tokens_is_read_whole(served):
+    assert complete(served, END * 3500, max_tokens=1).usage.prompt_tokens == 3500
 
 
 def test_bodies_that_are_not_requests(served):
@@ -335,10 +340,11 @@ def test_the_command_serves_and_sigterm_lets_requests_finish(cpu_kernels, tiny, 
         texts = [choice.text for choice in complete(server, [PROMPT, "b"]).choices]
         assert texts == [stock_text(tiny, prompt, 16) for prompt in (PROMPT, "b")]
         options = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 1}
-        stream = complete(server, n=4, max_tokens=300, ignore_eos=True, **options)
+        count = 20 if ranks else 300  # enough to outlast the signal
+        stream = complete(server, n=4, max_tokens=count, ignore_eos=True, **options)
         next(stream)
         process.send_signal(signal.SIGTERM)
-        assert list(stream)[-1].usage.completion_tokens == 1200
+        assert list(stream)[-1].usage.completion_tokens == 4 * count
         assert process.wait(30) == 0
 
 

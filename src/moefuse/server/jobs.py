@@ -57,37 +57,22 @@ class JobMaker:
 
     def make(self, body: Body) -> Job:
         """Slow for a long text, and safe to call from several threads."""
-        if isinstance(body, ChatBody):
-            given, alternatives = [prompts.of_chat(body, self._tokenizer)], _alternatives(body)
+        tokenizer, context = self._tokenizer, self._max_model_len
+        if isinstance(body, CompletionBody):
+            param, given = "prompt", prompts.of_completion(body, tokenizer, context)
+            listed, scores = body.logprobs, bool(body.echo) and body.logprobs is not None
         else:
-            assert isinstance(body, CompletionBody)
-            given, alternatives = prompts.of_completion(body, self._tokenizer), body.logprobs
-        wanted = _wanted_tokens(body)
-        ends = frozenset(body.stop_token_ids or ()) | (
-            frozenset() if body.ignore_eos else self._ends
-        )
-        scores_prompt = (
-            bool(body.echo) and alternatives is not None and isinstance(body, CompletionBody)
-        )
-        shared, requests = self._sampling_fields(body), []
+            assert isinstance(body, ChatBody)
+            param, given = "messages", [prompts.of_chat(body, tokenizer, context)]
+            listed, scores = _alternatives(body), False
+        ends = frozenset(body.stop_token_ids or ()).union(() if body.ignore_eos else self._ends)
+        wanted, shared, requests = _wanted_tokens(body), self._sampling_fields(body), []
         for prompt in given:
-            limit = self._answer_limit(
-                prompt.ids, wanted, "messages" if isinstance(body, ChatBody) else "prompt"
-            )
+            limit = self._answer_limit(prompt.ids, wanted, param)
             seed = secrets.randbits(64) if body.seed is None else body.seed
             for choice in range(body.n or 1):
-                sampling = Sampling(**shared, seed=f"{seed}/{choice}")
-                requests.append(
-                    Request(
-                        next(self._ids),
-                        prompt.ids,
-                        limit,
-                        ends,
-                        sampling,
-                        alternatives,
-                        scores_prompt,
-                    )
-                )
+                number, sampling = next(self._ids), Sampling(**shared, seed=f"{seed}/{choice}")
+                requests.append(Request(number, prompt.ids, limit, ends, sampling, listed, scores))
         _check_logprobs(requests)
         stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
         return Job(body, given, requests, list(filter(None, stops)), wanted == 0)
@@ -110,9 +95,10 @@ class JobMaker:
             raise ApiError(f"a prompt holds an id that is not below {self._vocabulary}", param)
         room = self._max_model_len - len(ids)
         if room < (1 if wanted is None else wanted):
+            asked = f"{len(ids)} and {wanted or 1} more are asked for"
             raise ApiError(
                 f"This model's maximum context length is {self._max_model_len} tokens, but the "
-                f"prompt has {len(ids)}" + (f" and {wanted} more are asked for" if wanted else ""),
+                f"prompt has {'more' if room < 0 else asked}",
                 param,
                 code="context_length_exceeded",
             )

@@ -7,6 +7,9 @@ from typing import Any, cast
 from moefuse.server.errors import ApiError
 from moefuse.server.schemas import ChatBody, CompletionBody, Message
 
+_CHARACTERS_IN_A_TOKEN = 5  # a first guess
+_TOKENS_AT_A_CUT = 64  # a word that is cut short may take more tokens than it does whole
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -20,15 +23,17 @@ def listed(body: CompletionBody) -> list[str | list[int]]:
     return cast(list[str | list[int]], [prompt] if is_single else prompt)
 
 
-def of_completion(body: CompletionBody, tokenizer: Any) -> list[Prompt]:
+def of_completion(body: CompletionBody, tokenizer: Any, limit: int) -> list[Prompt]:
     special = body.add_special_tokens is not False
     return [
-        Prompt(_encode(tokenizer, each, special), each) if isinstance(each, str) else Prompt(each)
+        Prompt(_encode(tokenizer, each, special, limit), each)
+        if isinstance(each, str)
+        else Prompt(each)
         for each in listed(body)
     ]
 
 
-def of_chat(body: ChatBody, tokenizer: Any) -> Prompt:
+def of_chat(body: ChatBody, tokenizer: Any, limit: int) -> Prompt:
     if not tokenizer.chat_template:
         raise ApiError("this model has no chat template; use /v1/completions", "messages")
     variables = body.chat_template_kwargs or {}
@@ -51,11 +56,17 @@ def of_chat(body: ChatBody, tokenizer: Any) -> Prompt:
     except Exception as error:  # a template is a program, and may raise anything
         raise ApiError(f"the chat template refused the messages: {error}", "messages") from None
     echo = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
-    return Prompt(_encode(tokenizer, text, bool(body.add_special_tokens)), echo)
+    return Prompt(_encode(tokenizer, text, bool(body.add_special_tokens), limit), echo)
 
 
-def _encode(tokenizer: Any, text: str, special: bool) -> list[int]:
-    return tokenizer(text, add_special_tokens=special, verbose=False).input_ids
+def _encode(tokenizer: Any, text: str, special: bool, limit: int) -> list[int]:
+    """Stops early at a start of the text that is already beyond `limit` tokens."""
+    size = _CHARACTERS_IN_A_TOKEN * limit
+    while True:
+        ids = tokenizer(text[:size], add_special_tokens=special, verbose=False).input_ids
+        if size >= len(text) or len(ids) > limit + _TOKENS_AT_A_CUT:
+            return ids
+        size *= 2
 
 
 def _plain(message: Message, knows_developer: bool) -> dict[str, Any]:

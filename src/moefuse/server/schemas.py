@@ -9,6 +9,7 @@ from moefuse.server.errors import ApiError
 
 _Id = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
 _Alternatives = Annotated[int, Field(ge=0, le=settings.MOST_ALTERNATIVES)]
 _Stop = Annotated[str, Field(max_length=settings.LONGEST_STOP)]
 
@@ -65,7 +66,7 @@ class Body(_Fields):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Annotated[dict[str, _Bias], Field(max_length=settings.MOST_BIASES)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[list[_Stop], Field(max_length=settings.MOST_STOPS)] | _Stop | None = None
     stop_token_ids: list[_Id] | None = None

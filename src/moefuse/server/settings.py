@@ -5,6 +5,7 @@ from dataclasses import dataclass
 MOST_CHOICES = 256  # prompts times n, in one request
 MOST_ALTERNATIVES = 20  # log-probabilities beside each token
 MOST_LOGPROBS = 1 << 22  # in one answer
+MOST_BIASES = 1024
 MOST_STOPS = 64
 LONGEST_STOP = 1024  # characters
 BODY_SECONDS = 60  # for a request's body to arrive
