@@ -18,7 +18,7 @@ struct BlockHeader {
 // Sets `sums` to a bias plus the products of one tile with several tokens.
 struct TileProduct {
   const Layout& layout;
-  const Byte* tile;
+  const Byte* tile;       // in the first stream
   const Byte* next_tile;  // only prefetched, so it may be any address
   const float* bias;      // [tile_rows] or null
   int block_columns;      // of int8 activations, or 0 for float32 ones

@@ -167,10 +167,11 @@ void move_matrices(Team& team, const Layout& layout, Index experts,
     const Index place = panel % tile_panels, row = tile * tile_rows + place * panel_rows;
     const Index first_row = (expert * layout.parts + part) * layout.rows + row;
     const Index rows = std::clamp<Index>(layout.rows - row, 0, panel_rows);
-    auto* panels = packed + panel / tile_panels * layout.tile_bytes;
-    move(layout, plain, first_row, rows, panels + place * layout.panel_bytes);
+    auto* target = packed + expert * layout.expert_bytes + place * layout.stream_bytes +
+                   (tile * layout.parts + part) * layout.tile_step;
+    move(layout, plain, first_row, rows, target);
     if (!layout.format.has_global_scale) return;
-    auto* scales = panels + tile_panels * layout.panel_bytes + place * panel_rows * sizeof(float);
+    auto* scales = target + layout.panel_bytes;
     Direction::clear(scales, panel_rows * sizeof(float));
     if (rows == 0) return;
     Direction::copy(plain.global_scales + first_row * sizeof(float), scales, rows * sizeof(float));
@@ -214,8 +215,9 @@ Layout::Layout(Format format, Index parts, Index rows, Index columns)
   column_bytes = panel_rows * bits_of(format.element) / 8;
   panel_bytes =
       divide_up(padded_columns, group_columns) * header_bytes + padded_columns * column_bytes;
-  tile_bytes = tile_panels * panel_bytes + format.has_global_scale * tile_rows * sizeof(float);
-  expert_bytes = tiles * parts * tile_bytes;
+  tile_step = panel_bytes + format.has_global_scale * panel_rows * sizeof(float);
+  stream_bytes = tiles * parts * tile_step;
+  expert_bytes = tile_panels * stream_bytes;
 }
 
 void pack(Team& team, const Layout& layout, Index experts, Unpacked<const Byte> source,

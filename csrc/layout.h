@@ -7,8 +7,12 @@
 // and the last four cut up among the top two. FP4 lies as int4 does, and a line of FP8 is two
 // columns, 16 bits for each row. Plain floats have no groups, and a line is one column.
 //
-// A tile is four panels in a row, which a kernel reads as four streams, and then its rows'
-// global scales, if any. With two parts, each tile of gate is followed by the same rows of up.
+// A panel's global scales, if any, follow it.
+//
+// A tile is four panels, which a kernel reads side by side. An expert is four *streams*, each with
+// one panel of every tile, so that the processor's own prefetching carries on from tile to tile.
+// Keeping a tile's panels together was 15 to 30% slower on Zen 2. With two parts, each tile of gate
+// is followed by the same rows of up.
 #pragma once
 
 #include "types.h"
@@ -41,7 +45,9 @@ struct Layout {
   Index scale_bytes;   // of one scale
   Index header_bytes;  // a panel's scales and zero points for one group
   Index column_bytes;  // a panel's codes for one column
-  Index panel_bytes, tile_bytes, expert_bytes;
+  Index panel_bytes;   // without global scales
+  Index tile_step;     // from a panel to the next tile's
+  Index stream_bytes, expert_bytes;
 };
 
 // Row-major [experts, parts, rows, columns or groups], with a byte for each code.

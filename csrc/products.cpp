@@ -5,6 +5,7 @@
 #include <functional>
 #include <numeric>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "operand.h"
@@ -14,6 +15,8 @@ namespace {
 
 // Enough tokens to repay unpacking a tile, and few enough that their sums stay in the L1 cache.
 constexpr Index batch_tokens = 48;
+// Up to here memory sets the speed, and a result for each slot fits in the L2 cache.
+constexpr Index few_slots = 128;
 // A long prompt runs in chunks that keep within both of these.
 constexpr Index chunk_tokens = 1024;
 constexpr Index chunk_bytes = Index{32} << 20;
@@ -30,10 +33,10 @@ struct Tile {
 
   const Byte* data() const {
     const Layout& layout = matrix.layout;
-    return matrix.data +
-           ((expert * layout.tiles + index) * layout.parts + part) * layout.tile_bytes;
+    return matrix.data + expert * layout.expert_bytes +
+           (index * layout.parts + part) * layout.tile_step;
   }
-  const Byte* end() const { return data() + matrix.layout.tile_bytes; }
+  const Byte* end() const { return data() + matrix.layout.tile_step; }
   Index first_row() const { return index * tile_rows; }
   Index rows() const { return std::min<Index>(matrix.layout.rows - first_row(), tile_rows); }
 };
@@ -170,10 +173,45 @@ void project_up(const Processor& processor, const Bank& bank, const Schedule& sc
   });
 }
 
+// A task is one tile of one expert, so each thread reads long streams. The slots' results wait in
+// a buffer, to be summed in the same order as below.
+void project_down_by_expert(const Processor& processor, const Matrix& down,
+                            const Schedule& schedule, const Operand& hidden, Index tokens,
+                            Output out) {
+  const Kernels& kernels = processor.kernels;
+  const Index tiles = down.layout.tiles, slots = std::ssize(schedule.slots);
+  const Index tasks = std::ssize(schedule.runs) * tiles;
+  const auto results = processor.scratch.take<TileRow>(tiles * slots);
+  processor.team.for_each(tasks, [&](Index task, int) {
+    const Schedule::Run& run = schedule.runs[task / tiles];
+    const Index following = std::min(task + 1, tasks - 1);
+    const Tile tile{down, run.expert, task % tiles};
+    const Tile next{down, schedule.runs[following / tiles].expert, following % tiles};
+    for_each_piece(run.slots, batch_tokens, [&](Range batch) {
+      multiply(kernels, tile, next.data(), hidden, batch, std::identity{},
+               &results[tile.index * slots + batch.begin]);
+    });
+  });
+  processor.team.for_each_token(tokens, [&](Index token) {
+    Index own[few_slots], count = 0;
+    for (Index slot = 0; slot < slots; ++slot) {
+      if (schedule.slots[slot].token == token) own[count++] = slot;
+    }
+    for (Index index = 0; index < tiles; ++index) {
+      alignas(64) TileRow total = {};
+      for (const Index slot : std::span(own, count)) {
+        kernels.add_scaled(results[index * slots + slot], schedule.slots[slot].weight, tile_rows,
+                           total);
+      }
+      write(kernels, {down, 0, index}, {token, token + 1}, &total, out);
+    }
+  });
+}
+
 // A task owns one tile of the output for a span of tokens and visits every expert in turn, so
 // sums have a fixed order without atomics or a buffer for each slot.
-void project_down(const Processor& processor, const Matrix& down, const Schedule& schedule,
-                  const Operand& hidden, Index tokens, Output out) {
+void project_down_by_tile(const Processor& processor, const Matrix& down, const Schedule& schedule,
+                          const Operand& hidden, Index tokens, Output out) {
   const Index tiles = down.layout.tiles, runs = std::ssize(schedule.runs);
   // Each span reads the weights again, so tokens are split only while threads are short of tasks.
   const Index spans = std::min(divide_up(4 * processor.team.size(), tiles), divide_up(tokens, 64));
@@ -200,6 +238,13 @@ void project_down(const Processor& processor, const Matrix& down, const Schedule
     }
     write(processor.kernels, {down, 0, index}, span, totals, out);
   });
+}
+
+void project_down(const Processor& processor, const Matrix& down, const Schedule& schedule,
+                  const Operand& hidden, Index tokens, Output out) {
+  const bool is_few = std::ssize(schedule.slots) <= few_slots;
+  (is_few ? project_down_by_expert : project_down_by_tile)(processor, down, schedule, hidden,
+                                                           tokens, out);
 }
 
 }  // namespace

@@ -49,21 +49,16 @@ MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return _mm256_cvtph_ps(load<__m128i>(source));
 }
 
-// Looks up the two bytes of each code's bfloat16, and interleaves them.
+// Looks up four codes at once, as signed bytes, and converts one from the top of its lane.
+constexpr int e2m1_excess = 24;
 MOEFUSE_INLINE Floats twice_e2m1(Words words, int byte, int nibble) {
-  const auto table = [](std::uint64_t low, std::uint64_t high) {
-    return _mm256_set_epi64x(high, low, high, low);
-  };
-  const __m256i lows = table(0x4000C08040008000, 0x4000C08040008000);
-  const __m256i highs = table(0x4141404040403F00, 0xC1C1C0C0C0C0BF80);
-  // Each lane's first two bytes, then each lane's last two, as interleaving takes them.
-  const __m256i halved =
-      _mm256_shuffle_epi8(as<__m256i>(words), table(0x0D0C090805040100, 0x0F0E0B0A07060302));
-  const auto codes = as<__m256i>(as<Words>(halved) >> 4 * nibble & 0x0F0F0F0F);
-  const __m256i low = _mm256_shuffle_epi8(lows, codes), high = _mm256_shuffle_epi8(highs, codes);
-  const auto pairs =
-      as<Words>(byte < 2 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high));
-  return as<Floats>(byte % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+  constexpr long long positive = 0x0C08060403020100, negative = 0xF4F8FAFCFDFEFF00;
+  const __m256i table = _mm256_set_epi64x(negative, positive, negative, positive);
+  const __m256i doubled = _mm256_shuffle_epi8(table, as<__m256i>(words >> 4 * nibble & 0x0F0F0F0F));
+  if (byte == 0) return to_floats(as<Ints>(as<Words>(doubled) << 24));
+  if (byte == 3) return to_floats(as<Ints>(as<Words>(doubled) & 0xFF000000));
+  const Words places = (Words{0, 4, 8, 12, 0, 4, 8, 12} + byte) << 24 | 0x808080;
+  return to_floats(as<Ints>(_mm256_shuffle_epi8(doubled, as<__m256i>(places))));
 }
 
 MOEFUSE_INLINE Halves to_float16(Floats values) {

@@ -51,6 +51,7 @@ MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return _mm512_cvtph_ps(load<__m256i>(source));
 }
 
+constexpr int e2m1_excess = 0;
 MOEFUSE_INLINE Floats twice_e2m1(Words words, int byte, int nibble) {
   const Floats table = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
   // Without this GCC loads the words again for each shift, often across two cache lines.

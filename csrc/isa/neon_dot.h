@@ -45,6 +45,7 @@ MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return as<Floats>(vcvt_f32_f16(load<float16x4_t>(source)));
 }
 
+constexpr int e2m1_excess = 0;
 MOEFUSE_INLINE Floats twice_e2m1(Words words, int byte, int nibble) {
   const int8x16_t table = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
   const auto codes = as<uint8x16_t>(words >> 4 * nibble & 0x0F0F0F0F);

@@ -55,8 +55,9 @@ MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return as<Floats>((magnitude < 0x7C00 ? finite : normal | 0x7F800000) | (half & 0x8000) << 16);
 }
 
-// Twice the value of the E2M1 code in one nibble of one byte of each lane. A compiler shares the
-// work on whole words among the calls for their four bytes.
+// Twice the value of the E2M1 code in one nibble of one byte of each lane, times 2 to the power of
+// `e2m1_excess`. A compiler shares the work on whole words among the calls for their four bytes.
+constexpr int e2m1_excess = 0;
 MOEFUSE_INLINE Floats twice_e2m1(Words words, int byte, int nibble) {
   const auto codes = as<SignedBytes>(words >> 4 * nibble & 0x0F0F0F0F);
   const SignedBytes low = codes & 7, negative = codes > 7;

@@ -32,8 +32,8 @@ struct Block {
   }
 };
 
-// A block must not cross a group.
-template <int columns_of_block = 32>
+// A block must not cross a group. Its sums are divided by 2^`excess` before they meet their scales.
+template <int columns_of_block = 32, int excess = 0>
 struct FloatArithmetic {
   using Weights = Floats;
   static constexpr int widest_bits = 32;
@@ -67,8 +67,10 @@ struct FloatArithmetic {
       });
     }
     unrolled<tokens>([&](int t) {
-      unrolled<vectors>(
-          [&](int v) { block.add(t, first + v, sums[t][v], group.scales[first + v]); });
+      unrolled<vectors>([&](int v) {
+        if constexpr (excess) sums[t][v] *= 1.0f / (1 << excess);
+        block.add(t, first + v, sums[t][v], group.scales[first + v]);
+      });
     });
   }
 };

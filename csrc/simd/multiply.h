@@ -21,13 +21,13 @@ MOEFUSE_INLINE int row_of(int vector) { return vector % (panel_rows / lanes) * l
 // The bytes of one block in the first panel, with its group's header if it starts one.
 struct Stretch {
   const Byte* begin;
-  Index bytes, panel_bytes;
+  Index bytes, stream_bytes;
 
   // The `lines` lines from `offset` on, in the panel that `vector` is the first of, if any.
   template <int lines>
   MOEFUSE_INLINE void prefetch_at(Index offset, int vector) const {
     if (row_of(vector) != 0) return;
-    const Byte* first = begin + panel_of(vector) * panel_bytes + offset;
+    const Byte* first = begin + panel_of(vector) * stream_bytes + offset;
     unrolled<lines>([&](int line) { prefetch(first + line * cache_line); });
   }
 
@@ -53,7 +53,7 @@ class Walk {
       at_ = next_tile_;
       group_left_ = 0;
     }
-    Stretch block{at_, columns_ * layout_.column_bytes, layout_.panel_bytes};
+    Stretch block{at_, columns_ * layout_.column_bytes, layout_.stream_bytes};
     if (group_left_ == 0) {
       block.bytes += layout_.header_bytes;
       group_left_ = layout_.group_columns;
@@ -83,7 +83,7 @@ struct PackedBlock {
   }
 
   MOEFUSE_INLINE auto at(int step, int index, int vector) const {
-    const Byte* bytes = codes + panel_of(vector) * ahead.panel_bytes + step * step_bytes;
+    const Byte* bytes = codes + panel_of(vector) * ahead.stream_bytes + step * step_bytes;
     return Arithmetic::template decode<Decoder>(bytes, row_of(vector), index, group.zeros[vector]);
   }
 };
@@ -167,23 +167,23 @@ template <class Arithmetic>
 
 template <class Arithmetic, class Decoder>
 MOEFUSE_INLINE void read_group(const Layout& layout, const Byte* header, Group& group) {
-  const Index panel_bytes = layout.panel_bytes;
+  const Index stream_bytes = layout.stream_bytes;
   if constexpr (requires { Decoder::byte_scales(header); }) {
     unrolled<tile_vectors>([&](int vector) {
-      const Byte* scales = header + panel_of(vector) * panel_bytes;
+      const Byte* scales = header + panel_of(vector) * stream_bytes;
       group.scales[vector] = Decoder::byte_scales(scales + row_of(vector));
     });
   } else if constexpr (Decoder::has_scales) {
     with_float_type(layout.format.scale_type, [&]<Element type>() {
       unrolled<tile_vectors>([&](int vector) {
-        const Byte* scales = header + panel_of(vector) * panel_bytes;
+        const Byte* scales = header + panel_of(vector) * stream_bytes;
         group.scales[vector] = load_floats(scales + row_of(vector) * float_bytes(type), type);
       });
     });
     if (!layout.format.has_zeros) return;
     const Byte* zeros = header + panel_rows * layout.scale_bytes;
     unrolled<tile_vectors>([&](int vector) {
-      const Byte* source = zeros + panel_of(vector) * panel_bytes + row_of(vector);
+      const Byte* source = zeros + panel_of(vector) * stream_bytes + row_of(vector);
       group.zeros[vector] = Arithmetic::prepare_zeros(load_bytes(source));
     });
   }
@@ -241,20 +241,19 @@ void multiply_integers(const TileProduct& product) {
 }
 
 // The decoder's unit and the global scales apply to finished sums, and so the bias comes last.
-template <class Decoder, int block_columns = 32>
+template <class Decoder, class Arithmetic = FloatArithmetic<>>
 void multiply_small_floats(const TileProduct& product) {
-  const bool has_global_scale = product.layout.format.has_global_scale;
-  const Byte* global_scales = product.tile + tile_panels * product.layout.panel_bytes;
-  for (int row = 0; has_global_scale && row < tile_rows; row += panel_rows) {
-    prefetch(global_scales + row * sizeof(float));
-  }
+  const Layout& layout = product.layout;
   TileProduct unbiased = product;
   unbiased.bias = nullptr;
-  multiply_with<FloatArithmetic<block_columns>, Decoder>(unbiased);
+  multiply_with<Arithmetic, Decoder>(unbiased);
   for (int token = 0; token < product.tokens; ++token) {
     for (int row = 0; row < tile_rows; row += lanes) {
       Floats sums = load<Floats>(product.sums[token] + row) * Decoder::unit;
-      if (has_global_scale) sums *= load<Floats>(global_scales + row * sizeof(float));
+      if (layout.format.has_global_scale) {
+        const Byte* panel = product.tile + row / panel_rows * layout.stream_bytes;
+        sums *= load<Floats>(panel + layout.panel_bytes + row % panel_rows * sizeof(float));
+      }
       if (product.bias) sums += load<Floats>(product.bias + row);
       store(product.sums[token] + row, sums);
     }
@@ -263,9 +262,10 @@ void multiply_small_floats(const TileProduct& product) {
 
 inline void multiply_fp4(const TileProduct& product) {
   if (product.layout.format.scale_type == Element::e8m0) {
-    return multiply_small_floats<Fp4Decoder<Element::e8m0>>(product);
+    return multiply_small_floats<Fp4Decoder<Element::e8m0>, FloatArithmetic<32, e2m1_excess>>(
+        product);
   }
-  multiply_small_floats<Fp4Decoder<Element::fp8>, 16>(product);
+  multiply_small_floats<Fp4Decoder<Element::fp8>, FloatArithmetic<16, e2m1_excess>>(product);
 }
 
 inline void multiply(const TileProduct& product) {
