@@ -53,6 +53,7 @@ def test_wide_plans_fit_the_kernel(experts, top_k, hidden, width):
                 assert widest * cut.split <= (136 if shape.in_place and cut.split == 1 else 128)
                 assert wide.input_bytes >= 2 * widest * cut.split * shape.depth
                 assert cut.item_strips * cut.split % 4 == 0
+                assert team == 1 or (cut.strips % 2 == 0 and shape.pieces >= cut.split)
                 assert cut.item_strips * cut.row_items * 64 >= shape.rows * shape.parts
 
 

@@ -221,7 +221,9 @@ def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, 
     depth = max(shape.depth * cut.split for shape, cut in zip(shapes, cuts, strict=True))
     stage_bytes = 2 * widest * depth + _CONSUMERS * max(shape.piece_bytes for shape in shapes)
     stages = min(_MAX_STAGES, (card.shared_bytes - PIPELINE_BYTES) // stage_bytes)
-    team = choose_team(shapes[0], load)
+    # A leader knows that its partner has read an item's number only from the partner's copies, so
+    # no item may be a single strip.
+    team = 1 if any(cut.strips % 2 for cut in cuts) else choose_team(shapes[0], load)
     turns = slots // (widest * team) + min(experts, slots)
     blocks = team * min(card.multiprocessors // team, turns * sum(cut.row_items for cut in cuts))
 
