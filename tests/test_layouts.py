@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import moefuse
-from moefuse import formats
+from moefuse import backends, formats
 from tests import stored_formats as stored
 from tests.stored_formats import AWQ, FP8, GPTQ, MODELOPT, compressed, named, open_weights, words
 
@@ -137,8 +137,15 @@ LAYOUTS = {
 }
 
 
+@pytest.fixture(params=["core", "pytorch"])
+def unpacker(request, monkeypatch):
+    """A GPU unpacks with PyTorch."""
+    if request.param == "pytorch":
+        monkeypatch.setattr(backends, "unpacker", lambda device: None)
+
+
 @pytest.mark.parametrize(("write", "scheme", "element"), LAYOUTS.values(), ids=LAYOUTS)
-def test_each_layout_gives_its_values_and_stays_packed(tmp_path, write, scheme, element):
+def test_each_layout_gives_its_values_and_stays_packed(tmp_path, unpacker, write, scheme, element):
     parts, values = write(*SHAPE)
     weight = read(tmp_path, parts, scheme)
     assert formats.format_of(weight).element == element
@@ -191,7 +198,7 @@ def test_compressed_tensors_divides_by_the_global_scale_and_modelopt_multiplies(
     assert values_of(tmp_path, multiplied, MODELOPT, (8, 16))[0, 0] == 448
 
 
-def test_a_shuffled_g_idx_is_obeyed_whatever_the_config_says(tmp_path, cpu_kernels):
+def test_a_shuffled_g_idx_is_obeyed_whatever_the_config_says(tmp_path, unpacker, cpu_kernels):
     parts = {
         "qweight": words(torch.full((8, 256), 9)).T,
         "scales": torch.tensor([[1.0], [10.0]]).half().expand(-1, 8),

@@ -8,5 +8,6 @@ namespace moefuse {
 void bind_values(nanobind::module_& module);
 void bind_products(nanobind::module_& module);
 void bind_decoder(nanobind::module_& module);
+void bind_unpacking(nanobind::module_& module);
 
 }  // namespace moefuse

@@ -3,13 +3,15 @@
 import functools
 import importlib
 import os
+from types import ModuleType
 
 import torch
 
 from moefuse.backends.interface import Backend, Bank, Layout, Packed
+from moefuse.dependencies import DependencyError
 from moefuse.spec import check_choice
 
-__all__ = ["Backend", "Bank", "Layout", "Packed", "named", "select"]
+__all__ = ["Backend", "Bank", "Layout", "Packed", "named", "select", "unpacker"]
 
 # Each name's module, which is imported on first use, and the devices that it serves.
 _BACKENDS = {
@@ -42,3 +44,14 @@ def select(device: torch.device) -> Backend:
             return named(forced)
     module = importlib.import_module(f"{__name__}.{_DEFAULT_MODULES[device.type]}")
     return named(module.fastest(device))
+
+
+@functools.cache
+def unpacker(device: torch.device) -> ModuleType | None:
+    """`cpu.unpacking` where it can run. PyTorch takes two to three times as long."""
+    if device.type != "cpu":
+        return None
+    try:
+        return importlib.import_module(f"{__name__}.cpu.unpacking")
+    except DependencyError:  # reported when a CPU backend is asked for
+        return None

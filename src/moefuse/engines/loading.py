@@ -1,10 +1,12 @@
 """From a checkpoint to a transformers model with packed weights."""
 
 import contextlib
+import gc
 import json
 import math
 import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -62,9 +64,22 @@ def load(
     return load_checkpoint(Checkpoint(folder_or_hub_id, revision), options)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Its passes over all that torch and transformers imported took a tenth of a load."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 # Tensors made in inference mode could not enter a later call outside it.
 @torch.inference_mode(False)
 @torch.no_grad()
+@_collector_paused()
 def load_checkpoint(
     checkpoint: Checkpoint, options: Options, *, random_weights: bool = False
 ) -> PreTrainedModel:

@@ -3,19 +3,26 @@
 An *order* is int32 [..., in]. Stored column j meets input `order[j]`.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from moefuse.formats.weight import Weight, derive, map_tensors
 
 
-def sort_columns(weight: Weight) -> tuple[Weight, Tensor | None]:
+def _take_columns(codes: Tensor, order: Tensor) -> Tensor:
+    return codes.gather(-1, order.expand(codes.shape))
+
+
+def sort_columns(
+    weight: Weight, take: Callable[[Tensor, Tensor], Tensor] = _take_columns
+) -> tuple[Weight, Tensor | None]:
     """The weight with its groups in order, and that order; None if they were already."""
     if isinstance(weight, Tensor) or weight.g_idx is None:
         return weight, None
     order = weight.g_idx.argsort(dim=-1, stable=True)
-    codes = weight.codes.gather(-1, order.expand(weight.codes.shape))
-    return derive(weight, codes=codes, g_idx=None), order[..., 0, :].int()
+    return derive(weight, codes=take(weight.codes, order), g_idx=None), order[..., 0, :].int()
 
 
 def take_rows(weight: Weight, order: Tensor) -> Weight:

@@ -87,7 +87,7 @@ class _Builder:
         check_shapes(projections)
         self._sizes = formats.shape_of(projections[1])[1:]
         *parts, (down, hidden_order) = (
-            formats.sort_columns(formats.to_device(weight, self._source.device))
+            packing.sort_columns(formats.to_device(weight, self._source.device))
             for weight in projections
             if weight is not None
         )

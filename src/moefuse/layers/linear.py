@@ -101,7 +101,7 @@ def pack_linear(
         check_tensor("bias", bias, shape[:1], FLOATS)
         bias = nn.Parameter(bias.detach().to(device, copy=True), requires_grad=False)
     packer = packing.Packer(1, device, activation_dtype)
-    weight, order = formats.sort_columns(formats.to_device(weight, device))
+    weight, order = packing.sort_columns(formats.to_device(weight, device))
     stacked = formats.map_tensors(weight, lambda tensor: tensor[None, None])
     packer.add(slice(0, 1), stacked, None if order is None else order[None])
 

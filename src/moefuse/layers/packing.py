@@ -39,6 +39,12 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     return backends.select(weight.device).quantize(weight, scheme)
 
 
+def sort_columns(weight: Weight) -> tuple[Weight, Tensor | None]:
+    if isinstance(weight, QuantizedWeight) and (core := backends.unpacker(weight.codes.device)):
+        return formats.sort_columns(weight, core.take_columns)
+    return formats.sort_columns(weight)
+
+
 def same_order(first: Tensor | None, second: Tensor | None) -> bool:
     return first is second if first is None or second is None else torch.equal(first, second)
 

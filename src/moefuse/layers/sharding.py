@@ -12,6 +12,7 @@ from moefuse.layers.banks import Biases, Projections
 from moefuse.layers.experts import Experts, fused_experts, pack_experts
 from moefuse.layers.linear import pack_linear
 from moefuse.layers.moe import FusedMoE
+from moefuse.layers.packing import sort_columns
 from moefuse.spec import Activation, Routing, Shard
 
 
@@ -78,7 +79,7 @@ def cut_projections(projections: Projections, cut: slice) -> tuple[Projections, 
     Shuffled groups have no edges, so down's columns are sorted first, and gate and up follow them.
     """
     gate, up, down = projections
-    down, order = formats.sort_columns(down)
+    down, order = sort_columns(down)
     rows = None if order is None else order[:, cut]
 
     def take(weight: Weight) -> Weight:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moefuse import backends
 from moefuse.checkpoints.layouts import parts, spans
 from moefuse.checkpoints.layouts.parts import FLOATS, WORDS, Shape, Tensors, take
 from moefuse.checkpoints.quantization import Quantization
@@ -45,6 +46,8 @@ def zeros_are_middle(qzeros: Tensor) -> bool:
 
 def _unpack(words: Tensor, rows: int) -> Tensor:
     """[E, in, out/8] to [E, out, in]. From the lowest nibble, a word has rows 0 2 4 6 1 3 5 7."""
+    if core := backends.unpacker(words.device):
+        return core.nibbles_across_rows(words)[:, :rows]
     count, columns, _ = words.shape
     # Transposed while still packed, then row 4 * half + 2 * nibble + parity is plain slicing.
     turned = words.mT.contiguous().view(-1, columns)

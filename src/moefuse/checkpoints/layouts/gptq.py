@@ -4,6 +4,7 @@ from fractions import Fraction
 
 from torch import Tensor
 
+from moefuse import backends
 from moefuse.checkpoints.layouts import parts, spans
 from moefuse.checkpoints.layouts.parts import FLOATS, WORDS, Shape, Tensors, take
 from moefuse.checkpoints.quantization import Quantization
@@ -28,7 +29,10 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
         zero_words = take(tensors, "qzeros", WORDS, (groups, parts.words_for(rows, bits)))
         if not config.symmetric:  # symmetric files hold all sorts of things in qzeros
             zeros = _zeros(zero_words, bits, rows, config).mT.contiguous()
-    codes = parts.unpack_words(words.mT, bits, columns)
+    if bits == 4 and (core := backends.unpacker(words.device)):
+        codes = core.nibbles_along_rows(words)[..., :columns].contiguous()
+    else:
+        codes = parts.unpack_words(words.mT, bits, columns)
     return parts.finish_integers(
         _NAMES, codes, scales, bits, group_size=group_size, zeros=zeros, g_idx=g_idx
     )

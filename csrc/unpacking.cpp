@@ -1,0 +1,138 @@
+#include "unpacking.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+namespace moefuse {
+namespace {
+
+// Every processor that we build for has vectors of this size.
+constexpr Index side = 16;
+using Bytes [[gnu::vector_size(side)]] = Byte;
+using Words [[gnu::vector_size(side)]] = std::uint32_t;
+
+// Rows are often a power of two apart and share cache sets, so work goes in blocks of whole lines.
+constexpr Index line = 64;
+
+// These two move at most a vector, and less at the end of a row.
+[[gnu::always_inline]] inline Bytes load(const Byte* source, Index left) {
+  Bytes bytes = {};
+  left >= side ? std::memcpy(&bytes, source, side) : std::memcpy(&bytes, source, left);
+  return bytes;
+}
+
+[[gnu::always_inline]] inline void store(Byte* target, Bytes bytes, Index left) {
+  left >= side ? std::memcpy(target, &bytes, side) : std::memcpy(target, &bytes, left);
+}
+
+template <int half>
+Bytes interleave(Bytes a, Bytes b) {
+  constexpr int first = 8 * half;
+  return Bytes{a[first],     b[first],     a[first + 1], b[first + 1], a[first + 2], b[first + 2],
+               a[first + 3], b[first + 3], a[first + 4], b[first + 4], a[first + 5], b[first + 5],
+               a[first + 6], b[first + 6], a[first + 7], b[first + 7]};
+}
+
+template <int half>
+Words interleave(Words a, Words b) {
+  return Words{a[2 * half], b[2 * half], a[2 * half + 1], b[2 * half + 1]};
+}
+
+// Each round of perfect shuffles moves one bit of the row's number into the column's.
+template <class Vector, int size>
+[[gnu::always_inline]] inline void transpose(Vector (&rows)[size]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < size; round *= 2) {
+    Vector shuffled[size];
+#pragma GCC unroll 8
+    for (int row = 0; row < size / 2; ++row) {
+      shuffled[2 * row] = interleave<0>(rows[row], rows[row + size / 2]);
+      shuffled[2 * row + 1] = interleave<1>(rows[row], rows[row + size / 2]);
+    }
+#pragma GCC unroll 16
+    for (int row = 0; row < size; ++row) rows[row] = shuffled[row];
+  }
+}
+
+// Calls `body(row, column)` for each square of `step`, finishing a block before the next.
+template <Index step, Index block, class Body>
+void for_each_square(Index rows, Index columns, const Body& body) {
+  for (Index top = 0; top < rows; top += block) {
+    for (Index left = 0; left < columns; left += block) {
+      for (Index row = top; row < std::min(rows, top + block); row += step) {
+        for (Index column = left; column < std::min(columns, left + block); column += step) {
+          body(row, column);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void nibbles_along_rows(const Byte* source, Index words, Index rows, Byte* codes) {
+  for_each_square<4, line / 4>(rows, words, [=](Index row, Index word) {
+    Words square[4] = {};
+    for (Index each = 0; each < 4 && word + each < words; ++each) {
+      square[each] = Words(load(source + 4 * ((word + each) * rows + row), 4 * (rows - row)));
+    }
+    transpose(square);
+    const Index left = 8 * (words - word);
+    for (Index each = 0; each < 4 && row + each < rows; ++each) {
+      const Bytes low = Bytes(square[each]) & 0xF, high = Bytes(square[each] >> 4) & 0xF;
+      Byte* target = codes + 8 * ((row + each) * words + word);
+      store(target, interleave<0>(low, high), left);
+      if (left > side) store(target + side, interleave<1>(low, high), left - side);
+    }
+  });
+}
+
+void nibbles_across_rows(const Byte* source, Index columns, Index words, Byte* codes) {
+  const Index bytes = 4 * words;
+  for_each_square<side, line>(bytes, columns, [=](Index byte, Index column) {
+    Bytes square[side] = {};
+    for (Index each = 0; each < side && column + each < columns; ++each) {
+      square[each] = load(source + (column + each) * bytes + byte, bytes - byte);
+    }
+    transpose(square);
+    for (Index each = 0; each < side && byte + each < bytes; ++each) {
+      const Index row = (byte + each) / 4 * 8 + each % 2 * 4 + each % 4 / 2;
+      Byte* target = codes + row * columns + column;
+      store(target, square[each] & 0xF, columns - column);
+      store(target + 2 * columns, square[each] >> 4, columns - column);
+    }
+  });
+}
+
+// Sixteen rows at a time are turned, so that a column is one vector.
+void take_columns(const Byte* source, const std::int32_t* order, Index rows, Index columns,
+                  Byte* target) {
+  const std::vector<std::int32_t> picks(order, order + columns);
+  require(std::ranges::all_of(picks, [&](Index pick) { return 0 <= pick && pick < columns; }),
+          "order must hold columns of the codes");
+  std::vector<Byte> turned(divide_up(columns, side) * side * side);
+  for (Index top = 0; top < rows; top += side) {
+    const Index height = std::min(rows - top, side);
+    for (Index column = 0; column < columns; column += side) {
+      Bytes square[side] = {};
+      for (Index row = 0; row < height; ++row) {
+        square[row] = load(source + (top + row) * columns + column, columns - column);
+      }
+      transpose(square);
+      std::memcpy(&turned[column * side], square, sizeof square);
+    }
+    for (Index column = 0; column < columns; column += side) {
+      Bytes square[side] = {};
+      for (Index each = 0; each < side && column + each < columns; ++each) {
+        square[each] = load(&turned[picks[column + each] * side], side);
+      }
+      transpose(square);
+      for (Index row = 0; row < height; ++row) {
+        store(target + (top + row) * columns + column, square[row], columns - column);
+      }
+    }
+  }
+}
+
+}  // namespace moefuse
