@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import signal
 import socket
 import threading
@@ -21,6 +22,14 @@ from moefuse.server.text import Spelling
 _BACKLOG = 2048
 # Longer than clients keep an idle connection, or they might send on one that is closing.
 _KEEP_ALIVE_SECONDS = 75
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: Any) -> None:
+        """uvicorn's own would raise the signal again at the end, as if it had been fatal."""
+        if self.should_exit and sig == signal.SIGINT:
+            os._exit(128 + sig)
+        self.should_exit = True
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -54,9 +63,8 @@ def run(
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    server = uvicorn.Server(config)
-    # uvicorn takes over, but raises the signal again at its end, which would kill the process.
-    for number in signal.SIGTERM, signal.SIGINT:
+    server = _Server(config)
+    for number in signal.SIGTERM, signal.SIGINT:  # also before and after uvicorn listens for them
         signal.signal(number, server.handle_exit)
     gc.freeze()  # a full collection over the model's objects would stall every stream
     listener.listen(_BACKLOG)
