@@ -50,6 +50,28 @@ def test_each_hopper_width_and_split(force_backend, monkeypatch, kind, dtype):
     backend._layer_launcher.cache_clear()
 
 
+@pytest.mark.parametrize("kind", [INT4, ACT_ORDER, Kind("bfloat16"), Kind("float16")], ids=str)
+def test_few_blocks_reuse_every_stage(force_backend, monkeypatch, kind):
+    """Small enough for compute-sanitizer. On a whole card, no block would lap its ring."""
+    force_backend("hopper")
+    from moefuse.backends.gpu.hopper import backend, driver, plan
+
+    device = driver.device(0)
+    monkeypatch.setattr(device, "card", device.card._replace(multiprocessors=8))
+    counts = [1, 9, 33, 49, 0, 137, *[3] * 13]
+    layer = Layer(kind, (len(counts), 328, 136), "cuda")
+    x, weights, ids = uneven_call(layer, counts)
+    expected = layer.expected(x, weights, ids)
+    for split, team, lead in (1, 1, 1), (1, 2, None), (2, 1, None), (4, 2, 1):
+        monkeypatch.setattr(plan, "choose_team", lambda *_, team=team: team)
+        monkeypatch.setattr(plan, "choose_split", lambda *_, last, split=split: split)
+        monkeypatch.setattr(plan, "choose_head_start", lambda *_, lead=lead: lead)
+        backend._layer_launcher.cache_clear()
+        y = moefuse.fused_experts(x, copy.deepcopy(layer.experts), weights, ids)
+        assert worst_row_error(y, expected) < tolerance(x.dtype), (split, team)
+    backend._layer_launcher.cache_clear()
+
+
 @pytest.mark.parametrize("kind", [INT4, NVFP4, Kind("bfloat16")], ids=str)
 @pytest.mark.parametrize("tokens", [16, 32, 64, 128])
 def test_each_triton_tile(force_backend, monkeypatch, kind, tokens):

@@ -50,6 +50,7 @@ MOEFUSE_INLINE Floats load_float16(const Byte* source) {
 }
 
 // Looks up four codes at once, as signed bytes, and converts one from the top of its lane.
+// A block's sum therefore overflows where activations pass about 1e28.
 constexpr int e2m1_excess = 24;
 MOEFUSE_INLINE Floats twice_e2m1(Words words, int byte, int nibble) {
   constexpr long long positive = 0x0C08060403020100, negative = 0xF4F8FAFCFDFEFF00;

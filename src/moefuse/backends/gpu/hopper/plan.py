@@ -161,6 +161,8 @@ def _cut(shape: Shape, tiles: float, busiest: float, card: Card, *, last: bool) 
     strips = math.ceil(shape.rows / STRIP_ROWS) if last else shape.strips
     waves = tiles * strips / _CONSUMERS / card.multiprocessors
     split = choose_split(shape, waves, busiest, last=last)
+    # An item takes several passes only while each block still gets 3 items, to end evenly. Twice
+    # `_ITEM_STAGES` was no faster on an H100, and four times was up to 3% slower.
     passes = max(1, min(_ITEM_STAGES * split // shape.pieces, int(waves * split / 3)))
     item_strips = passes * _CONSUMERS // split
     return Cut(strips, split, item_strips, math.ceil(strips / item_strips))
@@ -190,7 +192,10 @@ def _split_width(widest: int, split: int) -> int:
 
 
 def _dense_width(shape: Shape, tokens: int, widest: int, card: Card) -> int:
-    """A dense layer may be so small that only narrower, split tiles can fill the device."""
+    """A dense layer may be so small that only narrower, split tiles can fill the device.
+
+    The third is reasoned, not swept: below it, twice as many items still make a single wave.
+    """
     for split in 1, 2, 4:
         width = _split_width(widest, split)
         if math.ceil(tokens / width) * shape.strips * split / _CONSUMERS > card.multiprocessors / 3:

@@ -107,7 +107,9 @@ class TritonBackend(GpuBackend):
 def _assign(ids: Tensor, expert_map: Tensor | None, experts: int) -> _Slots:
     count, mapped = ids.numel(), 0 if expert_map is None else len(expert_map)
     choices = Choices(ids.shape[1], mapped, experts, triton.next_power_of_2(experts))
-    if 2 * count <= experts:  # few slots share an expert, so a sort would save less than it costs
+    # Few slots share an expert, so a sort would save less than it costs. This threshold and the
+    # sort's are reasoned; the tiles were swept with both in place.
+    if 2 * count <= experts:
         return _Slots(count, choices, ids, expert_map)
     spans, ordered = (ids.new_empty(size, dtype=torch.int32) for size in (2 * experts, count))
     block, warps = (512, 4) if count <= 512 else (4096, 16)
