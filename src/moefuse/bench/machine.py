@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from moefuse import backends, layers
 from moefuse.bench import timing
 
 
@@ -45,16 +46,20 @@ def _gpu(device: torch.device) -> Machine:
 
 
 def _cpu(device: torch.device) -> Machine:
-    """The better of float32 and int8 products, since not every CPU has fast integer ones."""
+    """The best of several ways, since PyTorch has no fast integer product for AVX2."""
     values = torch.ones(1 << 27)
     size = 1024
     floats = torch.randn(size, size)
     integers = (floats * 30).to(torch.int8)
-    products = (lambda: floats @ floats.T), (lambda: torch._int_mm(integers, integers.T))
+    products = [lambda: floats @ floats.T, lambda: torch._int_mm(integers, integers.T)]
+    if backends.select(device).offers_int8_activations:
+        packed = layers.Linear.from_dense(floats, quantize="int4-g128")
+        products.append(lambda: packed(floats))
+    reads = values.sum, lambda: torch.dot(*values.view(2, -1))
     threads = torch.get_num_threads()
     return Machine(
         f"{_cpu_name()}, {threads} thread{'s' * (threads > 1)}",
-        _rate(values.nbytes, values.sum, device),
+        max(_rate(values.nbytes, read, device) for read in reads),
         max(_rate(2 * size**3, product, device) for product in products),
     )
 
