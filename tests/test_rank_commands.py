@@ -8,9 +8,11 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
+from moefuse.cli.ranks import finish
 from tests.checkpoint_files import add_tokenizer, change_tensors
 from tests.models import greedy_tokens, save_random_model
 from tests.ranks import slow
@@ -146,6 +148,18 @@ def test_no_local_rank_outlives_the_others(start, model, victim, number, status,
 def test_local_ranks_cannot_share_one_gpu(command):
     status, *_ = command("generate", "model", "prompt", "--device", "cuda:1", "-tp", 2)
     assert "CUDA_VISIBLE_DEVICES" in status
+
+
+@pytest.mark.parametrize(("status", "told"), [(0, None), (130, "it exited with status 130")])
+def test_other_machines_hear_of_an_interrupted_rank(status, told):
+    with (
+        mock.patch("moefuse.cli.ranks._rank", 0),
+        mock.patch("moefuse.engines.parallel.group.leave") as leave,
+        mock.patch("os._exit") as end,
+    ):
+        finish(status)
+    leave.assert_called_once_with(told)
+    end.assert_called_once_with(status)
 
 
 @slow

@@ -55,7 +55,8 @@ def finish(outcome: str | int | None) -> None:
     elif failure is not None:
         print(f"moefuse: error: {failure}", file=error_stream(), flush=True)
     if group := sys.modules.get("moefuse.engines.parallel.group"):
-        group.leave(failure)
+        # Or Ctrl-C would pass for an orderly end, and other machines would go on waiting.
+        group.leave(failure or (f"it exited with status {status}" if status else None))
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
