@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import signal
 import socket
@@ -15,6 +16,9 @@ import torch
 import moefuse
 from moefuse.engines.batching import Engine, Limits
 from moefuse.server import Settings
+from moefuse.server.errors import ApiError
+from moefuse.server.jobs import JobMaker
+from moefuse.server.schemas import CompletionBody
 from tests.models import greedy_tokens
 from tests.serving import END, metric, save_chat_model, server_process, server_thread, wait_until
 
@@ -23,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai packa
 KEY = "s3cret"
 PROMPT = "Grüße aus 東京"
 HELLO = [{"role": "user", "content": "Hello"}]
+BEYOND_OPENAI = {"top_k", "min_p", "ignore_eos", "repetition_penalty", "stop_token_ids"}
 ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 
 
@@ -57,7 +62,7 @@ def served(tiny):
 
 
 def complete(served, prompt=PROMPT, **options):
-    own = {name: options.pop(name) for name in ("top_k", "min_p", "ignore_eos") if name in options}
+    own = {name: options.pop(name) for name in BEYOND_OPENAI & options.keys()}
     options = {"temperature": 0, "extra_body": own} | options
     return served.client.completions.create(model="tiny", prompt=prompt, **options)
 
@@ -116,6 +121,40 @@ def test_penalties_reach_the_sampler(served):
     assert complete(served, **options).choices[0].text == "a" * 30
     # Ten more of one letter make up for its lead of 20.
     assert 8 <= complete(served, **options, frequency_penalty=2).choices[0].text.count("b") <= 12
+
+
+def test_presence_and_repetition_penalties_and_stop_ids(served):
+    a, b = served.tokenizer("ab").input_ids
+    logits = served.stock(torch.tensor([[*served.tokenizer(PROMPT).input_ids, a]])).logits[0, -1]
+    first = served.stock(torch.tensor([served.tokenizer(PROMPT).input_ids])).logits[0, -1]
+    assert first[a] - first[b] > logits[a] - logits[b] - 1
+    # A bias that puts a ahead by 1 for the second token, and so also for the first.
+    options = {"logit_bias": {a: 50 + float(logits[b] - logits[a]) + 1, b: 50}, "max_tokens": 2}
+    texts = [
+        complete(served, **options, **more).choices[0].text
+        for more in (
+            {},
+            {"presence_penalty": 2},
+            {"repetition_penalty": 2},
+            {"stop_token_ids": [a]},
+        )
+    ]
+    assert texts[0] == "aa" and texts[1] == "ab" and texts[3] == ""
+    assert texts[2][0] == "b"  # the prompt holds an a already
+
+
+def test_a_long_list_of_tokens_is_refused_before_its_entries_are_read():
+    for field, value in ("stop_token_ids", [-1] * 1025), ("logit_bias", dict.fromkeys(range(1025))):
+        with pytest.raises(ApiError, match="at most 1024 tokens"):
+            CompletionBody.parse(json.dumps({"prompt": "a", field: value}).encode())
+
+
+def test_a_model_that_scores_in_one_piece_limits_the_prompt(served):
+    plan = dataclasses.replace(served.engine.plan, longest_scored=3)
+    jobs = JobMaker(served.engine.model, served.tokenizer, plan)
+    assert jobs.make(CompletionBody(prompt="abc", echo=True, logprobs=1)).requests
+    with pytest.raises(ApiError, match="at most 3 tokens"):
+        jobs.make(CompletionBody(prompt="abcd", echo=True, logprobs=1))
 
 
 def test_a_stop_string_ends_the_answer_and_never_shows(served):

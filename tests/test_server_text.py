@@ -6,6 +6,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
+from moefuse.engines.batching import Request, Score, Token
+from moefuse.server.choices import Choice
+from moefuse.server.jobs import Job
+from moefuse.server.prompts import Prompt
+from moefuse.server.schemas import CompletionBody
 from moefuse.server.text import Detokenizer, Spelling, StopFilter
 from tests.serving import END, byte_tokenizer
 
@@ -35,9 +40,10 @@ each_tokenizer = pytest.mark.parametrize("make", [byte_tokenizer, piece_tokenize
 
 
 @each_tokenizer
-def test_streaming_splits_no_character_and_loses_no_space(make):
+@pytest.mark.parametrize("text", [TEXT, "a東京東 a", "a🙂\n\nb a"])
+def test_streaming_splits_no_character_and_loses_no_space(make, text):
     tokenizer = make()
-    ids = tokenizer(TEXT).input_ids
+    ids = tokenizer(text).input_ids
     whole = tokenizer.decode(ids, skip_special_tokens=True)
     for cut in range(len(ids)):
         prompt = tokenizer.decode(ids[:cut], skip_special_tokens=True)
@@ -60,6 +66,15 @@ def test_tokens_are_spelled_in_their_own_bytes(make):
     spelling, ids = Spelling(tokenizer), tokenizer("a b東").input_ids
     assert b"".join(map(spelling.bytes_of, ids)).lstrip() == "a b東".encode()
     assert spelling.label(ids[-1]) == "bytes:\\xb1"
+
+
+def test_echo_offsets_pass_over_an_added_token_and_its_space():
+    tokenizer, text = piece_tokenizer(), "a b a b"
+    ids = [tokenizer.eos_token_id, *tokenizer(text).input_ids]
+    body = CompletionBody(prompt=text, echo=True, logprobs=0)
+    job = Job(body, [Prompt(ids, text)], [Request(0, ids, 1)], [], only_echoes=True)
+    delta = Choice(job, 0, tokenizer).take(Token(0, 0, None, [Score(0, [])] * 4))
+    assert [each.offset for each in delta.scored] == [0, 0, 1, 3, 5]
 
 
 def test_the_first_complete_stop_cuts_the_text_however_it_arrives():

@@ -79,6 +79,8 @@ class Choice:
             spelled, offset = Detokenizer(self._tokenizer, skip_special=False), 0
             for token, score in zip(prompt.ids, [None, *scores], strict=True):
                 delta.scored.append(ScoredToken(token, score, offset))
-                # The tokenizer may have added a token that the text does not hold.
+                # The tokenizer may have added a token, or a space, that the text does not hold.
                 piece = spelled.add(token)
+                if not text.startswith(piece, offset):
+                    piece = piece.removeprefix(" ")
                 offset += len(piece) if text.startswith(piece, offset) else 0

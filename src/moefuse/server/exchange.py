@@ -21,6 +21,8 @@ from moefuse.server.schemas import Body, StreamOptions
 from moefuse.server.settings import BODY_SECONDS, Settings
 from moefuse.server.text import Spelling
 
+# In ASCII, since clients that read by lines also break them at U+2028 and U+0085.
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -68,8 +70,10 @@ class Exchange(Response):
             whole = [Delta(index) for index in range(len(job.requests))]
             async for delta in answer:
                 whole[delta.index].extend(delta)
-        # Many log-probabilities take long to write, and other streams should not wait for that.
-        content = await asyncio.to_thread(lambda: _json(reply.of(whole, answer.tokens)))
+        # Many log-probabilities take long to write. In pieces, other threads get their turns.
+        content = await asyncio.to_thread(
+            lambda: "".join(_ENCODER.iterencode(reply.of(whole, answer.tokens)))
+        )
         await Response(content, media_type="application/json")(scope, receive, send)
 
 
@@ -113,14 +117,9 @@ async def _stream(answer: Answer, reply: Reply, options: StreamOptions, send: Se
         async for delta in answer:
             if delta.is_first or delta.text or delta.scored or delta.finish_reason:
                 answered = answer.tokens if options.continuous_usage_stats else None
-                await event(_json(reply.of([delta], answered)))
+                await event(_ENCODER.encode(reply.of([delta], answered)))
         if options.include_usage:
-            await event(_json(reply.of([], answer.tokens)))
+            await event(_ENCODER.encode(reply.of([], answer.tokens)))
     except ApiError as error:
-        await event(_json(error.body))
+        await event(_ENCODER.encode(error.body))
     await event("[DONE]", more=False)
-
-
-def _json(value: object) -> str:
-    """In ASCII, since clients that read by lines also break them at U+2028 and U+0085."""
-    return json.dumps(value, separators=(",", ":"))

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from moefuse.engines.batching import Request, Sampling
+from moefuse.engines.batching import Plan, Request, Sampling
 from moefuse.server import prompts, settings
 from moefuse.server.errors import ApiError
 from moefuse.server.prompts import Prompt
@@ -40,8 +40,9 @@ def count_choices(body: Body) -> int:
 
 
 class JobMaker:
-    def __init__(self, model: Any, tokenizer: Any, max_model_len: int) -> None:
-        self._tokenizer, self._max_model_len = tokenizer, max_model_len
+    def __init__(self, model: Any, tokenizer: Any, plan: Plan) -> None:
+        self._tokenizer, self._max_model_len = tokenizer, plan.max_model_len
+        self._longest_scored = plan.longest_scored
         self._vocabulary = model.get_input_embeddings().num_embeddings
         config = model.generation_config
         ends = (
@@ -69,6 +70,11 @@ class JobMaker:
         wanted, shared, requests = _wanted_tokens(body), self._sampling_fields(body), []
         for prompt in given:
             limit = self._answer_limit(prompt.ids, wanted, param)
+            if scores and len(prompt.ids) > self._longest_scored:
+                message = f"this model can score prompts of at most {self._longest_scored} tokens"
+                raise ApiError(message, param)
+            if wanted is None and listed is not None:
+                limit = min(limit, settings.MOST_LOGPROBS // (listed + 1) // count_choices(body))
             seed = secrets.randbits(64) if body.seed is None else body.seed
             for choice in range(body.n or 1):
                 number, sampling = next(self._ids), Sampling(**shared, seed=f"{seed}/{choice}")

@@ -77,7 +77,7 @@ def run(
 
 
 def make_service(engine: Engine, tokenizer: Any, settings: Settings) -> Service:
-    jobs = JobMaker(engine.model, tokenizer, engine.plan.max_model_len)
+    jobs = JobMaker(engine.model, tokenizer, engine.plan)
     broker = Broker(engine, settings.max_queued_seqs)
     return Service(settings, broker, jobs, tokenizer, Spelling(tokenizer))
 

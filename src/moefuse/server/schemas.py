@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from moefuse.server import settings
 from moefuse.server.errors import ApiError
@@ -12,6 +12,13 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _Alternatives = Annotated[int, Field(ge=0, le=settings.MOST_ALTERNATIVES)]
 _Stop = Annotated[str, Field(max_length=settings.LONGEST_STOP)]
+
+
+def _few(tokens: object) -> object:
+    """Counted first: an error for each of a million entries would hold up every client."""
+    if isinstance(tokens, list | dict) and len(tokens) > settings.MOST_LISTED_TOKENS:
+        raise ValueError(f"at most {settings.MOST_LISTED_TOKENS} tokens may be listed")
+    return tokens
 
 
 class _Fields(BaseModel):
@@ -66,10 +73,10 @@ class Body(_Fields):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    logit_bias: Annotated[dict[str, _Bias], Field(max_length=settings.MOST_BIASES)] | None = None
+    logit_bias: Annotated[dict[str, _Bias], BeforeValidator(_few)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[list[_Stop], Field(max_length=settings.MOST_STOPS)] | _Stop | None = None
-    stop_token_ids: list[_Id] | None = None
+    stop_token_ids: Annotated[list[_Id], BeforeValidator(_few)] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None

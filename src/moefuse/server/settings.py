@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 MOST_CHOICES = 256  # prompts times n, in one request
 MOST_ALTERNATIVES = 20  # log-probabilities beside each token
-MOST_LOGPROBS = 1 << 22  # in one answer
-MOST_BIASES = 1024
+MOST_LOGPROBS = 1 << 20  # in one answer
+MOST_LISTED_TOKENS = 1024  # with a bias, or to stop at
 MOST_STOPS = 64
 LONGEST_STOP = 1024  # characters
 BODY_SECONDS = 60  # for a request's body to arrive

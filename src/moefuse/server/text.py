@@ -21,6 +21,9 @@ class Detokenizer:
         )
         self._held: list[int] = []
         self._follow(list(context))
+        # With byte fallback, the end of a cut character would spoil every byte that follows it.
+        while self._context_text.startswith(_BROKEN):
+            self._follow(self._context[1:])
 
     def add(self, token: int) -> str:
         self._held.append(token)

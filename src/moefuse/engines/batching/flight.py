@@ -1,5 +1,6 @@
 """A launched step's tokens and log-probabilities, on their way to the host."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -10,16 +11,21 @@ from moefuse.engines.batching import sampling
 from moefuse.engines.batching.requests import Failure, Score, Token, Update
 from moefuse.engines.batching.sequences import Piece, Sequence, send
 
+_SCORED_ROWS = 256  # at a time, since each takes two more copies of its logits
+
 
 class _Scores:
     def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int) -> None:
-        logprobs = logits.float().log_softmax(1)
-        likeliest = logprobs.topk(min(alternatives, logits.shape[1]))
-        parts = logprobs.gather(1, tokens[:, None])[:, 0], likeliest.indices, likeliest.values
-        self._parts = list(map(_fetch, parts))
+        self._runs = []
+        for rows, ids in zip(logits.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True):
+            logprobs = rows.float().log_softmax(1)
+            likeliest = logprobs.topk(min(alternatives, logits.shape[1]))
+            parts = logprobs.gather(1, ids[:, None])[:, 0], likeliest.indices, likeliest.values
+            self._runs.append(list(map(_fetch, parts)))
 
     def read(self) -> list[Score]:
-        rows = zip(*(part.tolist() for part in self._parts), strict=True)
+        runs = (zip(*(part.tolist() for part in run), strict=True) for run in self._runs)
+        rows = itertools.chain.from_iterable(runs)
         return [Score(own, list(zip(ids, values, strict=True))) for own, ids, values in rows]
 
 

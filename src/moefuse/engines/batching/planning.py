@@ -31,6 +31,7 @@ _STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 _CPU_CACHE_BYTES = 2 << 30
 _GPU_SPARE_BYTES = 2 << 30  # for activations and graphs
 _BYTES_FOR_A_LOGIT = 10  # itself, in float32, and its logarithm
+_MOST_LOGITS = 1 << 30  # of a prompt that is scored in one piece
 _UNSTATED_LENGTH = 4096
 
 
@@ -48,6 +49,7 @@ class Plan:
     max_model_len: int
     seats: int
     description: str
+    longest_scored: int  # prompt
 
 
 class _CannotBatch(Exception):
@@ -62,7 +64,9 @@ def make_plan(model: Any, limits: Limits, ranks: Lockstep) -> Plan:
             return _batched(model, limits, length, ranks)
     except _CannotBatch as reason:
         warnings.warn(f"answering one request at a time, because {reason}", stacklevel=2)
-    return Plan(OwnCacheStep(model), Queue(), length, 1, "stock layers, one request at a time")
+    scored = _MOST_LOGITS // model.get_input_embeddings().num_embeddings
+    description = "stock layers, one request at a time"
+    return Plan(OwnCacheStep(model), Queue(), length, 1, description, scored)
 
 
 def _batched(model: Any, limits: Limits, length: int, ranks: Lockstep) -> Plan:
@@ -88,7 +92,7 @@ def _batched(model: Any, limits: Limits, length: int, ranks: Lockstep) -> Plan:
             step.use_graphs()  # only now, since the comparison needs its hooks to run
         _warm_up(step, min(budget, length - 1))
     batching = f"up to {seats} sequences in a cache of {pages * PAGE} tokens"
-    return Plan(step, scheduler, length, seats, f"{step.description}; {batching}")
+    return Plan(step, scheduler, length, seats, f"{step.description}; {batching}", length)
 
 
 def _paged_step(model: Any, length: int) -> _PagedStep:
