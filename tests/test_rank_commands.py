@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 
+import moefuse
 from moefuse.cli.ranks import finish
 from tests.checkpoint_files import add_tokenizer, change_tensors
 from tests.models import greedy_tokens, save_random_model
@@ -160,6 +161,16 @@ def test_other_machines_hear_of_an_interrupted_rank(status, told):
         finish(status)
     leave.assert_called_once_with(told)
     end.assert_called_once_with(status)
+
+
+def test_other_machines_hear_of_an_exit_while_loading(model):
+    with (
+        mock.patch("moefuse.engines.loading.Outline", side_effect=SystemExit),
+        mock.patch("moefuse.engines.parallel.group.leave") as leave,
+        pytest.raises(SystemExit),
+    ):
+        moefuse.load(model[0], device="cpu")
+    leave.assert_called_once_with("it exited in the middle of a call")
 
 
 @slow

@@ -24,7 +24,7 @@ from moefuse.engines.modules import RoutedExperts
 from moefuse.engines.native.obstacle import report_once
 from moefuse.engines.options import Options
 from moefuse.engines.outline import Outline
-from moefuse.engines.parallel import lockstep
+from moefuse.engines.parallel import group, lockstep
 from moefuse.engines.part_builder import PartBuilder
 from moefuse.engines.random_weights import RandomWeights
 from moefuse.engines.workers import build_each
@@ -80,6 +80,7 @@ def _collector_paused() -> Iterator[None]:
 @torch.inference_mode(False)
 @torch.no_grad()
 @_collector_paused()
+@group.together()
 def load_checkpoint(
     checkpoint: Checkpoint, options: Options, *, random_weights: bool = False
 ) -> PreTrainedModel:

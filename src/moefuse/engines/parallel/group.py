@@ -100,6 +100,16 @@ def leave(failure: str | None = None) -> None:
         _joined.watch.end(failure)
 
 
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """For long work that the others would go on with, unaware, if this rank exited within it."""
+    try:
+        yield
+    except SystemExit:
+        leave("it exited in the middle of a call")
+        raise
+
+
 def _group() -> _Group:
     if _joined is None or _joined.world is not distributed.group.WORLD:
         raise RankError("the process group that this model was loaded in has been destroyed")

@@ -99,7 +99,8 @@ def _lockstep_class(stock: Any) -> type:
     @functools.wraps(stock.generate)
     def generate(model: Any, *arguments: Any, **options: Any) -> Any:
         share_random_state(model.device)
-        return stock.generate(model, *arguments, **options)
+        with group.together():
+            return stock.generate(model, *arguments, **options)
 
     members = {"generate": generate, "__module__": stock.__module__}
     return type(stock.__name__, (stock,), members | internals.with_stopping_list(stock, _Unanimous))
