@@ -15,8 +15,8 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
-from moefuse import formats
 from moefuse.checkpoints import CheckpointError, Weights
+from moefuse.checkpoints.bands import COLUMNS, ROWS, Band
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import Weight
 from moefuse.layers import pack_linear
@@ -57,6 +57,7 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
     ) -> None:
         start = 0 if input_size_per_partition == input_size else layer.tp_rank
         self._columns = _nth(start, input_size_per_partition)
+        self._has_all_columns = input_size_per_partition == input_size
         self._inputs, self._outputs = input_size, sum(output_partition_sizes)
         self._sections = _sections(layer, output_partition_sizes)
         self._prefix, self._dtype = layer.prefix, params_dtype
@@ -119,17 +120,30 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
         for held in stored:
             sections, start = self._sections[held.start : held.stop], 0
             shape = sum(section.rows for section in sections), self._inputs
-            matrix = weights.matrix(known_as(self._stored[held]), shape, self._device)
+            module = known_as(self._stored[held])
+            weights.pass_over(module)  # a rank may have none of its rows
+            if not self._has_all_columns:
+                own.append(self._read_columns(weights, module, shape))
+                continue
             for section in sections:
                 rows = slice(start + section.own.start, start + section.own.stop)
                 if rows.start < rows.stop:
-                    own.append(formats.slice_rows(matrix, rows))
+                    own.append(weights.matrix(module, shape, self._device, Band(ROWS, rows)))
                 start += section.rows
         return own
 
+    def _read_columns(self, weights: Weights, module: str, shape: tuple[int, int]) -> Weight:
+        """The groups that this rank's columns fall in. `_columns` then counts from their start."""
+        if weights.is_shuffled(module, shape):
+            return weights.matrix(module, shape, self._device)
+        wanted = Band(COLUMNS, self._columns)
+        band = wanted.widened(weights.group_size(module, shape) or 1, self._inputs)
+        self._columns = wanted.within(band)
+        return weights.matrix(module, shape, self._device, band)
+
     def _pack(self, weight: Weight) -> nn.Module:
         weight = cast(weight, self._dtype)
-        if self._columns == slice(0, self._inputs):
+        if self._has_all_columns:
             return pack_linear(weight, None, self._device, "float")
         return pack_columns(weight, self._columns, None, self._device, "float")
 
