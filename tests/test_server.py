@@ -143,6 +143,22 @@ def test_presence_and_repetition_penalties_and_stop_ids(served):
     assert texts[2][0] == "b"  # the prompt holds an a already
 
 
+def test_options_that_vllm_adds(served):
+    end = served.tokenizer.eos_token_id
+    kept = {"ignore_eos": True, "skip_special_tokens": False}
+    answer = complete(served, logit_bias={end: 100}, max_tokens=2, extra_body=kept)
+    assert answer.choices[0].text == END * 2
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    letter = {served.tokenizer("a").input_ids[0]: 100}
+    chunks = complete(served, logit_bias=letter, max_tokens=3, stream=True, stream_options=options)
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(counts) and counts[0] >= 1 and counts[-1] == 3
+    begun = [*HELLO, {"role": "assistant", "content": "So"}]
+    answer = chat(served, begun, extra_body={"continue_final_message": True})
+    prompt = f"[user]Hello{END}[assistant]So"
+    assert answer.choices[0].message.content == stock_text(served, prompt, 12)
+
+
 def test_a_long_list_of_tokens_is_refused_before_its_entries_are_read():
     for field, value in ("stop_token_ids", [-1] * 1025), ("logit_bias", dict.fromkeys(range(1025))):
         with pytest.raises(ApiError, match="at most 1024 tokens"):
@@ -385,6 +401,14 @@ def test_the_command_serves_and_sigterm_lets_requests_finish(cpu_kernels, tiny, 
         process.send_signal(signal.SIGTERM)
         assert list(stream)[-1].usage.completion_tokens == 4 * count
         assert process.wait(30) == 0
+
+
+def test_local_ranks_get_as_long_as_their_requests_take(command, monkeypatch):
+    def launch(count, grace):
+        raise SystemExit(f"{count} ranks, {grace} seconds")
+
+    monkeypatch.setattr("moefuse.cli.ranks._launch", launch)
+    assert "2 ranks, inf seconds" in command("serve", "model", "--tensor-parallel-size", 2)[0]
 
 
 def test_a_port_in_use_is_reported_before_loading(command):

@@ -15,17 +15,17 @@ from moefuse.spec import RENDEZVOUS
 
 _POLL_SECONDS = 0.05
 _SETTLING_SECONDS = 1  # a rank that dies drops its connections before it can be waited for
-_GRACE_SECONDS = 30  # for rank 0 to finish after a signal
+_GRACE_SECONDS = 30
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _rank: int | None = None  # of this process, if it is one of several
 
 
-def start(count: int, device: str | None) -> int:
+def start(count: int, device: str | None, *, grace: float = _GRACE_SECONDS) -> int:
     """Call first in a command, to get this process's rank. Only rank 0's output is shown.
 
     Unless torchrun has started the ranks, this runs the same command line in `count` new
-    processes, and exits as they do.
+    processes, and exits as they do. After a signal, rank 0 has `grace` seconds to finish.
     """
     global _rank
     if count == 1:
@@ -36,7 +36,7 @@ def start(count: int, device: str | None) -> int:
                 f"{count} ranks cannot share --device {device}; leave it out, and choose the "
                 "GPUs with CUDA_VISIBLE_DEVICES"
             )
-        _launch(count)
+        _launch(count, grace)
     _rank = int(os.environ["RANK"])
     if RENDEZVOUS in os.environ:
         threading.Thread(target=_follow_launcher, daemon=True).start()
@@ -78,7 +78,7 @@ def _follow_launcher() -> None:
     os._exit(1)
 
 
-def _launch(count: int) -> NoReturn:
+def _launch(count: int, grace: float) -> NoReturn:
     processes: list[subprocess.Popen[bytes]] = []
     signals: list[int] = []
     for number in _FORWARDED:
@@ -97,7 +97,7 @@ def _launch(count: int) -> NoReturn:
                     start_new_session=True,
                 )
                 processes.append(process)
-            was_signalled = _wait(processes, signals)
+            was_signalled = _wait(processes, signals, grace)
             statuses = [process.poll() for process in processes]
         finally:
             for process in processes:
@@ -124,12 +124,12 @@ def _environment(rank: int, count: int, folder: str) -> dict[str, str]:
     return defaults | dict(os.environ) | own
 
 
-def _wait(processes: list[subprocess.Popen[bytes]], signals: list[int]) -> bool:
+def _wait(processes: list[subprocess.Popen[bytes]], signals: list[int], grace: float) -> bool:
     """Until rank 0 ends or any rank fails. Returns whether a signal was passed on to rank 0."""
     leader = processes[0]
     while leader.poll() is None and not any(process.poll() for process in processes):
         if signals:
-            _pass_on(signals, leader)
+            _pass_on(signals, leader, grace)
             return True
         time.sleep(_POLL_SECONDS)
     if leader.poll() != 0:
@@ -137,8 +137,8 @@ def _wait(processes: list[subprocess.Popen[bytes]], signals: list[int]) -> bool:
     return False
 
 
-def _pass_on(signals: list[int], leader: subprocess.Popen[bytes]) -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
+def _pass_on(signals: list[int], leader: subprocess.Popen[bytes], grace: float) -> None:
+    deadline = time.monotonic() + grace
     while leader.poll() is None and time.monotonic() < deadline:
         if signals:
             leader.send_signal(signals.pop(0))

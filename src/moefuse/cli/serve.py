@@ -1,6 +1,7 @@
 """`moefuse serve`."""
 
 import ipaddress
+import math
 import sys
 import warnings
 from typing import Annotated
@@ -56,7 +57,7 @@ def serve(
     check_choice("--load-format", load_format, ("auto", "dummy"))
     if api_key == "":
         raise ValueError("--api-key is empty")
-    rank = ranks.start(tensor_parallel_size, device)
+    rank = ranks.start(tensor_parallel_size, device, grace=math.inf)  # to finish its requests
     from moefuse import engines, server
     from moefuse.checkpoints import Checkpoint
     from moefuse.engines import batching
