@@ -51,7 +51,10 @@ def start():
     def run(*command):
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        # A shell's background jobs ignore Ctrl-C, and children inherit that, but not a handler.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         started.append(subprocess.Popen(list(map(str, command)), env=environment, **pipes))
+        signal.signal(signal.SIGINT, before)
         return started[-1]
 
     yield run
