@@ -20,7 +20,7 @@ def parts_of(layer, ranks, by_expert=False):
             for weight in layer.stored
         )
 
-    unit = formats.column_unit([formats.format_of(layer.stored[2])])
+    unit = formats.column_unit([formats.format_of(layer.stored[2]).group_size], layer.up.shape[1])
     biases = tuple(layer.biases.get(f"{name}_bias") for name in ("gate", "up", "down"))
     whole = sharding.WholeExperts(read, layer.count, layer.up.shape[1], unit, biases)
     device, activation = formats.values_of(layer.stored[1]).device, layer.activation

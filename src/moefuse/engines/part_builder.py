@@ -1,6 +1,5 @@
 """Makes one rank's part of a model's large modules, reading no more than that part needs."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +14,6 @@ from moefuse.engines.outline import Outline
 from moefuse.engines.parallel.modules import Joined, Summed
 from moefuse.engines.parallel.plan import Plan
 from moefuse.formats import Scheme
-from moefuse.formats.slicing import SMALLEST_GROUP
 from moefuse.layers import sharding
 from moefuse.layers.banks import Projections
 from moefuse.spec import Activation
@@ -107,6 +105,5 @@ def _grouping(
     """
     stored = set(stored_sizes)
     wanted = columns if scheme is None else scheme.group_size or columns
-    sizes = [size or wanted for size in stored]
-    unit = math.lcm(*(size if size < columns else SMALLEST_GROUP for size in sizes))
+    unit = formats.column_unit((size or wanted for size in stored), columns)
     return unit, None in stored and scheme is not None and wanted >= columns

@@ -2,7 +2,7 @@
 
 from moefuse.formats.alignment import align, restore
 from moefuse.formats.format import ELEMENT_BITS, Format
-from moefuse.formats.ordering import sort_columns, take_rows, unsort
+from moefuse.formats.ordering import sort_columns, unsort
 from moefuse.formats.quantize import Scheme, parse_scheme, quantize
 from moefuse.formats.slicing import (
     column_unit,
@@ -46,7 +46,6 @@ __all__ = [
     "sort_columns",
     "stack",
     "take_columns",
-    "take_rows",
     "to_device",
     "unsort",
     "values_of",

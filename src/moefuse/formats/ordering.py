@@ -5,10 +5,9 @@ An *order* is int32 [..., in]. Stored column j meets input `order[j]`.
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from moefuse.formats.weight import Weight, derive, map_tensors
+from moefuse.formats.weight import Weight, derive
 
 
 def _take_columns(codes: Tensor, order: Tensor) -> Tensor:
@@ -23,18 +22,6 @@ def sort_columns(
         return weight, None
     order = weight.g_idx.argsort(dim=-1, stable=True)
     return derive(weight, codes=take(weight.codes, order), g_idx=None), order[..., 0, :].int()
-
-
-def take_rows(weight: Weight, order: Tensor) -> Weight:
-    """Row j of each expert of a sorted [E, out, in] weight becomes its former row `order[j]`."""
-    experts, rows = order.shape
-    places = (order + rows * torch.arange(experts, device=order.device)[:, None]).flatten()
-
-    # `index_select` copies whole rows, where indexing with tensors takes one value at a time.
-    def take(tensor: Tensor) -> Tensor:
-        return tensor.flatten(0, 1).index_select(0, places).unflatten(0, (experts, rows))
-
-    return map_tensors(weight, take)
 
 
 def unsort(values: Tensor, order: Tensor | None, axis: int) -> Tensor:

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from moefuse.formats.format import ELEMENT_BITS, INTEGER_ELEMENTS, Format
-from moefuse.formats.weight import QuantizedWeight, Weight, derive, map_tensors
+from moefuse.formats.format import ELEMENT_BITS, INTEGER_ELEMENTS
+from moefuse.formats.weight import QuantizedWeight, Weight, derive, map_tensors, shape_of
 
 SMALLEST_GROUP = 32  # but for fp4, whose scales fix its groups
 
 
-def column_unit(formats: Iterable[Format]) -> int:
-    """Cuts at multiples of this fall on a group edge in all these formats."""
-    return math.lcm(*(format.group_size or SMALLEST_GROUP for format in formats))
+def column_unit(group_sizes: Iterable[int | None], columns: int) -> int:
+    """Cuts at multiples of this fall on the edges of all these groups. None is for no groups."""
+    return math.lcm(*(size if size and size < columns else SMALLEST_GROUP for size in group_sizes))
 
 
 def _map_rows(weight: Weight, change: Callable[[Tensor], Tensor]) -> Weight:
@@ -33,10 +33,14 @@ def slice_rows(weight: Weight, rows: slice) -> Weight:
 
 def gather_rows(weight: Weight, rows: Tensor) -> Weight:
     """Of [E, out, in], the rows [E, n] of each expert."""
+    experts, height, _ = shape_of(weight)
+    places = (rows + height * torch.arange(experts, device=rows.device)[:, None]).flatten()
 
+    # `index_select` copies whole rows, where indexing with tensors takes one value at a time.
     def take(tensor: Tensor) -> Tensor:
-        pairs = zip(tensor, rows.to(tensor.device), strict=True)
-        return torch.stack([matrix.index_select(0, chosen) for matrix, chosen in pairs])
+        return (
+            tensor.flatten(0, 1).index_select(0, places.to(tensor.device)).unflatten(0, rows.shape)
+        )
 
     return _map_rows(weight, take)
 

@@ -93,7 +93,7 @@ class _Builder:
         )
         self._gated = len(parts) == 2
         if hidden_order is not None:
-            parts = [(formats.take_rows(weight, hidden_order), order) for weight, order in parts]
+            parts = [(formats.gather_rows(weight, hidden_order), order) for weight, order in parts]
             self.hidden_order = packing.with_order(
                 self.hidden_order, len(self._chosen), run, hidden_order.cpu()
             )

@@ -27,7 +27,7 @@ class WholeExperts:
     read: Callable[[slice, slice], Projections]
     count: int
     width: int
-    unit: int  # `formats.column_unit` of the formats that down has
+    unit: int  # `formats.column_unit` of down's groups
     biases: Biases = (None, None, None)
     kinds: Sequence[Hashable] | None = None
 

@@ -1,7 +1,6 @@
 """Our method for a layer's routed experts."""
 
 import functools
-import math
 import re
 from typing import Any
 
@@ -12,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from moefuse.checkpoints import Weights
 from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.checkpoints.quantization import Quantization
-from moefuse.formats.slicing import SMALLEST_GROUP
+from moefuse.formats import column_unit
 from moefuse.layers import Experts
 from moefuse.layers.banks import Projections
 from moefuse.layers.sharding import ExpertsPart, WholeExperts, shard_experts
@@ -114,8 +113,7 @@ class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
         shape = ExpertsShape(moe.num_local_experts, moe.hidden_dim, width, *traits)
         stored = weights.experts(prefix, shape, device)
         stored.pass_over()
-        sizes = stored.group_sizes()
-        unit = math.lcm(*(size if size and size < width else SMALLEST_GROUP for size in sizes))
+        unit = column_unit(stored.group_sizes(), width)
 
         def read(run: slice, cut: slice) -> Projections:
             gate, up, down = stored.read(run, cut)
