@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
 from moefuse.engines import graph
-from moefuse.engines.parallel import group, lockstep
+from moefuse.engines.parallel import lockstep
 
 Take = Callable[[int], None]
 
@@ -67,7 +67,7 @@ class Completer:
 
 def _graph_loop(model: Any, tokens: int) -> "graph.GraphLoop | _StockLoop":
     reason = graph.obstacle(model, tokens)
-    if lockstep.shard_of(model).ranks > 1 and not group.can_be_captured():
+    if not lockstep.allows_capture(model):
         reason = "the ranks do not communicate through NCCL"
     if reason is None:
         try:

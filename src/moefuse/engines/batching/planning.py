@@ -23,7 +23,7 @@ from moefuse.engines.graph import check
 from moefuse.engines.graph.capture import running_on
 from moefuse.engines.graph.fused_step import can_fuse
 from moefuse.engines.native.obstacle import Obstacle, report_once
-from moefuse.engines.parallel import group, lockstep
+from moefuse.engines.parallel import lockstep
 
 _SEATS = {"cpu": 64, "cuda": 256}
 # A step of so many tokens is near a device's full speed, and holds answers up only briefly.
@@ -119,8 +119,7 @@ def _paged_step(model: Any, length: int) -> _PagedStep:
 
 
 def wants_graphs(model: Any) -> bool:
-    is_whole = lockstep.shard_of(model).ranks == 1
-    return model.device.type == "cuda" and (is_whole or group.can_be_captured())
+    return model.device.type == "cuda" and lockstep.allows_capture(model)
 
 
 def _only_window(config: Any, length: int) -> int | None:

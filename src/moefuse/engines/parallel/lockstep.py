@@ -31,6 +31,11 @@ def shard_of(model: Any) -> Shard:
     return getattr(model, "_moefuse_shard", Shard())
 
 
+def allows_capture(model: Any) -> bool:
+    """Whether the model's collectives, if it has any, can be part of a CUDA graph."""
+    return shard_of(model).ranks == 1 or group.can_be_captured()
+
+
 def worst(model: Any, error: float) -> float:
     """For a check whose verdict must be the same on all of a model's ranks. NaN is the worst."""
     if shard_of(model).ranks == 1:
