@@ -15,15 +15,23 @@ using Words [[gnu::vector_size(side)]] = std::uint32_t;
 // Rows are often a power of two apart and share cache sets, so work goes in blocks of whole lines.
 constexpr Index line = 64;
 
-// These two move at most a vector, and less at the end of a row.
-[[gnu::always_inline]] inline Bytes load(const Byte* source, Index left) {
+// How many of `size` things lie before an edge that is `left` away. Inside a matrix that is all of
+// them, and knowing it while compiling keeps a square in registers.
+struct Inside {
+  static constexpr Index fit(Index size, Index) { return size; }
+};
+struct AtEdge {
+  static constexpr Index fit(Index size, Index left) { return std::clamp<Index>(left, 0, size); }
+};
+
+[[gnu::always_inline]] inline Bytes load(const Byte* source, Index count) {
   Bytes bytes = {};
-  left >= side ? std::memcpy(&bytes, source, side) : std::memcpy(&bytes, source, left);
+  std::memcpy(&bytes, source, count);
   return bytes;
 }
 
-[[gnu::always_inline]] inline void store(Byte* target, Bytes bytes, Index left) {
-  left >= side ? std::memcpy(target, &bytes, side) : std::memcpy(target, &bytes, left);
+[[gnu::always_inline]] inline void store(Byte* target, Bytes bytes, Index count) {
+  std::memcpy(target, &bytes, count);
 }
 
 template <int half>
@@ -55,16 +63,20 @@ template <class Vector, int size>
   }
 }
 
-// Calls `body(row, column)` for each square of `step`, finishing a block before the next.
+// Calls `body(row, column, place)` for each square of `step`, finishing a block before the next.
+// `body` is a copy, which the compiler knows that no store of a byte can change.
 template <Index step, Index block, class Body>
-void for_each_square(Index rows, Index columns, const Body& body) {
+[[gnu::flatten]] void for_each_square(Index rows, Index columns, const Body body) {
   for (Index top = 0; top < rows; top += block) {
     for (Index left = 0; left < columns; left += block) {
-      for (Index row = top; row < std::min(rows, top + block); row += step) {
-        for (Index column = left; column < std::min(columns, left + block); column += step) {
-          body(row, column);
+      const auto walk = [&](auto place) {
+        for (Index row = 0; row < place.fit(block, rows - top); row += step) {
+          for (Index column = 0; column < place.fit(block, columns - left); column += step) {
+            body(top + row, left + column, place);
+          }
         }
-      }
+      };
+      top + block <= rows&& left + block <= columns ? walk(Inside{}) : walk(AtEdge{});
     }
   }
 }
@@ -72,35 +84,36 @@ void for_each_square(Index rows, Index columns, const Body& body) {
 }  // namespace
 
 void nibbles_along_rows(const Byte* source, Index words, Index rows, Byte* codes) {
-  for_each_square<4, line / 4>(rows, words, [=](Index row, Index word) {
+  for_each_square<4, line / 4>(rows, words, [=](Index row, Index word, auto place) {
+    const Index height = place.fit(4, rows - row), width = place.fit(4, words - word);
     Words square[4] = {};
-    for (Index each = 0; each < 4 && word + each < words; ++each) {
-      square[each] = Words(load(source + 4 * ((word + each) * rows + row), 4 * (rows - row)));
+    for (Index each = 0; each < width; ++each) {
+      square[each] = Words(load(source + 4 * ((word + each) * rows + row), 4 * height));
     }
     transpose(square);
-    const Index left = 8 * (words - word);
-    for (Index each = 0; each < 4 && row + each < rows; ++each) {
+    for (Index each = 0; each < height; ++each) {
       const Bytes low = Bytes(square[each]) & 0xF, high = Bytes(square[each] >> 4) & 0xF;
       Byte* target = codes + 8 * ((row + each) * words + word);
-      store(target, interleave<0>(low, high), left);
-      if (left > side) store(target + side, interleave<1>(low, high), left - side);
+      store(target, interleave<0>(low, high), place.fit(side, 8 * width));
+      if (width > 2) store(target + side, interleave<1>(low, high), 8 * width - side);
     }
   });
 }
 
 void nibbles_across_rows(const Byte* source, Index columns, Index words, Byte* codes) {
   const Index bytes = 4 * words;
-  for_each_square<side, line>(bytes, columns, [=](Index byte, Index column) {
+  for_each_square<side, line>(bytes, columns, [=](Index byte, Index column, auto place) {
+    const Index height = place.fit(side, bytes - byte), width = place.fit(side, columns - column);
     Bytes square[side] = {};
-    for (Index each = 0; each < side && column + each < columns; ++each) {
-      square[each] = load(source + (column + each) * bytes + byte, bytes - byte);
+    for (Index each = 0; each < width; ++each) {
+      square[each] = load(source + (column + each) * bytes + byte, height);
     }
     transpose(square);
-    for (Index each = 0; each < side && byte + each < bytes; ++each) {
-      const Index row = (byte + each) / 4 * 8 + each % 2 * 4 + each % 4 / 2;
+    for (Index each = 0; each < height; ++each) {
+      const Index row = 2 * byte + each / 4 * 8 + each % 2 * 4 + each % 4 / 2;
       Byte* target = codes + row * columns + column;
-      store(target, square[each] & 0xF, columns - column);
-      store(target + 2 * columns, square[each] >> 4, columns - column);
+      store(target, square[each] & 0xF, width);
+      store(target + 2 * columns, square[each] >> 4, width);
     }
   });
 }
@@ -108,30 +121,36 @@ void nibbles_across_rows(const Byte* source, Index columns, Index words, Byte* c
 // Sixteen rows at a time are turned, so that a column is one vector.
 void take_columns(const Byte* source, const std::int32_t* order, Index rows, Index columns,
                   Byte* target) {
-  const std::vector<std::int32_t> picks(order, order + columns);
-  require(std::ranges::all_of(picks, [&](Index pick) { return 0 <= pick && pick < columns; }),
+  const std::vector<std::int32_t> checked(order, order + columns);
+  require(std::ranges::all_of(checked, [&](Index pick) { return 0 <= pick && pick < columns; }),
           "order must hold columns of the codes");
-  std::vector<Byte> turned(divide_up(columns, side) * side * side);
+  std::vector<Byte> buffer(divide_up(columns, side) * side * side);
+  const std::int32_t* picks = checked.data();
+  Byte* turned = buffer.data();
   for (Index top = 0; top < rows; top += side) {
-    const Index height = std::min(rows - top, side);
-    for (Index column = 0; column < columns; column += side) {
-      Bytes square[side] = {};
-      for (Index row = 0; row < height; ++row) {
-        square[row] = load(source + (top + row) * columns + column, columns - column);
-      }
-      transpose(square);
-      std::memcpy(&turned[column * side], square, sizeof square);
-    }
-    for (Index column = 0; column < columns; column += side) {
-      Bytes square[side] = {};
-      for (Index each = 0; each < side && column + each < columns; ++each) {
-        square[each] = load(&turned[picks[column + each] * side], side);
-      }
-      transpose(square);
-      for (Index row = 0; row < height; ++row) {
-        store(target + (top + row) * columns + column, square[row], columns - column);
-      }
-    }
+    for_each_square<side, side>(
+        std::min(rows - top, side), columns, [=](Index, Index column, auto place) {
+          Bytes square[side] = {};
+          for (Index row = 0; row < place.fit(side, rows - top); ++row) {
+            square[row] =
+                load(source + (top + row) * columns + column, place.fit(side, columns - column));
+          }
+          transpose(square);
+          for (Index each = 0; each < side; ++each)
+            store(turned + (column + each) * side, square[each], side);
+        });
+    for_each_square<side, side>(
+        std::min(rows - top, side), columns, [=](Index, Index column, auto place) {
+          const Index width = place.fit(side, columns - column);
+          Bytes square[side] = {};
+          for (Index each = 0; each < width; ++each) {
+            square[each] = load(turned + picks[column + each] * side, side);
+          }
+          transpose(square);
+          for (Index row = 0; row < place.fit(side, rows - top); ++row) {
+            store(target + (top + row) * columns + column, square[row], width);
+          }
+        });
   }
 }
 

@@ -5,6 +5,7 @@ An *order* is int32 [..., in]. Stored column j meets input `order[j]`.
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from moefuse.formats.weight import Weight, derive
@@ -14,13 +15,20 @@ def _take_columns(codes: Tensor, order: Tensor) -> Tensor:
     return codes.gather(-1, order.expand(codes.shape))
 
 
+def _stable_order(groups: Tensor) -> Tensor:
+    """NumPy sorts narrow integers by counting, several times faster than PyTorch compares them."""
+    if groups.is_cpu and groups.shape[-1] <= 1 << 16:
+        return torch.from_numpy(groups.numpy().astype("uint16").argsort(kind="stable"))
+    return groups.argsort(dim=-1, stable=True)
+
+
 def sort_columns(
     weight: Weight, take: Callable[[Tensor, Tensor], Tensor] = _take_columns
 ) -> tuple[Weight, Tensor | None]:
     """The weight with its groups in order, and that order; None if they were already."""
     if isinstance(weight, Tensor) or weight.g_idx is None:
         return weight, None
-    order = weight.g_idx.argsort(dim=-1, stable=True)
+    order = _stable_order(weight.g_idx)
     return derive(weight, codes=take(weight.codes, order), g_idx=None), order[..., 0, :].int()
 
 

@@ -1,7 +1,9 @@
 """Checks the parts of a `QuantizedWeight`, and brings each into its one spelling."""
 
+import math
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -70,7 +72,7 @@ def _scales(scales: Tensor, element: str) -> Tensor:
     if element != "fp4":
         if type_name(scales) not in FLOAT_ELEMENTS:
             raise TypeError(f"scales must be float16, bfloat16 or float32, not {scales.dtype}")
-        finite = not scales.numel() or bool(torch.stack(scales.aminmax()).isfinite().all())
+        finite = not scales.numel() or all(map(math.isfinite, scales.aminmax()))
     else:
         scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
         if type_name(scales) not in BYTE_SCALES:
@@ -143,13 +145,13 @@ def _g_idx(g_idx: Tensor | None, codes: Tensor, group_size: int | None) -> Tenso
             f"g_idx must be {[*experts, columns]}, a group for each input, not {list(g_idx.shape)}"
         )
     g_idx = g_idx.reshape(-1, 1, columns) if experts else g_idx.reshape(1, columns)
-    in_order = torch.arange(columns, device=g_idx.device) // (group_size or columns)
-    if bool((g_idx == in_order).all()):
+    size, groups = group_size or columns, g_idx.cpu().numpy()  # NumPy is quicker at so few values
+    in_order, last = numpy.arange(columns) // size, (columns - 1) // size
+    if (groups == in_order).all():
         return None
-    least, most = (int(value) for value in g_idx.aminmax())
-    if least < 0 or most > int(in_order[-1]):
-        raise ValueError(f"g_idx must lie in 0..{int(in_order[-1])}, but spans {least}..{most}")
-    if not bool((g_idx.sort().values == in_order).all()):
+    if groups.min() < 0 or groups.max() > last:
+        raise ValueError(f"g_idx must lie in 0..{last}, but spans {groups.min()}..{groups.max()}")
+    if (numpy.sort(groups.astype(numpy.int32)) != in_order).any():
         raise ValueError(f"g_idx must give {group_size} inputs to each group but the last")
     return g_idx.int().expand(*experts, 1, columns)
 
