@@ -118,7 +118,7 @@ void attend(const Processor& processor, const Heads& heads, const Context& conte
   for (Index first = 0, end = 0; first < std::ssize(spans); first = end) {
     while (end < std::ssize(spans) && spans[end].begin == spans[first].begin) ++end;
     const Range run{first * job.group(), end * job.group()};
-    if (run.size() < fewest_prompt_queries || end - first == 1) {
+    if (heads.batch_invariant || run.size() < fewest_prompt_queries || end - first == 1) {
       for (Index token = first; token < end; ++token) lone_tokens.push_back(token);
       continue;
     }

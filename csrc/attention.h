@@ -8,7 +8,8 @@
 namespace moefuse {
 
 struct Heads {
-  Index queries, keys, width;  // each of `keys` serves an equal run of `queries`
+  Index queries, keys, width;    // each of `keys` serves an equal run of `queries`
+  bool batch_invariant = false;  // a prompt's tokens then attend one by one, as later ones do
 };
 
 // One layer's keys or values: a strided [slots, heads, width] whose last axis is dense.

@@ -3,9 +3,14 @@
 import math
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import moefuse
+
+ON_GPU = torch.cuda.is_available()
+# For tests that a machine without a GPU runs too, on its CPU or in Triton's interpreter.
+gpu_if_any = pytest.mark.gpu if ON_GPU else pytest.mark.skipif(False, reason="")
 
 
 @dataclass(frozen=True)

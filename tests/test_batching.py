@@ -17,9 +17,11 @@ import moefuse
 from moefuse.engines import native
 from moefuse.engines.batching import Engine, Failure, Limits, Request, Sampling, planning, sampling
 from moefuse.engines.batching.sequences import PAGE, Piece, Sequence
+from tests.cases import ON_GPU, gpu_if_any
 from tests.models import ALL_FAMILIES, save_random_model
 
-ON_GPU = torch.cuda.is_available()
+pytestmark = gpu_if_any
+
 TOLERANCE = 0.03 if ON_GPU else 2e-4
 SMALL = Limits(max_model_len=200, max_num_seqs=3, max_num_batched_tokens=70)
 FUSED = ["mixtral", "granitemoe", "qwen2_moe", "qwen3_moe"]

@@ -10,12 +10,14 @@ import torch
 
 import moefuse
 from moefuse.layers import join_linears
-from tests.cases import INT4, Kind, random_weight, worst_row_error
+from tests.cases import INT4, ON_GPU, Kind, gpu_if_any, random_weight, worst_row_error
 
 decoder = pytest.importorskip("moefuse.backends.gpu.decoder", exc_type=ImportError)
 attention_spec = pytest.importorskip("tests.offline_decoder").attention_spec
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = gpu_if_any
+
+DEVICE = "cuda" if ON_GPU else "cpu"
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1e-2}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=["float16", "bfloat16"])
 

@@ -10,11 +10,13 @@ from moefuse.engines import graph, native
 from moefuse.engines.graph import fused_step
 from moefuse.engines.graph.cache import FixedCache, read_prompt
 from moefuse.engines.graph.stock_step import StockStep
+from tests.cases import ON_GPU, gpu_if_any
 from tests.models import FAMILIES, greedy_tokens, relative_error, save_random_model
 
 pytest.importorskip("triton")
 
-ON_GPU = torch.cuda.is_available()
+pytestmark = gpu_if_any
+
 PROMPT = [5, 17, 80, 33, 9, 61, 40]
 
 

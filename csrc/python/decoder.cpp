@@ -81,13 +81,13 @@ DecoderLayer layer_from(nb::handle value, const DecoderRule& rule) {
 void construct_rule(DecoderRule* self, int hidden, int query_heads, int key_heads, int head_width,
                     const Activation& activation, float norm_epsilon, float attention_scale,
                     float rotary_scale, float embedding_scale, float residual_scale,
-                    float logit_divisor) {
+                    float logit_divisor, bool batch_invariant) {
   require(hidden > 0 && head_width > 0 && head_width <= max_head_width &&
               hidden % width_alignment == 0 && head_width % width_alignment == 0,
           "the hidden and head widths must be multiples of 16, and a head at most 512 wide");
   require(key_heads > 0 && query_heads > 0 && query_heads % key_heads == 0,
           "the key heads must divide the query heads evenly");
-  const Heads heads{query_heads, key_heads, head_width};
+  const Heads heads{query_heads, key_heads, head_width, batch_invariant};
   new (self)
       DecoderRule{hidden,       heads,           activation,     norm_epsilon, attention_scale,
                   rotary_scale, embedding_scale, residual_scale, logit_divisor};
@@ -116,8 +116,16 @@ CacheView view_from(nb::handle tensor, HeldCache& cache) {
               nb::try_cast(tensor.attr("stride")(), strides) && shape[0] > 0 && shape[1] > 0 &&
               shape[1] == cache.heads && shape[2] == cache.width && strides[2] == 1,
           "keys and values must be [slots, heads, width], with a dense last axis");
-  const Output first = Tensor("a cache", tensor[nb::make_tuple(0, 0)]).output(1, cache.width);
+  const Tensor head("a cache", tensor[nb::make_tuple(0, 0)]);
+  const Output first = head.output(1, cache.width);
   const Index element_bytes = bits_of(first.type) / 8;
+  Index spare = head.room() / element_bytes - cache.width;
+  for (const int axis : {0, 1}) {
+    if (shape[axis] == 1) strides[axis] = 0;  // any stride is allowed there
+    require(0 <= strides[axis] && strides[axis] <= spare / std::max<Index>(shape[axis] - 1, 1),
+            "keys and values must have storage for their elements");
+    spare -= strides[axis] * (shape[axis] - 1);
+  }
   cache.slots = std::min(cache.slots, shape[0]);
   return {first.data, first.type, strides[0] * element_bytes, strides[1] * element_bytes};
 }
@@ -166,6 +174,8 @@ void call_step(const HeldDecoder& self, const HeldCache& cache, nb::handle embed
   require(cache.layers.size() == decoder.layers.size() && cache.heads == rule.heads.keys &&
               cache.width == rule.heads.width,
           "the cache does not fit the decoder");
+  require(self.tensors.are_allocated() && cache.tensors.are_allocated(),
+          "the storage of a weight or of the cache was resized");
   const Tensor input("embeddings", embeddings);
   const Index tokens = input.rows_of(rule.hidden);
   Step step;

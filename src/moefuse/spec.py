@@ -11,6 +11,11 @@ GROUP_SCORES = ("max", "top2_sum")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "gpt_oss")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
+
+
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
@@ -52,8 +57,7 @@ class Routing:
         _check_count("groups", self.groups)
         _check_finite("routed_scale", self.routed_scale)
         check_choice("scoring", self.scoring, SCORINGS)
-        if not isinstance(self.renormalize, bool):
-            raise TypeError(f"renormalize must be a bool, not {type(self.renormalize).__name__}")
+        check_flag("renormalize", self.renormalize)
         if self.groups > 1 and (self.top_groups is None or self.group_score is None):
             raise ValueError(
                 f"groups={self.groups} needs top_groups and group_score ('max' or 'top2_sum') too"
@@ -148,3 +152,4 @@ class Decoder:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    batch_invariant: bool = False  # one kind of attention for prompts and for single tokens

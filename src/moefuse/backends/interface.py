@@ -20,6 +20,7 @@ class Layout:
     rows: int  # of each part
     columns: int
     stored_bits: int | None = None  # of a code, where `Backend.narrowest` found fewer to be enough
+    batch_invariant: bool = False  # asks for the same arithmetic in every batch; changes no byte
 
 
 @dataclass(frozen=True, eq=False)

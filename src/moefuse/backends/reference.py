@@ -1,6 +1,7 @@
 """Plain PyTorch in float32: the definition of correct. Slow, and only ever used when forced."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -48,6 +49,13 @@ def _in_dropped_group(ranking: Tensor, routing: Routing) -> Tensor:
     strength = grouped.topk(2 if routing.group_score == "top2_sum" else 1).values.sum(-1)
     dropped = _best_first(_without_nan(strength)).argsort(-1) >= (routing.top_groups or 0)
     return dropped[..., None].expand_as(grouped).flatten(-2)
+
+
+def _apart(weight: Packed, *tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """PyTorch's arithmetic changes with the batch, so batch-invariant tokens go one at a time."""
+    if not weight.layout.batch_invariant:
+        return [tensors]
+    return zip(*(tensor.split(1) for tensor in tensors), strict=True)
 
 
 class Reference(Backend):
@@ -108,7 +116,10 @@ class Reference(Backend):
         expert_map: Tensor | None,
         out: Tensor,
     ) -> None:
-        ids = look_up(ids, expert_map)
+        for rows, *chosen, result in _apart(bank.down, x, weights, look_up(ids, expert_map), out):
+            result.copy_(self._weighted_sum(rows, bank, *chosen))
+
+    def _weighted_sum(self, x: Tensor, bank: Bank, weights: Tensor, ids: Tensor) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in ids.unique().tolist():
             if 0 <= expert < len(bank.down.data):
@@ -117,7 +128,20 @@ class Reference(Backend):
                 hidden = activate(bank.activation, first, up[0] if up else None)
                 (y,) = self._product(hidden, bank.down, expert)
                 total.index_add_(0, tokens, y * weights[tokens, choices, None].float())
-        out.copy_(total)
+        return total
+
+    def moe(
+        self,
+        x: Tensor,
+        bank: Bank,
+        logits: Tensor,
+        routing: Routing,
+        bias: Tensor | None,
+        expert_map: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        for rows, scores, result in _apart(bank.down, x, logits, out):
+            super().moe(rows, bank, scores, routing, bias, expert_map, result)
 
     def products(self, x: Tensor, weight: Packed, ids: Tensor, out: Tensor) -> None:
         out.zero_()
@@ -126,7 +150,8 @@ class Reference(Backend):
                 out[ids == expert] = self._product(x[ids == expert], weight, expert)[0].to(out)
 
     def linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
-        out.copy_(self._product(x, weight, 0)[0])
+        for rows, result in _apart(weight, x, out):
+            result.copy_(self._product(rows.clone(), weight, 0)[0])  # alignment moves the sums too
 
     def _product(self, x: Tensor, weight: Packed, expert: int) -> Tensor:
         """[parts, T, rows]"""

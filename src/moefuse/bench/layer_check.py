@@ -41,7 +41,8 @@ class Checker:
         return self._worst(logits, y, expected)
 
     def _hold(self, weight: Weight) -> Packed:
-        layout = Layout("reference", formats.format_of(weight), *formats.shape_of(weight)[1:])
+        _, parts, rows, columns = formats.shape_of(weight)
+        layout = Layout("reference", formats.format_of(weight), parts, rows, columns)
         weight, order = formats.sort_columns(weight)
         data = self._reference.pack(weight, layout)
         return Packed(layout, data, order=None if order is None else order[:, 0])

@@ -69,8 +69,10 @@ class Builder:
         return self._pack(self._prepare(name, weight, scheme), self._bias(name, stock))
 
     def _pack(self, weight: Weight, bias: Tensor | None) -> nn.Module:
-        if isinstance(weight, Tensor) and self._device.type == "cuda":
-            return _plain_linear(weight, bias)  # already as small as it gets, and cuBLAS's job
+        # Floats are already as small as they get, and cuBLAS's job, but its sums vary by batch.
+        may_stay_plain = self._device.type == "cuda" and not self._options.batch_invariant
+        if isinstance(weight, Tensor) and may_stay_plain:
+            return _plain_linear(weight, bias)
         return layers.pack_linear(weight, bias, self._device, self._options.activation_dtype)
 
     def _prepare_experts(self, name: str, projections: Projections) -> Projections:

@@ -38,6 +38,10 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "is_concatenated")
 
 
+def feed_forward_name(layer: nn.Module) -> str:
+    return "mlp" if hasattr(layer, "mlp") else "block_sparse_moe"
+
+
 def large_modules(model: Any) -> dict[str, nn.Module]:
     """The modules whose weights moefuse packs. A subclass may compute something else."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

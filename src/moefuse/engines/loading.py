@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from moefuse import backends, layers
 from moefuse.checkpoints import Checkpoint, CheckpointError
-from moefuse.engines import configs, internals, native
+from moefuse.engines import configs, internals, invariance, native
 from moefuse.engines.builder import Builder, Source
 from moefuse.engines.families import UNLISTED, refusing_packed_weights
 from moefuse.engines.modules import RoutedExperts
@@ -41,6 +41,7 @@ def load(
     attn_implementation: str | None = None,
     tensor_parallel_size: int = 1,
     expert_parallel: bool = False,
+    batch_invariant: bool = False,
 ) -> PreTrainedModel:
     """A transformers causal language model whose experts and linear layers stay packed.
 
@@ -48,6 +49,7 @@ def load(
     defaults to float32 on a CPU and to the checkpoint's 16-bit type on a GPU. `quantize` ("int4",
     "int8", or a scheme such as "int4-g128") quantizes an unquantized checkpoint as it loads.
     `activation_dtype` is "int8" (the default on a CPU, for integer weights) or "float".
+    `batch_invariant` gives a token the same bits whatever else is in its batch, at some cost.
 
     With a `tensor_parallel_size` of N, each of the N processes that torchrun started holds a part:
     a slice of every expert or, with `expert_parallel`, some whole ones. All make the same calls.
@@ -60,8 +62,12 @@ def load(
         attn_implementation=attn_implementation,
         tensor_parallel_size=tensor_parallel_size,
         expert_parallel=expert_parallel,
+        batch_invariant=batch_invariant,
     )
-    return load_checkpoint(Checkpoint(folder_or_hub_id, revision), options)
+    model = load_checkpoint(Checkpoint(folder_or_hub_id, revision), options)
+    if not native.is_attached(model):
+        invariance.warn_of_stock_layers(model)
+    return model
 
 
 @contextlib.contextmanager
@@ -108,6 +114,8 @@ def load_checkpoint(
     if outline.blocks is not None:
         outline.blocks.fuse(model, small)
     model.to(options.device).eval().requires_grad_(False)
+    if options.batch_invariant:
+        invariance.apply(model)
     if part is not None:
         part.plan.fit(model)
         lockstep.attach(model, options.shard)
@@ -148,6 +156,7 @@ def _agree_with_other_ranks(
             "dtype": dtype,
             "quantize": options.quantize,
             "activation_dtype": options.activation_dtype,
+            "batch_invariant": options.batch_invariant,
             "expert_parallel": options.shard.by_expert,
             "the load format": random_weights,
         }

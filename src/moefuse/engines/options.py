@@ -9,6 +9,7 @@ from moefuse.engines.parallel import group
 from moefuse.formats import Scheme
 from moefuse.layers.packing import check_activation_dtype
 from moefuse.layers.placement import choose_device, choose_dtype
+from moefuse.spec import check_flag
 
 _FEED_FORWARD_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2"}
 _ATTENTION_NAMES = {"q_proj", "k_proj", "o_proj"}
@@ -55,6 +56,7 @@ class Options:
         attn_implementation: str | None = None,
         tensor_parallel_size: int = 1,
         expert_parallel: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         self.shard = group.find_shard(tensor_parallel_size, expert_parallel)
         self.device = choose_device(device, self.shard.ranks)
@@ -66,6 +68,8 @@ class Options:
         check_activation_dtype(activation_dtype, self.device)
         self.activation_dtype = activation_dtype
         self.attn_implementation = attn_implementation
+        check_flag("batch_invariant", batch_invariant)
+        self.batch_invariant = batch_invariant
 
     def dtype_for(self, stored: object) -> torch.dtype:
         """The model's dtype, given the one in its config."""

@@ -164,9 +164,12 @@ def values(bank: Bank, hidden_order: Tensor | None) -> list[Tensor]:
     return [*(formats.unsort(part, hidden_order, 1) for part in inner), down]
 
 
+def map_matrices(bank: Bank, change: Callable[[Packed], Packed]) -> Bank:
+    gate_up, down, *up = map(change, bank.matrices)
+    return dataclasses.replace(bank, gate_up=gate_up, down=down, up=up[0] if up else None)
+
+
 def move(bank: Bank, device: torch.device, activation_dtype: str | None) -> Bank:
-    gate_up, down, *up = (packing.move(each, device, activation_dtype) for each in bank.matrices)
+    moved = map_matrices(bank, lambda matrix: packing.move(matrix, device, activation_dtype))
     members = None if bank.members is None else bank.members.to(device)
-    return dataclasses.replace(
-        bank, gate_up=gate_up, down=down, up=up[0] if up else None, members=members
-    )
+    return dataclasses.replace(moved, members=members)

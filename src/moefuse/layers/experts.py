@@ -11,7 +11,7 @@ from moefuse.backends import Bank
 from moefuse.formats import QuantizedWeight, Weight
 from moefuse.layers import banks, packing
 from moefuse.layers.banks import Biases, Projections
-from moefuse.spec import MAX_EXPERTS, Activation
+from moefuse.spec import MAX_EXPERTS, Activation, check_flag
 
 
 class Experts(packing.PackedModule):
@@ -37,6 +37,7 @@ class Experts(packing.PackedModule):
         up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         activation_dtype: str | None = None,
+        batch_invariant: bool = False,
     ) -> "Experts":
         """Pack float weights [E, I, H], [E, I, H] and [E, H, I], quantizing them if asked."""
         _check_given((gate, up, down), Tensor)
@@ -53,7 +54,8 @@ class Experts(packing.PackedModule):
             )
 
         biases = gate_bias, up_bias, down_bias
-        return pack_experts(read, len(up), up.device, activation, biases, activation_dtype)
+        experts = pack_experts(read, len(up), up.device, activation, biases, activation_dtype)
+        return experts._set_batch_invariant(batch_invariant)
 
     @classmethod
     def from_quantized(
@@ -67,6 +69,7 @@ class Experts(packing.PackedModule):
         up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         activation_dtype: str | None = None,
+        batch_invariant: bool = False,
     ) -> "Experts":
         """Pack quantized weights, shaped as for `from_dense`, without changing a value."""
         _check_given((gate, up, down), QuantizedWeight)
@@ -78,7 +81,8 @@ class Experts(packing.PackedModule):
             return None if gate is None else take(gate, run), take(up, run), take(down, run)
 
         biases, codes = (gate_bias, up_bias, down_bias), up.codes
-        return pack_experts(read, len(codes), codes.device, activation, biases, activation_dtype)
+        experts = pack_experts(read, len(codes), codes.device, activation, biases, activation_dtype)
+        return experts._set_batch_invariant(batch_invariant)
 
     def dequantize(self) -> tuple[Tensor | None, Tensor, Tensor]:
         """The values in use for gate (None without one), up and down, in float32."""
@@ -107,6 +111,13 @@ class Experts(packing.PackedModule):
         self._names = tuple(f"_packed_{index}" for index in range(len(tensors)))
         for name, tensor in zip(self._names, tensors, strict=True):
             self.register_buffer(name, tensor, persistent=False)
+
+    def _set_batch_invariant(self, wanted: bool) -> "Experts":
+        check_flag("batch_invariant", wanted)
+        if wanted:
+            held = (banks.map_matrices(bank, packing.batch_invariant) for bank in self._banks)
+            self._hold(tuple(held))
+        return self
 
     def _packed(self) -> tuple[Bank, ...]:
         return self._banks

@@ -11,6 +11,7 @@ from moefuse.backends import Packed
 from moefuse.formats import QuantizedWeight, Weight
 from moefuse.layers import packing
 from moefuse.ops.checks import FLOATS, check_tensor
+from moefuse.spec import check_flag
 
 
 class Linear(packing.PackedModule, nn.Linear):
@@ -33,11 +34,13 @@ class Linear(packing.PackedModule, nn.Linear):
         bias: Tensor | None = None,
         *,
         activation_dtype: str | None = None,
+        batch_invariant: bool = False,
     ) -> "Linear":
         """Pack a quantized weight [out, in] without changing a value."""
         if not isinstance(weight, QuantizedWeight):
             raise TypeError(f"weight must be a QuantizedWeight, not {type(weight).__name__}")
-        return pack_linear(weight, bias, weight.codes.device, activation_dtype)
+        linear = pack_linear(weight, bias, weight.codes.device, activation_dtype)
+        return linear._set_batch_invariant(batch_invariant)
 
     @classmethod
     def from_dense(
@@ -47,6 +50,7 @@ class Linear(packing.PackedModule, nn.Linear):
         *,
         quantize: str | None = None,
         activation_dtype: str | None = None,
+        batch_invariant: bool = False,
     ) -> "Linear":
         """Pack a float weight [out, in], quantizing it if asked."""
         check_tensor("weight", weight, ("out", "in"), FLOATS)
@@ -54,7 +58,8 @@ class Linear(packing.PackedModule, nn.Linear):
             raise ValueError(f"weight must not be empty, but has the shape {list(weight.shape)}")
         scheme = None if quantize is None else formats.parse_scheme(quantize)
         prepared = weight if scheme is None else packing.quantize(weight, scheme)
-        return pack_linear(prepared, bias, weight.device, activation_dtype)
+        linear = pack_linear(prepared, bias, weight.device, activation_dtype)
+        return linear._set_batch_invariant(batch_invariant)
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or x.ndim in (0, 2):
@@ -72,6 +77,12 @@ class Linear(packing.PackedModule, nn.Linear):
         _, self._description = ops.flatten_matrix(weight)
         self.register_buffer("_data", weight.data, persistent=False)
         self.register_buffer("_order", weight.order, persistent=False)
+
+    def _set_batch_invariant(self, wanted: bool) -> "Linear":
+        check_flag("batch_invariant", wanted)
+        if wanted:
+            self._hold(packing.batch_invariant(self._weight))
+        return self
 
     def _packed(self) -> Packed:
         weight, bias = self._weight, self.bias

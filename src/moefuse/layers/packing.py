@@ -72,8 +72,8 @@ class Packer:
 
     def add(self, run: slice, weight: Weight, order: Tensor | None = None) -> None:
         """`weight` is [experts in the run, parts, rows, columns], sorted, on any device."""
-        format = formats.format_of(weight)
-        layout = Layout(self._backend.name, format, *formats.shape_of(weight)[1:])
+        format, (_, parts, rows, columns) = formats.format_of(weight), formats.shape_of(weight)
+        layout = Layout(self._backend.name, format, parts, rows, columns)
         if self._experts == 1:  # of several, a later one might not fit
             layout = self._backend.narrowest(weight, layout)
         if self._packed is not None and layout != self._packed.layout:
@@ -119,7 +119,13 @@ def move(packed: Packed, device: torch.device, activation_dtype: str | None) -> 
     packer = Packer(experts, device, activation_dtype)
     for run in expert_runs(experts, layout.parts * layout.rows * layout.columns, device):
         packer.add(run, unpack(packed, run))
-    return dataclasses.replace(packer.finish(bias), order=order)
+    moved = dataclasses.replace(packer.finish(bias), order=order)
+    return batch_invariant(moved) if layout.batch_invariant else moved
+
+
+def batch_invariant(packed: Packed) -> Packed:
+    layout = dataclasses.replace(packed.layout, batch_invariant=True)
+    return dataclasses.replace(packed, layout=layout)
 
 
 def as_bits(values: Tensor | None) -> Tensor | None:

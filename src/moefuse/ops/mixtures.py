@@ -2,6 +2,7 @@
 tensor's values on the host, so these too can be captured in a graph."""
 
 import dataclasses
+import functools
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ def run(
     layout = banks[0].down.layout
     backend, local = backends.named(layout.backend), look_up(ids, expert_map)
     step = max(1, _VALUES_AT_ONCE // (ids.shape[1] * max(layout.rows, layout.columns)))
+    if layout.batch_invariant and x.is_cpu and any(bank.up is not None for bank in banks):
+        step = 1  # PyTorch's activations round differently at the ends of its vectors
     for rows, shares, chosen, result in zip(
         *(tensor.split(step) for tensor in (x, weights, local, out)), strict=True
     ):
@@ -62,4 +65,5 @@ def _run_bank(backend: Backend, x: Tensor, bank: Bank, weights: Tensor, ids: Ten
     hidden = activate(bank.activation, gate.float(), up.float())
     y = multiply(hidden.to(x.dtype), bank.down)
     used = (ids >= 0) & (ids < len(bank.down.data))
-    return (y.view(*ids.shape, -1) * weights.float().where(used, 0)[..., None]).sum(1)
+    shares = y.view(*ids.shape, -1) * weights.float().where(used, 0)[..., None]
+    return functools.reduce(torch.add, shares.unbind(1))  # `sum` picks its order by the batch

@@ -106,6 +106,7 @@ class DecoderRule:
         embedding_scale: float,
         residual_scale: float,
         logit_divisor: float,
+        batch_invariant: bool,
         /,
     ) -> None: ...
 

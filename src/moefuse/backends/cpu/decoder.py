@@ -91,6 +91,7 @@ class NativeDecoder:
             spec.embedding_scale,
             spec.residual_scale,
             spec.logit_divisor,
+            spec.batch_invariant,
         )
         self._native = _core.Decoder(
             _core.kernels_named(weights.head.layout.backend),

@@ -60,11 +60,15 @@ class GraphStep:
             size = self._sizes[bisect.bisect_left(self._sizes, len(pieces))]
             self._upload(self._describe(pieces, size - len(pieces)), self._inputs)
             return self._graphs[size]()[: len(pieces)]
-        singles = sum(piece.count == 1 for piece in pieces)
-        tiles = self._kernels.prompt_tiles(singles, [piece.count for piece in pieces[singles:]])
+        singles, tiles = self._divide([piece.count for piece in pieces])
         rows = kept_rows(pieces)  # perhaps none, and not every kernel takes an empty batch
         *inputs, on_device, kept = self._upload([*self._describe(pieces), tiles, rows or [0]])
         return self._run(inputs, singles, on_device, kept)[: len(rows)]
+
+    def _divide(self, counts: list[int]) -> tuple[int, list[int]]:
+        """How many of the runs attend singly, and the tiles of the rest. The two round apart."""
+        singles = 0 if self._layers.spec.batch_invariant else counts.count(1)
+        return singles, self._kernels.prompt_tiles(singles, counts[singles:])
 
     def _describe(self, pieces: list[Piece], padding: int = 0) -> list[list[int]]:
         """Each token's id, position and place in the list of pages; and that list."""
@@ -95,14 +99,11 @@ class GraphStep:
         """A step of `size` single tokens, which are all padding until others are uploaded."""
         *inputs, pages = self._upload(self._describe([], size), self._inputs)
         every_page = self._inputs[pages.storage_offset() :]
-        return functools.partial(self._run, [*inputs, every_page], size)
+        singles, tiles = self._divide([1] * size)
+        return functools.partial(self._run, [*inputs, every_page], singles, *self._upload([tiles]))
 
     def _run(
-        self,
-        inputs: list[Tensor],
-        singles: int,
-        tiles: Tensor | None = None,
-        kept: Tensor | None = None,
+        self, inputs: list[Tensor], singles: int, tiles: Tensor, kept: Tensor | None = None
     ) -> Tensor:
         ids, positions, firsts, pages = inputs
         ids = torch.where(ids < 0, self._chosen.index_select(0, (~ids).clamp(min=0)), ids)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from moefuse.engines import graph, native
+from moefuse.engines import graph, invariance, native
 from moefuse.engines.batching.flight import Flight
 from moefuse.engines.batching.graph_step import GraphStep
 from moefuse.engines.batching.lockstep import Lockstep
@@ -64,6 +64,7 @@ def make_plan(model: Any, limits: Limits, ranks: Lockstep) -> Plan:
             return _batched(model, limits, length, ranks)
     except _CannotBatch as reason:
         warnings.warn(f"answering one request at a time, because {reason}", stacklevel=2)
+    invariance.warn_of_stock_layers(model)
     scored = _MOST_LOGITS // model.get_input_embeddings().num_embeddings
     description = "stock layers, one request at a time"
     return Plan(OwnCacheStep(model), Queue(), length, 1, description, scored)
@@ -91,6 +92,8 @@ def _batched(model: Any, limits: Limits, length: int, ranks: Lockstep) -> Plan:
         if isinstance(step, GraphStep | StockGraphStep):
             step.use_graphs()  # only now, since the comparison needs its hooks to run
         _warm_up(step, min(budget, length - 1))
+    if isinstance(step, PagedStockStep) or lockstep.shard_of(model).ranks > 1:
+        invariance.warn_of_stock_layers(model)
     batching = f"up to {seats} sequences in a cache of {pages * PAGE} tokens"
     return Plan(step, scheduler, length, seats, f"{step.description}; {batching}", length)
 

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from moefuse import layers
+from moefuse.engines import internals, invariance
 from moefuse.engines.families import FAMILIES
 from moefuse.engines.graph.cache import FixedCache
 from moefuse.engines.modules import MoEBlock
+from moefuse.spec import Decoder
 
 # The norm repeats itself for each router logit, so for more a product of their own is faster.
 _MOST_FUSED_LOGITS = 1024
@@ -29,7 +31,8 @@ class _Layer:
     gains: tuple[Tensor, Tensor] | None
     window: int | None
     feed_forward: nn.Module
-    router: Tensor | None
+    router: Tensor | None  # which the norm may multiply by
+    score: nn.Module | None  # or else the router, where its bits must not depend on the batch
 
 
 class FusedLayers:
@@ -41,9 +44,9 @@ class FusedLayers:
         config = model.config
         family = FAMILIES[config.model_type]
         assert family.decoder is not None
-        self._model, self.spec = model, family.decoder(config)
+        self._model, self.spec = model, invariance.decoder_for(model, family.decoder(config))
         self._layers = [
-            _gather(layer, family.window(config, index) if family.window else None)
+            _gather(layer, family.window(config, index) if family.window else None, self.spec)
             for index, layer in enumerate(model.base_model.layers)
         ]
         epsilon = self.spec.norm_epsilon
@@ -75,6 +78,8 @@ class FusedLayers:
                 multiplier=multiplier,
                 router=router if is_small else None,
             )
+            if layer.score is not None:
+                logits = layer.score(x)
             update = block(x) if logits is None else block(x, logits)
         if kept is not None and residual is not None:
             residual, update = residual.index_select(0, kept), update.index_select(0, kept)
@@ -102,12 +107,15 @@ class FusedStep:
         return self._attention(projected, self._cache.position, self._cache.pairs[layer], **options)
 
 
-def _gather(layer: Any, window: int | None) -> _Layer:
+def _gather(layer: Any, window: int | None, spec: Decoder) -> _Layer:
     attention = layer.self_attn
     parts = attention.q_proj, attention.k_proj, attention.v_proj
     project = layers.join_linears(parts) or (lambda x: torch.cat([part(x) for part in parts], 1))
     normed = hasattr(attention, "q_norm")
     gains = (attention.q_norm.weight, attention.k_norm.weight) if normed else None
-    block = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-    router = block.get_parameter("router.weight") if isinstance(block, MoEBlock) else None
-    return _Layer(layer, project, gains, window, block, router)
+    block, router, score = getattr(layer, internals.feed_forward_name(layer)), None, None
+    if isinstance(block, MoEBlock) and spec.batch_invariant:
+        score = invariance.packed_twin(block.router)
+    elif isinstance(block, MoEBlock):
+        router = block.get_parameter("router.weight")
+    return _Layer(layer, project, gains, window, block, router, score)

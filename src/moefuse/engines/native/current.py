@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from moefuse.engines import invariance
 from moefuse.engines.native import watch, weights
 from moefuse.engines.native.obstacle import Obstacle
 from moefuse.engines.native.step import Step
@@ -40,7 +41,8 @@ class CurrentStep:
             watch.check_unaltered(model, self._loaded_modules)
             if model.device.type != "cpu":
                 raise Obstacle("the model has left the CPU")
-            return Step(model, self._loaded_config[0], weights.gather(model))
+            spec = invariance.decoder_for(model, self._loaded_config[0])
+            return Step(model, spec, weights.gather(model))
         except Obstacle as obstacle:
             return str(obstacle)
 

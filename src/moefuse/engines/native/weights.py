@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from moefuse import layers
 from moefuse.backends import Packed
 from moefuse.backends.cpu.decoder import Dense, Layer, Sparse, Weights
+from moefuse.engines import internals
 from moefuse.engines.modules import MoEBlock
 from moefuse.engines.native.obstacle import Obstacle
 from moefuse.layers.packing import from_bits
@@ -31,7 +32,7 @@ def gather(model: Any) -> Weights:
 
 
 def _layer(layer: Any) -> Layer:
-    name = "mlp" if hasattr(layer, "mlp") else "block_sparse_moe"
+    name = internals.feed_forward_name(layer)
     attention, block = layer.self_attn, getattr(layer, name)
     _check_children(layer, "self_attn", name, *_LAYER_NORMS)
     _check_children(attention, *_PROJECTIONS, *_HEAD_NORMS)

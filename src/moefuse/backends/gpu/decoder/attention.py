@@ -18,9 +18,8 @@ from moefuse.backends.gpu.decoder.heads import (
     absorb,
     cached_block,
     factors_at,
-    rotated,
+    new_heads,
     slots_of,
-    with_partners,
 )
 from moefuse.backends.gpu.triton.backend import launch
 from moefuse.backends.gpu.triton.targets import follow_previous_kernel, operand, store_rounded
@@ -105,14 +104,15 @@ def _attention_kernel(
     follow_previous_kernel(ARCHITECTURE)
 
     projected_at += sequence * (SIZES.keys * (SIZES.group + 2) * SIZES.width)
-    queries_at = projected_at + (head * SIZES.group + member) * SIZES.width
-    key_at = projected_at + (SIZES.keys * SIZES.group + head) * SIZES.width
-    # The loads come before the sums, whose barriers would keep them from overlapping.
-    plain_key = with_partners(key_at, inside, SIZES)
-    value = tl.load(key_at + SIZES.keys * SIZES.width + column, inside, 0.0)
-    plain_queries = with_partners(queries_at, (member < SIZES.group) & inside, SIZES)
-    queries = rotated(plain_queries, query_factors, epsilon, query_gain_at is not None, SIZES)
-    key = rotated(plain_key, key_factors, epsilon, key_gain_at is not None, SIZES)
+    queries, key, value = new_heads(
+        projected_at,
+        head,
+        member,
+        (query_factors, key_factors),
+        epsilon,
+        query_gain_at is not None,
+        SIZES,
+    )
 
     # The first split starts from the new token, so no program reads what another one writes.
     first = split == 0

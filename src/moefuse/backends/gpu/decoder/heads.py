@@ -84,6 +84,29 @@ def rotated(
 
 
 @triton.jit
+def new_heads(
+    projected_at: tl.tensor,
+    head: tl.tensor,
+    member: tl.tensor,
+    factors: tl.tuple,
+    epsilon: tl.float32,
+    NORMED: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> tl.tuple:
+    """A token's rotated queries of one key-value `head`, its rotated key, and its value."""
+    column = tl.arange(0, SIZES.padded_width)[None, :]
+    inside = column < SIZES.width
+    queries_at = projected_at + (head * SIZES.group + member) * SIZES.width
+    key_at = projected_at + (SIZES.keys * SIZES.group + head) * SIZES.width
+    # The loads come before the sums, whose barriers would keep them from overlapping.
+    plain_key = with_partners(key_at, inside, SIZES)
+    value = tl.load(key_at + SIZES.keys * SIZES.width + column, inside, 0.0)
+    plain_queries = with_partners(queries_at, (member < SIZES.group) & inside, SIZES)
+    queries = rotated(plain_queries, factors[0], epsilon, NORMED, SIZES)
+    return queries, rotated(plain_key, factors[1], epsilon, NORMED, SIZES), value
+
+
+@triton.jit
 def slots_of(
     pages_at: tl.tensor, token: tl.tensor, real: tl.tensor, SIZES: tl.constexpr
 ) -> tl.tensor:

@@ -7,9 +7,8 @@ from moefuse.backends.gpu.decoder.heads import (
     absorb,
     cached_block,
     factors_at,
-    rotated,
+    new_heads,
     slots_of,
-    with_partners,
 )
 from moefuse.backends.gpu.triton.targets import (
     follow_previous_kernel,
@@ -63,18 +62,21 @@ def write_kernel(
     inside = column < SIZES.width
     real = (member < SIZES.group) & inside
     projected_at += row.to(tl.int64) * (SIZES.keys * (SIZES.group + 2) * SIZES.width)
-    key_at = projected_at + (SIZES.keys * SIZES.group + head) * SIZES.width
-    query_offsets = (head * SIZES.group + member) * SIZES.width
-    plain_key = with_partners(key_at, inside, SIZES)
-    value = tl.load(key_at + SIZES.keys * SIZES.width + column, inside, 0.0)
-    plain_queries = with_partners(projected_at + query_offsets, real, SIZES)
-    queries = rotated(plain_queries, query_factors, epsilon, query_gain_at is not None, SIZES)
-    key = rotated(plain_key, key_factors, epsilon, key_gain_at is not None, SIZES)
+    queries, key, value = new_heads(
+        projected_at,
+        head,
+        member,
+        (query_factors, key_factors),
+        epsilon,
+        query_gain_at is not None,
+        SIZES,
+    )
 
     cached = (head.to(tl.int64) * capacity + slot) * SIZES.width + column
     store_rounded(keys_at + cached, key, inside, ARCHITECTURE)
     tl.store(values_at + cached, value, inside)
     out_at += row.to(tl.int64) * (SIZES.keys * SIZES.group * SIZES.width)
+    query_offsets = (head * SIZES.group + member) * SIZES.width
     store_rounded(out_at + query_offsets + column, queries, real, ARCHITECTURE)
 
 
@@ -114,7 +116,9 @@ def read_kernel(
     peak = tl.full((ROWS,), -1e30, tl.float32)
     mass = tl.zeros((ROWS,), tl.float32)
     total = tl.zeros(queries.shape, tl.float32)
-    for block in range(tl.maximum(start + 1 - window, 0), start + count, SIZES.block):
+    # Blocks begin at whole multiples, so that a token's bits do not depend on its tile.
+    oldest = tl.maximum(start + 1 - window, 0) // SIZES.block * SIZES.block
+    for block in range(oldest, start + count, SIZES.block):
         keys, values = cached_block(keys_at, values_at, pages_at, block, start + count, SIZES)
         scores = tl.dot(queries, operand(tl.trans(keys), TYPE, ARCHITECTURE)) * scale
         distance = start + member - block - tl.arange(0, SIZES.block)[None, :]

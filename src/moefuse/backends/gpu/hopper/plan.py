@@ -27,6 +27,7 @@ _WARM_BYTES = 8 << 20
 _CACHED_ACTIVATION_BYTES = 16 << 20
 # Drawing an item takes about 1 µs. With no minimum, a width of 256 ran 4% slower.
 _ITEM_STAGES = 8
+_DENSE_WAVES = 1 / 3
 
 
 class Card(NamedTuple):
@@ -58,6 +59,7 @@ class Shape:
     expert_bytes: int
     has_row_scales: bool
     in_place: bool  # whether the tensor cores can read it as it is
+    batch_invariant: bool  # then each sum is one warpgroup's, in the wide kernel
 
     @staticmethod
     def of(layout: Layout, input_type: str) -> "Shape":
@@ -75,6 +77,7 @@ class Shape:
             sizes.expert_bytes,
             layout.format.has_global_scale,
             layout.format.element == input_type,
+            layout.batch_invariant,
         )
 
 
@@ -85,7 +88,7 @@ def _busy_experts(tokens: int, top_k: int, experts: int) -> float:
 
 def narrow_tokens(shapes: tuple[Shape, ...], top_k: int, experts: int) -> int:
     """The most tokens that go to the narrow kernel."""
-    if top_k > MAX_FUSED_TOP_K:
+    if top_k > MAX_FUSED_TOP_K or shapes[0].batch_invariant:
         return 0
     weights = sum(STRIP_ROWS * shape.strips * shape.pieces * shape.depth for shape in shapes)
     # 16-bit weights drew level at a third as many.
@@ -160,7 +163,7 @@ def _cut(shape: Shape, tiles: float, busiest: float, card: Card, *, last: bool) 
     # Down reads all of gate and up's padding, but nothing reads its own.
     strips = math.ceil(shape.rows / STRIP_ROWS) if last else shape.strips
     waves = tiles * strips / _CONSUMERS / card.multiprocessors
-    split = choose_split(shape, waves, busiest, last=last)
+    split = 1 if shape.batch_invariant else choose_split(shape, waves, busiest, last=last)
     # An item takes several passes only while each block still gets 3 items, to end evenly. Twice
     # `_ITEM_STAGES` was no faster on an H100, and four times was up to 3% slower.
     passes = max(1, min(_ITEM_STAGES * split // shape.pieces, int(waves * split / 3)))
@@ -192,13 +195,11 @@ def _split_width(widest: int, split: int) -> int:
 
 
 def _dense_width(shape: Shape, tokens: int, widest: int, card: Card) -> int:
-    """A dense layer may be so small that only narrower, split tiles can fill the device.
-
-    The third is reasoned, not swept: below it, twice as many items still make a single wave.
-    """
+    """A dense layer may be so small that only narrower, split tiles can fill the device."""
     for split in 1, 2, 4:
         width = _split_width(widest, split)
-        if math.ceil(tokens / width) * shape.strips * split / _CONSUMERS > card.multiprocessors / 3:
+        items = math.ceil(tokens / width) * shape.strips * split / _CONSUMERS
+        if items > _DENSE_WAVES * card.multiprocessors:
             break
     return width
 

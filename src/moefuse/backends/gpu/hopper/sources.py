@@ -118,7 +118,8 @@ def _product(role: str, product: Product, activation: str = "Absent") -> str:
     extras = f"{int(format.has_zeros)}, {int(format.has_global_scale)}"
     decoding = f"Format<Element::{element}, {geometry(layout).groups}, {stored}, {extras}>"
     types = f"{_TYPES[product.token_type]}, {_TYPES[product.bias_type]}"
-    return f"Product<Role::{role}, {decoding}, {types}, {activation}, {layout.parts}>"
+    options = f"{activation}, {layout.parts}, {int(layout.batch_invariant)}"
+    return f"Product<Role::{role}, {decoding}, {types}, {options}>"
 
 
 def _products(layer: Layer) -> str:
@@ -204,7 +205,8 @@ def layer_kernels(layer: Layer) -> dict[str, str]:
     if isinstance(layer.choices, Rule):
         kernels["route"] = route(layer.choices)
     if layer.top_k <= plan.MAX_FUSED_TOP_K:
-        kernels |= _narrow_kernels(layer)
+        if not layer.down.layout.batch_invariant:
+            kernels |= _narrow_kernels(layer)
         if isinstance(layer.choices, Rule):
             kernels |= _slot_kernels("route_", _source(layer), layer.reordered)
     return kernels

@@ -12,7 +12,7 @@ from torch import Tensor
 from moefuse.backends.gpu.base import Chosen, GpuBackend, Unrouted
 from moefuse.backends.gpu.layout import STRIP_ROWS, geometry
 from moefuse.backends.gpu.triton.decoding import Matrix
-from moefuse.backends.gpu.triton.plan import Target, plan_product
+from moefuse.backends.gpu.triton.plan import Target, plan_product, plan_sort
 from moefuse.backends.gpu.triton.product import product_kernel
 from moefuse.backends.gpu.triton.routing import Rule, route_kernel
 from moefuse.backends.gpu.triton.slots import Choices, combine_kernel, reorder_kernel, sort_kernel
@@ -107,12 +107,10 @@ class TritonBackend(GpuBackend):
 def _assign(ids: Tensor, expert_map: Tensor | None, experts: int) -> _Slots:
     count, mapped = ids.numel(), 0 if expert_map is None else len(expert_map)
     choices = Choices(ids.shape[1], mapped, experts, triton.next_power_of_2(experts))
-    # Few slots share an expert, so a sort would save less than it costs. This threshold and the
-    # sort's are reasoned; the tiles were swept with both in place.
-    if 2 * count <= experts:
+    if (sort := plan_sort(count, experts)) is None:
         return _Slots(count, choices, ids, expert_map)
     spans, ordered = (ids.new_empty(size, dtype=torch.int32) for size in (2 * experts, count))
-    block, warps = (512, 4) if count <= 512 else (4096, 16)
+    block, warps = sort
     arguments = ids, expert_map, spans, ordered, count, choices, block
     launch(sort_kernel, (experts,), *arguments, num_warps=warps)
     return _Slots(count, choices, ids, expert_map, spans, ordered)
@@ -139,7 +137,8 @@ def _multiply(
     """Fill `into` if it is a tensor and the depth is not split; else give [slots, splits, rows]."""
     sizes, experts = geometry(weight.layout), len(weight.data)
     target = target_of(x.device)
-    plan = plan_product(sizes, slots.count, experts, target, may_split=activation is None)
+    may_split = activation is None and not weight.layout.batch_invariant
+    plan = plan_product(sizes, slots.count, experts, target, may_split=may_split)
     if isinstance(into, Tensor) and plan.splits == 1:
         y = into
     else:

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 
 from moefuse.backends.gpu.layout import BLOCK_COLUMNS, STRIP_ROWS, Geometry
 
+_UNSORTED_LOAD = 0.5
+_SMALL_SORT_SLOTS = 512
+_SPLIT_BLOCKS = 8
+
 
 @dataclass(frozen=True)
 class Target:
@@ -33,6 +37,13 @@ class Plan:
     splits: int  # programs that share one tile's depth
 
 
+def plan_sort(slots: int, experts: int) -> tuple[int, int] | None:
+    """The slots that a program reads at once, and its warps. None gives each slot its own tile."""
+    if slots <= _UNSORTED_LOAD * experts:
+        return None
+    return (512, 4) if slots <= _SMALL_SORT_SLOTS else (4096, 16)
+
+
 def plan_product(
     sizes: Geometry, slots: int, experts: int, target: Target, *, may_split: bool
 ) -> Plan:
@@ -50,8 +61,8 @@ def plan_product(
     if may_split and tokens <= 32:  # it halved Mixtral's time at 1 token
         busy_experts = experts * (1 - (1 - 1 / experts) ** slots)
         programs = sizes.strips * STRIP_ROWS / rows * max(busy_experts, slots / tokens)
-        # Each split keeps 8 blocks, so that filling its pipeline is a small part of its time.
-        splits = max(1, min(int(6 * target.multiprocessors / programs), sizes.blocks // 8))
+        most = sizes.blocks // _SPLIT_BLOCKS
+        splits = max(1, min(int(6 * target.multiprocessors / programs), most))
     return Plan(
         tiles=Tiles(rows, tokens, depth, stages),
         token_tiles=min(slots, math.ceil(slots / tokens) + experts - 1),

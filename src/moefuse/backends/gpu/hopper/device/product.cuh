@@ -14,11 +14,12 @@ struct Matrix {
   int pieces;  // in a strip
 };
 
-template <Role ROLE_, class Format_, class Token, class Bias, class Activation = Absent,
-          int PARTS_ = 1>
+template <Role ROLE_, class Format_, class Token, class Bias, class Activation, int PARTS_,
+          bool BATCH_INVARIANT_>
 struct Product {
   static constexpr Role ROLE = ROLE_;
   static constexpr int PARTS = PARTS_;
+  static constexpr bool BATCH_INVARIANT = BATCH_INVARIANT_;
   static constexpr bool HAS_BIAS = !same_type<Bias, Absent>;
   using Format = Format_;
 

@@ -86,7 +86,8 @@ inline void multiply_piece(float (&sums)[WIDTH / 2], Shared piece, Shared input)
   const Weights weights = {piece + thread * 16,
                            piece + Format::CODE_BYTES + groups * Format::SCALE_SIZE,
                            piece + Format::CODE_BYTES + Format::SCALE_BYTES + groups};
-  if constexpr (Format::GROUPS && WIDTH <= 16) {
+  // A warp scales each group's sum and a warpgroup each weight, which rounds differently.
+  if constexpr (Format::GROUPS && WIDTH <= 16 && !Product::BATCH_INVARIANT) {
     const auto load_input = [&](uint32(&right)[4], int step, int tile) {
       if constexpr (Product::ROLE == Role::down) {
         load_transposed(right,
