@@ -2,7 +2,6 @@
 
 import os
 import platform
-import sys
 from dataclasses import dataclass
 
 import pytest
@@ -11,8 +10,12 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
-from moefuse import backends, cli
+from moefuse import backends
+from moefuse.cli.outcome import run_command
 from moefuse.dependencies import DependencyError
+from tests.interpreter import mend_interpreter
+
+mend_interpreter()
 
 _IS_ARM = platform.machine() in ("aarch64", "arm64")
 CPU_BACKENDS = ["portable", "neon-dot"] if _IS_ARM else ["portable", "avx2", "avx512-vnni"]
@@ -73,9 +76,8 @@ def command(monkeypatch, capsys):
 
     def run(*arguments):
         capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["moefuse", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit:
-            cli.main()
+            run_command(list(map(str, arguments)))
         return exit.value.code, *capsys.readouterr()
 
     return run

@@ -11,12 +11,15 @@ import pytest
 import torch
 import torch.multiprocessing
 
+from tests.interpreter import mend_interpreter
+
 slow = pytest.mark.skipif(
     not os.environ.get("MOEFUSE_TEST_RANKS"), reason="slow; set MOEFUSE_TEST_RANKS=1"
 )
 
 
 def _be_rank(rank, count, folder, function, arguments):
+    mend_interpreter()
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MOEFUSE_RENDEZVOUS": folder}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -1,6 +1,7 @@
 """The `moefuse` command, as a user meets it."""
 
 import json
+import resource
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from moefuse.bench import layer as layer_bench
 from moefuse.bench import machine
 from tests.checkpoint_files import FIXTURES, add_tokenizer, copy_of, expected
 from tests.models import greedy_tokens, save_random_model
+from tests.processes import MOEFUSE
 
 EXACT = ("--device", "cpu", "--activation-dtype", "float")
 SHAPE = ("--shape", "8,2,256,128")
@@ -95,13 +97,59 @@ def test_a_mistake_gets_one_line(command, known_machine, arguments, message):
     assert "\n" not in status
 
 
-def test_help_imports_neither_torch_nor_transformers():
-    arguments = [sys.executable, "-X", "importtime", "-m", "moefuse", "bench", "layer", "--help"]
-    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "--tokens" in result.stdout
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", *arguments]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return {line.rpartition("|")[2].strip() for line in report.splitlines()}
+
+
+def test_help_imports_no_large_library():
+    imported = imported_by("-m", "moefuse", "bench", "layer", "--help")
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "triton"}
+    assert not imported & {"torch", "transformers", "triton", "numpy", "fastapi"}
+
+
+def test_importing_the_package_loads_neither_triton_nor_transformers():
+    assert not imported_by("-c", "import moefuse") & {"torch", "transformers", "triton"}
+
+
+def test_the_layers_run_without_transformers(cpu_kernels):
+    script = (
+        "import torch, moefuse; w = torch.ones(2, 64, 64); "
+        "experts = moefuse.Experts.from_dense(w, w, w); "
+        "moefuse.FusedMoE(moefuse.Routing(1), experts)(w[0], w[0, :, :2])"
+    )
+    imported = imported_by("-c", script)
+    assert "torch" in imported
+    assert not imported & {"transformers", "triton"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["", "generate", "serve", "inspect", "quantize", "bench", "bench layer", "bench latency"],
+)
+def test_help_answers_within_a_second(name):
+    """In processor time, which other work on the machine does not stretch."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    text = subprocess.check_output([*MOEFUSE, *name.split(), "--help"], text=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    assert text.startswith(f"Usage: moefuse {name}")
+    assert sum(after[:2]) - sum(before[:2]) < 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("generate", "model"), "Missing argument"),
+        (("generate", "model", "hi", "--threads", 0), "--threads"),
+        (("serve", "model", "--load-format", "gguf"), "dummy"),
+    ],
+)
+def test_a_wrong_command_line_gets_the_usage(command, arguments, message):
+    status, _, err = command(*arguments)
+    assert status == 2
+    assert err.startswith("Usage:")
+    assert message in err
 
 
 @pytest.mark.parametrize(

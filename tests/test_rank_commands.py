@@ -16,10 +16,10 @@ import moefuse
 from moefuse.cli.ranks import finish
 from tests.checkpoint_files import add_tokenizer, change_tensors
 from tests.models import greedy_tokens, save_random_model
+from tests.processes import MOEFUSE, start_process
 from tests.ranks import slow
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
-MOEFUSE = sys.executable, "-m", "moefuse"
 TWO_RANKS = "--device", "cpu", "--tensor-parallel-size", "2"
 STARTING_SECONDS = 180
 # Rank 1 does what the last argument says, while rank 0 runs the model or sits idle.
@@ -50,11 +50,7 @@ def start():
 
     def run(*command):
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        # A shell's background jobs ignore Ctrl-C, and children inherit that, but not a handler.
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
-        started.append(subprocess.Popen(list(map(str, command)), env=environment, **pipes))
-        signal.signal(signal.SIGINT, before)
+        started.append(start_process(*command, env=environment))
         return started[-1]
 
     yield run

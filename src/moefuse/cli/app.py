@@ -1,5 +1,8 @@
 """The table of commands."""
 
+import importlib.metadata
+from typing import Annotated
+
 import typer
 
 from moefuse.cli.bench_latency import latency
@@ -9,7 +12,13 @@ from moefuse.cli.inspect import inspect
 from moefuse.cli.quantize import quantize
 from moefuse.cli.serve import serve
 
-_app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+_app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 _app.command()(generate)
 _app.command()(serve)
 _app.command()(inspect)
@@ -20,8 +29,17 @@ _bench.command()(latency)
 _app.add_typer(_bench, name="bench", help="Time a layer or a model beside the machine's floor.")
 
 
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print("moefuse", importlib.metadata.version("moefuse"))
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+
+
 @_app.callback()
-def _describe() -> None:
+def _describe(version: Annotated[bool, _VERSION] = False) -> None:
     """Run quantized Mixture-of-Experts language models on a CPU or an NVIDIA GPU."""
 
 

@@ -1,5 +1,6 @@
-"""The arguments of every command that loads a model."""
+"""The arguments that several commands take."""
 
+import enum
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -50,6 +51,16 @@ ExpertParallel = Annotated[
 ]
 
 
+class Weights(enum.StrEnum):
+    auto = "auto"
+    dummy = "dummy"
+
+
+LoadFormat = Annotated[
+    Weights, Option(help="dummy makes random weights from the config alone, for timing.")
+]
+
+
 def use_device(device: str | None, threads: int | None, ranks: int = 1) -> "torch.device":
     """Act on --device and --threads for the rest of the process, which is one of `ranks`."""
     require("torch")
@@ -63,8 +74,3 @@ def use_device(device: str | None, threads: int | None, ranks: int = 1) -> "torc
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     return chosen
-
-
-def token_limit(config: dict[str, object], max_model_len: int | None) -> int | None:
-    positions = config.get("max_position_embeddings")
-    return max_model_len or (positions if isinstance(positions, int) else None)

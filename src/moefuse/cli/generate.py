@@ -5,52 +5,35 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from moefuse.cli import flags, ranks
+from moefuse.cli.loading import Loading, loads_a_model
+from moefuse.cli.printing import report
 
 
+@loads_a_model
 def generate(
-    model: flags.Model,
+    loading: Loading,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="What to answer, or to continue.")],
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer, in tokens.")] = 256,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    quantize: flags.Quantize = None,
-    activation_dtype: flags.ActivationDtype = None,
-    revision: flags.Revision = None,
-    max_model_len: flags.MaxModelLen = None,
-    threads: flags.Threads = None,
-    tensor_parallel_size: flags.TensorParallelSize = 1,
-    expert_parallel: flags.ExpertParallel = False,
 ) -> None:
     """Stream the model's answer to stdout, and the backend and speed to stderr."""
-    ranks.start(tensor_parallel_size, device)
+    loading.start_ranks()
     from moefuse import engines
-    from moefuse.checkpoints import Checkpoint
 
-    target = flags.use_device(device, threads, tensor_parallel_size)
-    options = engines.Options(
-        device=target,
-        dtype=dtype,
-        quantize=quantize,
-        activation_dtype=activation_dtype,
-        tensor_parallel_size=tensor_parallel_size,
-        expert_parallel=expert_parallel,
-    )
-    checkpoint = Checkpoint(model, revision)
+    checkpoint, options = loading.open()
     tokenizer = engines.load_tokenizer(checkpoint)
     prompt_ids = engines.encode_prompt(tokenizer, prompt)
-    total = flags.token_limit(checkpoint.config, max_model_len)
+    total = loading.token_limit(checkpoint)
     limit = _answer_limit(len(prompt_ids), max_new_tokens, total)
     loaded = engines.load_checkpoint(checkpoint, options)
     completer = engines.Completer(loaded, len(prompt_ids) + limit)
-    _report(f"Backend: {engines.describe_kernels(loaded)}; {completer.description}")
+    report(f"Backend: {engines.describe_kernels(loaded)}; {completer.description}")
 
     text = engines.TextStream(tokenizer, _write)
     completion = completer.complete(prompt_ids, limit, take=text.take)
     text.end()
     _write("\n")
     count, speed = len(completion.ids), completion.tokens_per_second
-    _report(
+    report(
         f"Prompt: {len(prompt_ids)} tokens in {completion.seconds[0]:.2f} s. "
         f"Answer: {count} token{'s' * (count > 1)}{' (the limit)' * (count == limit)}"
         + ("." if speed is None else f" at {speed:.1f} tokens/s.")
@@ -69,7 +52,3 @@ def _answer_limit(prompt: int, wanted: int, total: int | None) -> int:
 def _write(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"  # a legacy terminal must not end the answer
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
-
-
-def _report(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

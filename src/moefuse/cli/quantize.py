@@ -1,13 +1,12 @@
 """`moefuse quantize`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from moefuse.cli import flags
-from moefuse.cli.units import format_bytes
+from moefuse.cli import flags, interruption
+from moefuse.cli.printing import format_bytes, report
 
 
 def quantize(
@@ -27,5 +26,6 @@ def quantize(
 
     options = engines.Options(device=flags.use_device(device, threads), quantize=quantize)
     checkpoint = Checkpoint(model, revision)
-    size = engines.write_quantized(checkpoint, out.expanduser(), options, overwrite)
-    print(f"Wrote {format_bytes(size)} of weights to {out}", file=sys.stderr)
+    with interruption.unwinding():
+        size = engines.write_quantized(checkpoint, out.expanduser(), options, overwrite)
+    report(f"Wrote {format_bytes(size)} of weights to {out}")

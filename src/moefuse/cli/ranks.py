@@ -11,17 +11,18 @@ import time
 from pathlib import Path
 from typing import NoReturn, TextIO
 
+from moefuse.cli import interruption
 from moefuse.spec import RENDEZVOUS
 
 _POLL_SECONDS = 0.05
 _SETTLING_SECONDS = 1  # a rank that dies drops its connections before it can be waited for
-_GRACE_SECONDS = 30
+GRACE_SECONDS = 30
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _rank: int | None = None  # of this process, if it is one of several
 
 
-def start(count: int, device: str | None, *, grace: float = _GRACE_SECONDS) -> int:
+def start(count: int, device: str | None, grace: float) -> int:
     """Call first in a command, to get this process's rank. Only rank 0's output is shown.
 
     Unless torchrun has started the ranks, this runs the same command line in `count` new
@@ -38,6 +39,7 @@ def start(count: int, device: str | None, *, grace: float = _GRACE_SECONDS) -> i
             )
         _launch(count, grace)
     _rank = int(os.environ["RANK"])
+    interruption.before_exit.append(finish)
     if RENDEZVOUS in os.environ:
         threading.Thread(target=_follow_launcher, daemon=True).start()
     if _rank:
@@ -81,6 +83,7 @@ def _follow_launcher() -> None:
 def _launch(count: int, grace: float) -> NoReturn:
     processes: list[subprocess.Popen[bytes]] = []
     signals: list[int] = []
+    interruption.stop_watching()
     for number in _FORWARDED:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, frame: signals.append(number))

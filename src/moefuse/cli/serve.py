@@ -2,22 +2,23 @@
 
 import ipaddress
 import math
-import sys
 import warnings
 from typing import Annotated
 
 from typer import Option
 
-from moefuse.cli import flags, ranks
-from moefuse.spec import check_choice
+from moefuse.cli import flags
+from moefuse.cli.loading import Loading, loads_a_model
+from moefuse.cli.printing import report
 
 
 def _count(meaning: str, least: int = 1) -> object:
     return Option(min=least, help=meaning)
 
 
+@loads_a_model
 def serve(
-    model: flags.Model,
+    loading: Loading,
     host: Annotated[str, Option(help="0.0.0.0 opens the server to other machines.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
@@ -40,44 +41,23 @@ def serve(
     kv_cache_memory_bytes: Annotated[
         int | None, _count("The key-value cache's size. By default 2 GiB on a CPU.")
     ] = None,
-    load_format: Annotated[
-        str, Option(help="auto, or dummy for random weights, to time a model without its files.")
-    ] = "auto",
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    quantize: flags.Quantize = None,
-    activation_dtype: flags.ActivationDtype = None,
-    revision: flags.Revision = None,
-    max_model_len: flags.MaxModelLen = None,
-    threads: flags.Threads = None,
-    tensor_parallel_size: flags.TensorParallelSize = 1,
-    expert_parallel: flags.ExpertParallel = False,
+    load_format: flags.LoadFormat = flags.Weights.auto,
 ) -> None:
     """Serve the model over an OpenAI-compatible API."""
-    check_choice("--load-format", load_format, ("auto", "dummy"))
     if api_key == "":
         raise ValueError("--api-key is empty")
-    rank = ranks.start(tensor_parallel_size, device, grace=math.inf)  # to finish its requests
+    rank = loading.start_ranks(grace=math.inf)  # to finish its requests
     from moefuse import engines, server
-    from moefuse.checkpoints import Checkpoint
     from moefuse.engines import batching
 
     listener = server.bind(host, port) if rank == 0 else None
     if listener and not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         warnings.warn(f"anyone who can reach {host} can use the model; set --api-key", stacklevel=1)
-    options = engines.Options(
-        device=flags.use_device(device, threads, tensor_parallel_size),
-        dtype=dtype,
-        quantize=quantize,
-        activation_dtype=activation_dtype,
-        tensor_parallel_size=tensor_parallel_size,
-        expert_parallel=expert_parallel,
-    )
-    checkpoint = Checkpoint(model, revision)
+    checkpoint, options = loading.open()
     tokenizer = engines.load_tokenizer(checkpoint)
     loaded = engines.load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
     limits = batching.Limits(
-        max_model_len,
+        loading.max_model_len,
         max_num_seqs,
         max_num_batched_tokens,
         kv_cache_memory_bytes,
@@ -86,13 +66,9 @@ def serve(
     engine = batching.Engine(loaded, limits)
     if listener is None:
         return engine.run()
-    _report(f"Backend: {engines.describe_kernels(loaded)}; {engine.plan.description}")
-    names = served_model_name or [model]
+    report(f"Backend: {engines.describe_kernels(loaded)}; {engine.plan.description}")
+    names = served_model_name or [loading.model]
     settings = server.Settings(names, api_key, max_body_bytes, max_queued_seqs)
     server.run(
-        engine, tokenizer, settings, listener, lambda url: _report(f"Serving {names[0]} at {url}")
+        engine, tokenizer, settings, listener, lambda url: report(f"Serving {names[0]} at {url}")
     )
-
-
-def _report(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

@@ -1,4 +1,10 @@
-"""Sizes as people read them."""
+"""What the commands say besides their results."""
+
+import sys
+
+
+def report(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def format_bytes(count: float) -> str:

@@ -1,0 +1,65 @@
+"""The flags of every command that loads a model, declared and acted on once."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from moefuse.cli import flags, ranks
+
+if TYPE_CHECKING:
+    from moefuse.checkpoints import Checkpoint
+    from moefuse.engines import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Loading:
+    model: flags.Model
+    device: flags.Device = None
+    dtype: flags.Dtype = None
+    quantize: flags.Quantize = None
+    activation_dtype: flags.ActivationDtype = None
+    revision: flags.Revision = None
+    max_model_len: flags.MaxModelLen = None
+    threads: flags.Threads = None
+    tensor_parallel_size: flags.TensorParallelSize = 1
+    expert_parallel: flags.ExpertParallel = False
+
+    def start_ranks(self, grace: float = ranks.GRACE_SECONDS) -> int:
+        """Before importing torch, which a process that only starts the ranks does not need."""
+        return ranks.start(self.tensor_parallel_size, self.device, grace)
+
+    def open(self) -> "tuple[Checkpoint, Options]":
+        from moefuse.checkpoints import Checkpoint
+        from moefuse.engines import Options
+
+        options = Options(
+            device=flags.use_device(self.device, self.threads, self.tensor_parallel_size),
+            dtype=self.dtype,
+            quantize=self.quantize,
+            activation_dtype=self.activation_dtype,
+            tensor_parallel_size=self.tensor_parallel_size,
+            expert_parallel=self.expert_parallel,
+        )
+        return Checkpoint(self.model, self.revision), options
+
+    def token_limit(self, checkpoint: "Checkpoint") -> int | None:
+        positions = checkpoint.config.get("max_position_embeddings")
+        return self.max_model_len or (positions if isinstance(positions, int) else None)
+
+
+def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of `Loading` in place of the command's first parameter."""
+    shared = inspect.signature(Loading).parameters
+    model, *options = shared.values()
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(Loading(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [model, *own, *options]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
