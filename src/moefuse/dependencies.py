@@ -11,7 +11,7 @@ OLDEST_VERSIONS = {
     "transformers": "5.17",
     "safetensors": "0.8",
     "huggingface_hub": "1.5",
-    "typer": "0.15",
+    "typer": "0.19",
     "rich": "13",
     "matplotlib": "3.8",
     "fastapi": "0.115",
