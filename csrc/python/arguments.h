@@ -29,8 +29,20 @@ void on_processor(const Kernels& kernels, int threads, Function function,
   });
 }
 
+// For the calls in which writing one tensor over another could lead out of bounds. Elsewhere that
+// only spoils values.
+inline void require_apart(nb::handle first, nb::handle second, const char* message) {
+  const auto range_of = [](nb::handle tensor) {
+    const auto start = reinterpret_cast<Index>(address_of(tensor));
+    return Range{start, start + nb::cast<Index>(tensor.attr("nbytes"))};
+  };
+  const Range one = range_of(first), other = range_of(second);
+  require(one.end <= other.begin || other.end <= one.begin, message);
+}
+
 inline nb::tuple fields_of(nb::handle value, std::size_t count, const char* message) {
-  require(nb::isinstance<nb::tuple>(value) && nb::len(value) == count, message);
+  require(nb::isinstance<nb::tuple>(value) && nb::borrow<nb::tuple>(value).size() == count,
+          message);
   return nb::borrow<nb::tuple>(value);
 }
 
@@ -44,6 +56,7 @@ inline Matrix matrix_from(nb::handle value) {
   constexpr const char* form = "a matrix must be (layout, data, bias, int8_activations, order)";
   const nb::tuple fields = fields_of(value, 5, form);
   const Layout& layout = instance<Layout>(fields[0], form);
+  require(nb::isinstance<nb::bool_>(fields[3]), form);
   const Tensor data("data", fields[1]);
   const Index experts = data.rows_of(layout.expert_bytes);
   Matrix matrix{

@@ -1,5 +1,5 @@
 // Tensors whose addresses the core keeps from one call to the next. Holding their storages keeps
-// those addresses valid even if a tensor is given other memory.
+// those addresses valid even if a tensor is given other memory, unless a storage is resized.
 #pragma once
 
 #include <algorithm>
@@ -14,9 +14,10 @@ class HeldTensors {
   // Every tensor in a nest of tuples.
   void add(nb::handle value) {
     if (nb::isinstance<nb::tuple>(value)) {
-      for (nb::handle item : value) add(item);
+      for (nb::handle item : nb::borrow<nb::tuple>(value)) add(item);
     } else if (nb::isinstance(value, torch().tensor)) {
-      held_.push_back({nb::borrow(value), value.attr("untyped_storage")(), address_of(value)});
+      const nb::object storage = storage_of(value);
+      held_.push_back({nb::borrow(value), storage, address_of(value), Memory::of(storage)});
     }
   }
 
@@ -26,10 +27,16 @@ class HeldTensors {
         held_, [](const Held& each) { return address_of(each.tensor) == each.address; });
   }
 
+  bool are_allocated() const {
+    return std::ranges::all_of(
+        held_, [](const Held& each) { return Memory::of(each.storage) == each.memory; });
+  }
+
  private:
   struct Held {
     nb::object tensor, storage;
     const Byte* address;
+    Memory memory;
   };
   std::vector<Held> held_;
 };

@@ -21,6 +21,8 @@ void call_round(const Kernels& kernels, nb::handle weights, Index columns, Index
   require(2 <= bits && bits <= 8, "codes must have 2 to 8 bits");
   require(fractions.size() == 1 || fractions.size() == rounding_candidates,
           "there must be 1 or 32 candidate steps");
+  require(std::ranges::all_of(fractions, [](float each) { return 0.25f <= each && each <= 4; }),
+          "a candidate must be a quarter to four times the step that spans its group");
   const Index groups = divide_up(columns, group_size);
   const Output steps = Tensor("scales", scales).output(rows, groups);
   require(bits_of(steps.type) == 16, "scales must have 16 bits");
@@ -37,10 +39,11 @@ void call_route(const Kernels& kernels, nb::handle logits, Index experts, const 
   const Router router = router_from(rule, experts, bias);
   const Tensor input("logits", logits);
   const Index tokens = input.rows_of(experts);
+  float* shares = Tensor("weights", weights).float32(tokens, rule.top_k);
+  std::int32_t* chosen = Tensor("ids", ids).int32(tokens, rule.top_k);
+  require_apart(weights, ids, "weights and ids must not overlap");
   on_processor(kernels, input.size() < fewest_shared_logits ? 1 : torch_threads(), route, router,
-               input.input(tokens, experts), tokens,
-               Tensor("weights", weights).float32(tokens, rule.top_k),
-               Tensor("ids", ids).int32(tokens, rule.top_k));
+               input.input(tokens, experts), tokens, shares, chosen);
 }
 
 void call_linear(const Kernels& kernels, nb::handle x, nb::handle weight, nb::handle out) {

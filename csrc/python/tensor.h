@@ -25,6 +25,11 @@ struct Torch {
   nb::handle int32 = attribute("int32"), int64 = attribute("int64");
   nb::handle data_ptr = interned("data_ptr"), dtype = interned("dtype"), numel = interned("numel");
   nb::handle is_contiguous = interned("is_contiguous"), is_cpu = interned("is_cpu");
+  nb::handle untyped_storage = interned("untyped_storage");
+  // Taken from the class, so that nothing but a real storage can answer.
+  nb::handle storage = attribute("UntypedStorage");
+  nb::handle storage_address = nb::getattr(storage, data_ptr).release();
+  nb::handle storage_bytes = nb::getattr(storage, "nbytes").release();
 };
 
 inline const Torch& torch() {
@@ -35,6 +40,23 @@ inline const Torch& torch() {
 inline Byte* address_of(nb::handle tensor) {
   return reinterpret_cast<Byte*>(nb::cast<std::uintptr_t>(tensor.attr(torch().data_ptr)()));
 }
+
+// The addresses that a storage owns now. Resizing it frees them, whatever its tensors still claim.
+struct Memory {
+  std::uintptr_t start, size;
+
+  static Memory of(nb::handle storage) {
+    return {nb::cast<std::uintptr_t>(torch().storage_address(storage)),
+            nb::cast<std::uintptr_t>(torch().storage_bytes(storage))};
+  }
+  Index bytes_from(const Byte* address) const {
+    const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(address) - start;
+    return start && offset < size ? size - offset : 0;
+  }
+  bool operator==(const Memory&) const = default;
+};
+
+inline nb::object storage_of(nb::handle tensor) { return tensor.attr(torch().untyped_storage)(); }
 
 // Each accessor checks the type and the number of elements that its caller will touch.
 class Tensor {
@@ -48,10 +70,12 @@ class Tensor {
     dtype_ = tensor.attr(torch().dtype);
     size_ = nb::cast<Index>(tensor.attr(torch().numel)());
     data_ = address_of(tensor);
-    if (size_ && !data_) fail<nb::value_error>("have storage");
+    room_ = Memory::of(storage_of(tensor)).bytes_from(data_);
+    if (size_ < 0 || size_ > room_) fail<nb::value_error>("have storage for its elements");
   }
 
   Index size() const { return size_; }
+  Index room() const { return room_; }  // in bytes, to the end of the storage
 
   Index rows_of(Index columns) const {
     if (columns <= 0 || size_ % columns) {
@@ -60,29 +84,36 @@ class Tensor {
     return size_ / columns;
   }
 
-  Byte* bytes(Index rows, Index columns) const { return typed(torch().uint8, rows, columns); }
+  Byte* bytes(Index rows, Index columns) const { return typed<Byte>(torch().uint8, rows, columns); }
 
   float* float32(Index rows, Index columns) const {
-    return reinterpret_cast<float*>(typed(torch().float32, rows, columns));
+    return typed<float>(torch().float32, rows, columns);
   }
 
   std::int32_t* int32(Index rows, Index columns) const {
-    return reinterpret_cast<std::int32_t*>(typed(torch().int32, rows, columns));
+    return typed<std::int32_t>(torch().int32, rows, columns);
   }
 
   Byte* floats(Element type, Index rows, Index columns) const {
     if (float_type() != type) fail<nb::type_error>("have the type that the layout names");
-    return sized(rows, columns);
+    return output(rows, columns).data;
   }
 
-  Input input(Index rows, Index columns) const { return {sized(rows, columns), float_type()}; }
-  Output output(Index rows, Index columns) const { return {sized(rows, columns), float_type()}; }
+  Input input(Index rows, Index columns) const {
+    const Output values = output(rows, columns);
+    return {values.data, values.type};
+  }
+
+  Output output(Index rows, Index columns) const {
+    const Element type = float_type();
+    return {sized(rows, columns, bits_of(type) / 8), type};
+  }
 
   Indices indices() const {
     const bool is_wide = dtype_.is(torch().int64);
     if (!is_wide && !dtype_.is(torch().int32)) fail<nb::type_error>("be int32 or int64");
     if (!size_) fail<nb::value_error>("not be empty");
-    return {data_, size_, is_wide};
+    return {sized(1, size_, is_wide ? 8 : 4), size_, is_wide};
   }
 
  private:
@@ -91,7 +122,11 @@ class Tensor {
     throw error((std::string(name_) + " must " + duty).c_str());
   }
 
-  Byte* sized(Index rows, Index columns) const {
+  Byte* sized(Index rows, Index columns, Index element_bytes) const {
+    if (size_ > room_ / element_bytes) fail<nb::value_error>("have storage for its elements");
+    if (reinterpret_cast<std::uintptr_t>(data_) % element_bytes) {
+      fail<nb::value_error>("start at a multiple of its elements' size; clone it");
+    }
     if (rows_of(columns) != rows) {
       fail<nb::value_error>("hold " + std::to_string(rows) + " x " + std::to_string(columns) +
                             " elements, not " + std::to_string(size_));
@@ -99,9 +134,10 @@ class Tensor {
     return data_;
   }
 
-  Byte* typed(nb::handle dtype, Index rows, Index columns) const {
+  template <class Value>
+  Value* typed(nb::handle dtype, Index rows, Index columns) const {
     if (!dtype_.is(dtype)) fail<nb::type_error>(std::string("be ") + nb::str(dtype).c_str());
-    return sized(rows, columns);
+    return reinterpret_cast<Value*>(sized(rows, columns, sizeof(Value)));
   }
 
   Element float_type() const {
@@ -113,7 +149,7 @@ class Tensor {
 
   const char* name_;
   nb::object dtype_;
-  Index size_;
+  Index size_, room_;
   Byte* data_;
 };
 

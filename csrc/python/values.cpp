@@ -30,7 +30,12 @@ void construct_activation(Activation* self, int kind, float limit, float alpha) 
 }
 
 Unpacked<Byte> unpacked_from(const Layout& layout, Index experts, nb::handle values,
-                             nb::handle scales, nb::handle zeros, nb::handle global_scale) {
+                             nb::handle scales, nb::handle zeros, nb::handle global_scale,
+                             nb::handle packed) {
+  for (const nb::handle plain : {values, scales, zeros, global_scale}) {
+    if (nb::isinstance(plain, torch().tensor))
+      require_apart(plain, packed, "data must not overlap the other tensors");
+  }
   const Format& format = layout.format;
   const Index rows = experts * layout.parts * layout.rows;
   if (is_plain_float(format.element)) {
@@ -50,7 +55,7 @@ void call_pack(const Layout& layout, nb::handle values, nb::handle scales, nb::h
                nb::handle global_scale, nb::handle packed) {
   const Tensor data("data", packed);
   const Index experts = data.rows_of(layout.expert_bytes);
-  const auto plain = unpacked_from(layout, experts, values, scales, zeros, global_scale);
+  const auto plain = unpacked_from(layout, experts, values, scales, zeros, global_scale, packed);
   on_team(torch_threads(), pack, layout, experts,
           Unpacked<const Byte>{plain.values, plain.scales, plain.zeros, plain.global_scales},
           data.bytes(experts, layout.expert_bytes));
@@ -61,7 +66,7 @@ void call_unpack(const Layout& layout, nb::handle values, nb::handle scales, nb:
   const Tensor data("data", packed);
   const Index experts = data.rows_of(layout.expert_bytes);
   on_team(torch_threads(), unpack, layout, experts, data.bytes(experts, layout.expert_bytes),
-          unpacked_from(layout, experts, values, scales, zeros, global_scale));
+          unpacked_from(layout, experts, values, scales, zeros, global_scale, packed));
 }
 
 }  // namespace
