@@ -20,7 +20,7 @@ slow = pytest.mark.skipif(
 
 def _be_rank(rank, count, folder, function, arguments):
     mend_interpreter()
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MOEFUSE_RENDEZVOUS": folder}
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "_MOEFUSE_RENDEZVOUS": folder}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     signal.alarm(900)  # ranks that wait for each other must not hold up the tests for ever

@@ -237,7 +237,7 @@ def test_granite_answers_the_same_from_half_of_its_experts_bytes():
 
 
 def in_own_group(folder):
-    address = f"file://{os.environ['MOEFUSE_RENDEZVOUS']}/own"
+    address = f"file://{os.environ['_MOEFUSE_RENDEZVOUS']}/own"
     torch.distributed.init_process_group(
         "gloo", address, rank=int(os.environ["RANK"]), world_size=2
     )

@@ -23,7 +23,7 @@ def answers(backend):
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         device = "cuda:0"
     if backend == "gloo":
-        address = f"file://{os.environ['MOEFUSE_RENDEZVOUS']}/own"
+        address = f"file://{os.environ['_MOEFUSE_RENDEZVOUS']}/own"
         torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
     results = []
     for folder, by_expert in zip(FOLDERS * 2, (False, False, True, True), strict=True):

@@ -4,7 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 MAX_EXPERTS = 1024
-RENDEZVOUS = "MOEFUSE_RENDEZVOUS"  # names the folder in which the command line's own ranks meet
+RENDEZVOUS = "_MOEFUSE_RENDEZVOUS"  # names the folder where the command line's own ranks meet
 # The native kernels number these choices by their positions.
 SCORINGS = ("softmax", "sigmoid")
 GROUP_SCORES = ("max", "top2_sum")
