@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from moefuse.cli import flags
-from moefuse.cli.printing import format_bytes
+from moefuse.units import format_bytes
 
 Record = dict[str, Any]
 

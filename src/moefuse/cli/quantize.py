@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from moefuse.cli import flags, interruption
-from moefuse.cli.printing import format_bytes, report
+from moefuse.cli.printing import report
+from moefuse.units import format_bytes
 
 
 def quantize(
