@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(moefuse LANGUAGES CXX)
 
 option(MOEFUSE_CORE_CHECK "Build tests/core/check.cpp in place of the Python module" OFF)
+option(MOEFUSE_SANITIZE "Build with AddressSanitizer and UBSan, for .ci/sanitize" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -10,6 +11,13 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+if(MOEFUSE_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  # Without any optimizing, the unrolled kernels' frames would outgrow a thread's stack.
+  add_compile_options(${sanitizers} -Og -g1 -fno-omit-frame-pointer)
+  add_link_options(${sanitizers})
+endif()
 
 # Left to fuse products and sums as it likes, a compiler rounds each tile shape differently.
 set(core_options -Wall -Wextra -Wno-psabi -ffp-contract=off)

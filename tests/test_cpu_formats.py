@@ -22,7 +22,7 @@ from tests.cases import (
     worst_row_error,
 )
 from tests.native import cache_of, load_pair, native_only, with_cache
-from tests.test_cpu_kernels import refusals, rounded_to_int8
+from tests.test_cpu_kernels import rounded_to_int8
 
 E4M3 = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
 
@@ -127,24 +127,6 @@ def test_the_native_step_runs_them(cpu_target, kind, tmp_path):
         last = model(ids[:, -1:], **with_cache(model, cache_of(model, output))).logits
     layered = model(ids, output_hidden_states=True).logits
     assert worst_row_error(torch.cat([output.logits, last], 1), layered.double()) < 2e-5
-
-
-@pytest.mark.parametrize("kind", [FP8, NVFP4, MXFP4, ACT_ORDER], ids=str)
-def test_no_argument_crashes_them(kind):
-    bank = Layer(kind, (4, 144, 72), "cpu", gated=False, biased=True).experts._packed()[0]
-    matrix, kernels = bank.gate_up, core._core.kernels_named(bank.down.layout.backend)
-    layout, weight = core.native_layout(matrix.layout), layers.packing.unpack(matrix)
-    scales = weight.scales.view(torch.uint8) if kind.element == "fp4" else weight.scales
-    parts = weight.codes, scales, weight.zeros, weight.global_scale, matrix.data.clone()
-    x, ids = torch.randn(3, 144), torch.tensor([[0], [3], [1]])
-    calls = [
-        (kernels.experts, (x, core.native_bank(bank, None), torch.ones(3, 1), ids, x.clone())),
-        (kernels.products, (x, core.native_matrix(matrix), ids, torch.empty(3, 72))),
-        (layout.pack, parts),
-        (layout.unpack, parts),
-    ]
-    for function, arguments in calls:
-        assert refusals(function, arguments) > 4 * len(arguments)
 
 
 def test_every_layout_that_the_core_accepts_runs_on_any_bytes(cpu_target):

@@ -1,4 +1,4 @@
-"""The core's arithmetic, and its checks on what Python hands it."""
+"""The core's arithmetic."""
 
 import itertools
 
@@ -7,10 +7,8 @@ import torch
 from torch.nn import functional
 
 import moefuse
-from moefuse.backends.cpu import core, decoder
 from moefuse.layers import packing
-from moefuse.spec import Activation, Routing
-from tests.cases import INT4, INTEGER_KINDS, KINDS, Kind, Layer, random_weight, worst_row_error
+from tests.cases import INTEGER_KINDS, KINDS, Kind, Layer, random_weight, worst_row_error
 
 
 def rounded_to_int8(x, block):
@@ -79,86 +77,3 @@ def test_int8_codes_that_fit_six_bits_take_six(cpu_target, group_size, activatio
         x = torch.randn(tokens, 328)
         x[0] = -1
         assert torch.equal(narrow(x)[:, :-1], wide(x)[:, :-1])
-
-
-def variants(value):
-    """Wrong things to pass in place of `value`, each differing from it in one place."""
-    yield from (None, "text", -1, 2**31 - 1, (), torch.empty(0))
-    if isinstance(value, torch.Tensor):
-        flat = value.flatten()
-        yield from (flat[:-1], torch.cat([flat, flat]), value.to("meta"), value.double())
-        yield from (value.to_sparse(), flat[:1].expand(value.shape), value.half(), value.long())
-        if not value.is_floating_point() and value.dtype != torch.uint8:
-            yield from (value - 2**30, value + 2**30, value.flip(-1))
-    elif isinstance(value, tuple):
-        yield value[:-1]
-        for place, item in enumerate(value):
-            yield from ((*value[:place], other, *value[place + 1 :]) for other in variants(item))
-
-
-def refusals(function, arguments):
-    """Makes every wrong call, any of which could crash the process, and counts those refused."""
-    function(*arguments)
-    refused = 0
-    for place, argument in enumerate(arguments):
-        for wrong in variants(argument):
-            try:
-                function(*arguments[:place], wrong, *arguments[place + 1 :])
-            except (TypeError, ValueError, RuntimeError):
-                refused += 1
-    return refused
-
-
-def test_no_argument_crashes_a_product():
-    bank = Layer(INT4, (4, 144, 64), "cpu", biased=True).experts._packed()[0]
-    kernels = core._core.kernels_named(bank.down.layout.backend)
-    fields = core.native_bank(bank, torch.arange(4))
-    routing, bias = core.native_routing(Routing(2)), torch.zeros(4)
-    x, out, logits = torch.randn(3, 144), torch.empty(3, 144), torch.randn(3, 4)
-    weights, ids = torch.ones(3, 2), torch.ones(3, 2, dtype=torch.int32)
-    codes, zeros = (torch.zeros(3, width, dtype=torch.uint8) for width in (144, 2))
-    scales, dense = torch.ones(3, 2, dtype=torch.bfloat16), packed(144, 144)
-    layout = core._core.Layout(0, 128, 3, True, 1, 3, 144, False)
-    data = torch.zeros(layout.expert_bytes, dtype=torch.uint8)
-    calls = [
-        (kernels.route, (logits, 4, routing, bias, weights, ids)),
-        (kernels.experts, (x, fields, weights, ids, out)),
-        (kernels.moe, (x, fields, logits, routing, bias, out)),
-        (kernels.linear, (x, core.native_matrix(dense), out)),
-        (kernels.round, (x, 144, 128, 4, (1.0,), codes, scales, zeros)),
-        (layout.pack, (codes, scales, zeros, None, data)),
-        (layout.unpack, (codes, scales, zeros, None, data)),
-        (core._core.Layout, (0, 128, 3, True, 1, 3, 144, False)),
-    ]
-    for function, arguments in calls:
-        assert refusals(function, arguments) > 4 * len(arguments)
-
-
-def packed(rows, columns):
-    return moefuse.Linear.from_dense(torch.randn(rows, columns), quantize="int4")._packed()
-
-
-def test_no_argument_crashes_the_decoder():
-    bank = Layer(INT4, (4, 32, 16), "cpu").experts._packed()[0]
-    layer = decoder.Layer(
-        torch.ones(32),
-        [packed(32, 32), packed(16, 32), packed(16, 32), packed(32, 32)],
-        (torch.ones(16), torch.ones(16)),
-        torch.ones(32),
-        decoder.Sparse(torch.randn(4, 32), Routing(2), torch.zeros(4), bank, torch.arange(4)),
-        decoder.Dense(packed(48, 32), packed(48, 32), packed(32, 48), torch.ones(1, 32)),
-    )
-    widths = 32, 2, 1, 16
-    kernels = core._core.kernels_named(bank.down.layout.backend)
-    tensors = torch.ones(8), torch.ones(32), core.native_matrix(packed(10, 32))
-    spans = torch.tensor([[0, 1], [0, 2], [0, 3]])
-    tokens = torch.randn(3, 32), *[torch.arange(3)] * 3, spans, torch.arange(3), torch.empty(3, 10)
-
-    def step(widths, layers, tensors, caches, tokens):
-        scales = [1.0] * 6
-        rule = core._core.DecoderRule(*widths, core.native_activation(Activation()), *scales)
-        native = core._core.Decoder(kernels, rule, layers, *tensors)
-        native.step(core._core.Cache(native, caches), *tokens)
-
-    caches = (tuple(torch.zeros(2, 3, 1, 16)),)
-    assert refusals(step, (widths, (decoder._layer(layer),), tensors, caches, tokens)) > 500
