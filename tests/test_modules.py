@@ -57,10 +57,8 @@ def test_a_traced_graph_holds_the_operation(moe):
     assert torch.equal(traced(*given), moe(*given))
 
 
-def test_gradients_are_refused_and_never_wrong(moe):
+def test_autograd_learns_that_out_was_overwritten(moe):
     x, logits = inputs(3)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        moe(x.clone().requires_grad_(), logits).sum().backward()
     out, factor = torch.ones_like(x), torch.ones(1, requires_grad=True)
     total = (factor * out).sum()
     moefuse.fused_experts(x, moe.experts, *moefuse.fused_topk(logits, 2), out=out)

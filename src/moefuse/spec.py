@@ -3,7 +3,11 @@
 import math
 from dataclasses import KW_ONLY, dataclass
 
-MAX_EXPERTS = 1024
+# The same on every backend, so that a layer can always move. The GPU kernels set them all.
+MAX_EXPERTS = 1024  # a block has a thread for each
+MAX_HIDDEN = 1 << 16  # act-order keeps a token in shared memory
+MAX_SIDE = 1 << 20  # of any matrix: the most that one token's slots can address in 32 bits
+MAX_TOKENS = 1 << 30
 RENDEZVOUS = "_MOEFUSE_RENDEZVOUS"  # names the folder where the command line's own ranks meet
 # The native kernels number these choices by their positions.
 SCORINGS = ("softmax", "sigmoid")
@@ -19,6 +23,11 @@ def check_flag(name: str, value: object) -> None:
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_size(name: str, size: int, limit: int, things: str, way_out: str) -> None:
+    if size > limit:
+        raise ValueError(f"{name} has {size} {things}, but the limit is {limit}; {way_out}")
 
 
 def _check_count(name: str, value: int) -> None:

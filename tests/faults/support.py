@@ -2,12 +2,17 @@
 
 import contextlib
 import ctypes
+import os
 
+import pytest
 import torch
 
 import moefuse
 
 SIZE = 128
+large = pytest.mark.skipif(
+    not os.environ.get("MOEFUSE_TEST_LARGE"), reason="takes 10 GB; set MOEFUSE_TEST_LARGE=1"
+)
 
 
 def token_counts(target):

@@ -1,7 +1,5 @@
 """Batches and weights so large that an offset into them passes 2^31."""
 
-import os
-
 import pytest
 import torch
 
@@ -10,13 +8,10 @@ from moefuse import Routing
 from moefuse.backends.gpu import base
 from tests.cases import INT4, Layer, tolerance, worst_row_error
 from tests.conftest import Target
-from tests.faults.support import expected_top_k, random_call
+from tests.faults.support import expected_top_k, large, random_call
 
 # Tokens, top-k, hidden and width. Tokens times top-k times a row passes 2^31 in each.
 BATCHES = [(56_000, 8, 7168, 256), (100_000, 6, 256, 2048), (65_536, 10, 4096, 256)]
-large = pytest.mark.skipif(
-    not os.environ.get("MOEFUSE_TEST_LARGE"), reason="takes 10 GB; set MOEFUSE_TEST_LARGE=1"
-)
 
 
 @pytest.fixture

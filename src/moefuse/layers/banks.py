@@ -14,7 +14,7 @@ from moefuse.backends import Bank, Packed
 from moefuse.formats import Weight
 from moefuse.layers import packing
 from moefuse.ops.checks import FLOATS, check_tensor
-from moefuse.spec import Activation
+from moefuse.spec import MAX_HIDDEN, MAX_SIDE, Activation, check_size
 
 Projections = tuple[Weight | None, Weight, Weight]  # gate, up, down
 Biases = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -41,6 +41,8 @@ def check_shapes(projections: Projections) -> None:
         raise ValueError(f"gate must have the shape of up, {up}, not {gate}")
     if down != (expected := [up[0], up[2], up[1]]):
         raise ValueError(f"down must have the shape [E, H, I] = {expected}, not {down}")
+    check_size("up", up[1], MAX_SIDE, "rows", "sum several narrower experts")
+    check_size("up", up[2], MAX_HIDDEN, "columns", "run the projections as Linear layers")
 
 
 def pack_banks(source: Source, kinds: Sequence[Hashable]) -> list[tuple[Bank, Tensor | None]]:

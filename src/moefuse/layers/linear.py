@@ -1,6 +1,7 @@
 """A dense layer with a packed weight."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from moefuse.backends import Packed
 from moefuse.formats import QuantizedWeight, Weight
 from moefuse.layers import packing
 from moefuse.ops.checks import FLOATS, check_tensor
-from moefuse.spec import check_flag
+from moefuse.spec import MAX_SIDE, check_flag, check_size
 
 
 class Linear(packing.PackedModule, nn.Linear):
@@ -54,8 +55,7 @@ class Linear(packing.PackedModule, nn.Linear):
     ) -> "Linear":
         """Pack a float weight [out, in], quantizing it if asked."""
         check_tensor("weight", weight, ("out", "in"), FLOATS)
-        if 0 in weight.shape:
-            raise ValueError(f"weight must not be empty, but has the shape {list(weight.shape)}")
+        _check_shape(weight.shape)
         scheme = None if quantize is None else formats.parse_scheme(quantize)
         prepared = weight if scheme is None else packing.quantize(weight, scheme)
         linear = pack_linear(prepared, bias, weight.device, activation_dtype)
@@ -102,12 +102,20 @@ class Linear(packing.PackedModule, nn.Linear):
         self._hold(packing.move(self._weight, device, self._activation_dtype))
 
 
+def _check_shape(shape: Sequence[int]) -> None:
+    if len(shape) != 2:
+        raise ValueError(f"weight must have the shape [out, in], not {list(shape)}")
+    if 0 in shape:
+        raise ValueError(f"weight must not be empty, but has the shape {list(shape)}")
+    for size, things in zip(shape, ("rows", "columns"), strict=True):
+        check_size("weight", size, MAX_SIDE, things, "split it into several layers")
+
+
 def pack_linear(
     weight: Weight, bias: Tensor | None, device: torch.device, activation_dtype: str | None = None
 ) -> Linear:
     shape = formats.shape_of(weight)
-    if len(shape) != 2:
-        raise ValueError(f"weight must have the shape [out, in], not {list(shape)}")
+    _check_shape(shape)
     if bias is not None:
         check_tensor("bias", bias, shape[:1], FLOATS)
         bias = nn.Parameter(bias.detach().to(device, copy=True), requires_grad=False)

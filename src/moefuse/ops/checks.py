@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from moefuse.ops import gradients
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INDICES = (torch.int32, torch.int64)
 
@@ -34,13 +36,14 @@ def check_tensor(
 def needs_dispatcher(*tensors: Tensor | None) -> bool:
     """Whether a call must go through `torch.library`, which costs more than a small kernel.
 
-    Tracing needs the registered operation. So does autograd: the operation has no derivative, so
-    `backward` raises there, where a direct call would silently cut the graph.
+    Tracing needs the registered operation. So does autograd: the operation refuses to be
+    differentiated, where a direct call would silently cut the graph.
     """
     if (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or torch._C._len_torch_dispatch_stack()
+        or gradients.is_transformed()
     ):
         return True
     for tensor in tensors:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from moefuse import backends
 from moefuse.backends import Bank, Packed
-from moefuse.ops import flattening, mixtures
+from moefuse.ops import flattening, gradients, mixtures
 from moefuse.ops.checks import FLOATS, INDICES, check_tensor, needs_dispatcher
 from moefuse.ops.routing import ROUTING_SCHEMA, check_routing, routing_fields, routing_from
-from moefuse.spec import Routing
+from moefuse.spec import MAX_EXPERTS, MAX_TOKENS, Routing, check_size
 
 _GPU_FLOATS = (torch.bfloat16, torch.float16)
 
@@ -26,6 +26,7 @@ class Operand(Protocol):
 def _check_input(x: Tensor, weight: Packed) -> None:
     device = weight.data.device
     check_tensor("x", x, ("T", weight.layout.columns), FLOATS, device)
+    check_size("x", x.shape[0], MAX_TOKENS, "tokens", "split the batch")
     if x.dtype not in _GPU_FLOATS and x.is_cuda:
         raise TypeError(f"on a GPU, x must be bfloat16 or float16, not {x.dtype}")
 
@@ -49,6 +50,7 @@ def run_experts(
     check_tensor("weights", weights, ids.shape, FLOATS, device)
     if ids.shape[1] == 0:
         raise ValueError("ids must name at least one expert for each token; use -1 for none")
+    check_size("ids", ids.shape[1], MAX_EXPERTS, "experts for each token", "sum several calls")
     if expert_map is not None:
         check_tensor("expert_map", expert_map, ("E",), INDICES, device)
         if expert_map.shape[0] == 0:
@@ -217,3 +219,7 @@ _moe_operation.register_fake(_shaped_like_input)
 def _one_column_per_row(x: Tensor, tensors: list[Tensor | None], description: str) -> Tensor:
     layout, _ = flattening.parse_matrix(description)
     return x.new_empty((x.shape[0], layout.rows))
+
+
+for _name in "experts", "moe", "linear":
+    gradients.guard(_name)

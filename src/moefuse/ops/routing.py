@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from moefuse import backends
+from moefuse.ops import gradients
 from moefuse.ops.checks import FLOATS, check_tensor, needs_dispatcher
-from moefuse.spec import MAX_EXPERTS, Routing, drops_groups
+from moefuse.spec import MAX_EXPERTS, MAX_TOKENS, Routing, check_size, drops_groups
 
 # A registered operation takes no dataclass, so a Routing crosses as its fields.
 ROUTING_SCHEMA = (
@@ -85,6 +86,7 @@ def check_routing(routing: Routing, experts: int) -> None:
 def _route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     check_tensor("logits", logits, ("T", "E"), FLOATS)
     check_routing(routing, logits.shape[1])
+    check_size("logits", logits.shape[0], MAX_TOKENS, "tokens", "split the batch")
     if bias is not None:
         check_tensor("bias", bias, (logits.shape[1],), FLOATS, logits.device)
         bias = bias.float()
@@ -115,3 +117,6 @@ def _empty_choices(
 ) -> tuple[Tensor, Tensor]:
     shape = logits.shape[0], top_k
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+gradients.guard("route")

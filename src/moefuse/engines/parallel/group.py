@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moefuse.checkpoints.errors import one_line
 from moefuse.engines.parallel.watch import Watch
+from moefuse.ops.gradients import refuse_gradients
 from moefuse.spec import RENDEZVOUS, Shard
 
 # A rank may wait for another's download, or for a server's next request. The watch finds the dead.
@@ -135,6 +136,7 @@ def _step() -> Iterator[_Group]:
 
 def add_up(part: Tensor) -> Tensor:
     """The sum of every rank's `part`, which it may overwrite. All ranks get the same bits."""
+    refuse_gradients(part)
     part = part.contiguous()
     try:
         distributed.all_reduce(part)
@@ -145,6 +147,7 @@ def add_up(part: Tensor) -> Tensor:
 
 def side_by_side(part: Tensor, widths: Sequence[int]) -> Tensor:
     """Every rank's `part`, joined along the last axis."""
+    refuse_gradients(part)
     padded = torch.nn.functional.pad(part, (0, max(widths) - part.shape[-1])).contiguous()
     parts = [torch.empty_like(padded) for _ in widths]
     try:
