@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
-from moefuse.engines import graph
+from moefuse.engines import context, graph
 from moefuse.engines.parallel import lockstep
 
 Take = Callable[[int], None]
@@ -52,6 +52,10 @@ class Completer:
             raise ValueError(
                 f"the prompt holds the id {max(prompt_ids)}, but the model has {vocabulary} tokens"
             )
+        # An answer may end at any token, so only the prompt is sure to need room.
+        tokens = len(prompt_ids) + count * to_limit
+        if isinstance(self._loop, _StockLoop) and (short := context.shortage(self._model, tokens)):
+            raise context.refusal(short, tokens, "free some memory, or take fewer tokens")
         ends = None if to_limit else self._model.generation_config.eos_token_id
         completion, start = Completion([], []), time.perf_counter()
 
@@ -69,6 +73,8 @@ def _graph_loop(model: Any, tokens: int) -> "graph.GraphLoop | _StockLoop":
     reason = graph.obstacle(model, tokens)
     if not lockstep.allows_capture(model):
         reason = "the ranks do not communicate through NCCL"
+    if reason is None and (short := context.shortage(model, tokens, drops_old=False)):
+        reason = short.describe(f"its cache of {tokens} tokens")
     if reason is None:
         try:
             return graph.GraphLoop(model, tokens)
@@ -94,6 +100,7 @@ class _StockLoop:
             max_new_tokens=count,
             eos_token_id=ends or None,
             pad_token_id=0,  # one sequence is never padded, but transformers warns without it
+            prefill_chunk_size=context.piece_length(self._model, len(prompt_ids)),
             # Whatever the checkpoint was saved with: quantizers often leave the cache switched off.
             max_length=None,
             do_sample=False,

@@ -13,6 +13,7 @@ from moefuse import backends
 from moefuse.checkpoints import Checkpoint
 from moefuse.checkpoints.dry_run import DryWeights
 from moefuse.checkpoints.encoding import even_group_size
+from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.checkpoints.headers import Headers, StoredMatrix
 from moefuse.engines import configs, internals
 from moefuse.engines.builder import experts_shape
@@ -31,15 +32,12 @@ def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
             f"{checkpoint.name} is already quantized ({quantization.layout}); leave quantize out"
         )
     outline = Outline(checkpoint)
-    rename = functools.cache(internals.renamer(outline.skeleton))
-    index = checkpoint.index(rename, outline.skeleton.state_dict())
+    survey = Survey(outline, options, checkpoint)
     configs.generation_config(checkpoint)
-    _refuse_as_loading_would(outline, DryWeights(index, quantization, rename))
-    headers = Headers(index, quantization, rename)
+    survey.refuse_as_loading_would()
     dtype = options.dtype_for(outline.config.dtype)
-    modules = list(_Survey(outline, headers, options, dtype).modules())
-    small = outline.small_tensors()
-    small_values = sum(tensor.numel() for tensor in small.values())
+    modules = list(survey.modules())
+    small_values = sum(tensor.numel() for tensor in outline.small_tensors().values())
     return {
         "model": checkpoint.name,
         "model_type": outline.config.model_type,
@@ -49,12 +47,12 @@ def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
         "dtype": str(dtype).removeprefix("torch."),
         "backend": backends.select(options.device).description,
         "parameters": small_values + sum(module["parameters"] for module in modules),
-        "bytes": small_values * dtype.itemsize + sum(module["bytes"] for module in modules),
+        "bytes": survey.small_bytes() + sum(module["bytes"] for module in modules),
         "modules": modules,
     }
 
 
-def _refuse_as_loading_would(outline: Outline, weights: DryWeights) -> None:
+def _dry_run(outline: Outline, weights: DryWeights) -> None:
     """Asks for what the loader asks for, in the same order."""
     cpu, skeleton = torch.device("cpu"), outline.skeleton
     outline.read_small_tensors(weights)
@@ -96,12 +94,60 @@ def _moe(outline: Outline) -> Record | None:
     }
 
 
-class _Survey:
+class _FloatHeaders:
+    """Stands in for the headers of random weights, which are 16-bit until they are quantized."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._absent = outline.head if outline.tied else None
+
+    def has_matrix(self, module: str) -> bool:
+        return module != self._absent
+
+    def matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
+        return StoredMatrix(Format("bfloat16"), shape)
+
+    def experts(self, prefix: str, shape: ExpertsShape) -> Iterator[tuple[str, int, StoredMatrix]]:
+        inner = shape.width, shape.hidden
+        sizes = ({"gate": inner} if shape.gated else {}) | {"up": inner, "down": inner[::-1]}
+        for name, size in sizes.items():
+            matrix = self.matrix(prefix, size)
+            yield from ((f"{name}_proj", expert, matrix) for expert in range(shape.count))
+
+
+class Survey:
+    """A record for each large module, as loading would leave it. No checkpoint: random weights.
+
+    With `at_least`, bytes assume every saving that only the values could rule out.
+    """
+
     def __init__(
-        self, outline: Outline, headers: Headers, options: Options, dtype: torch.dtype
+        self,
+        outline: Outline,
+        options: Options,
+        checkpoint: Checkpoint | None,
+        *,
+        at_least: bool = False,
     ) -> None:
-        self._outline, self._headers, self._dtype = outline, headers, dtype
+        self._at_least = at_least
+        self._outline, self._dtype = outline, options.dtype_for(outline.config.dtype)
         self._recipe, self._on_gpu = options.recipe, options.device.type == "cuda"
+        self._files = None
+        if checkpoint is not None:
+            rename = functools.cache(internals.renamer(outline.skeleton))
+            index = checkpoint.index(rename, outline.skeleton.state_dict())
+            self._files = index, checkpoint.quantization, rename
+        self._headers: Any = (
+            _FloatHeaders(outline) if self._files is None else Headers(*self._files)
+        )
+
+    def refuse_as_loading_would(self) -> None:
+        if self._files is not None:
+            _dry_run(self._outline, DryWeights(*self._files))
+
+    def small_bytes(self) -> int:
+        """Of all that `modules` leaves out."""
+        tensors = self._outline.small_tensors().values()
+        return sum(tensor.numel() for tensor in tensors) * self._dtype.itemsize
 
     def modules(self) -> Iterator[Record]:
         outline, headers, recipe = self._outline, self._headers, self._recipe
@@ -145,8 +191,15 @@ class _Survey:
             "element": matrix.format.element,
             "group_size": matrix.format.group_size,
             "parameters": math.prod(matrix.shape),
-            "bytes": matrix.bytes,
+            "bytes": self._least_bytes(name, matrix) if self._at_least else matrix.bytes,
         }
+
+    def _least_bytes(self, name: str, matrix: StoredMatrix) -> int:
+        """Column orders may be folded away, and a CPU may keep dense codes in six bits."""
+        is_dense = name in self._outline.large
+        narrows = is_dense and matrix.format.element == "int8" and not self._on_gpu
+        saved = math.prod(matrix.shape) // 4 if narrows else 0
+        return dataclasses.replace(matrix, act_order=False).bytes - saved
 
     def _loaded_format(self, floats: StoredMatrix, scheme: Scheme | None) -> Format:
         if scheme is None:

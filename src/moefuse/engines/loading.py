@@ -20,6 +20,7 @@ from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.engines import configs, internals, invariance, native
 from moefuse.engines.builder import Builder, Source
 from moefuse.engines.families import UNLISTED, refusing_packed_weights
+from moefuse.engines.footprint import check_weights_fit
 from moefuse.engines.modules import RoutedExperts
 from moefuse.engines.native.obstacle import report_once
 from moefuse.engines.options import Options
@@ -98,6 +99,7 @@ def load_checkpoint(
     is_part = options.shard.ranks > 1
     if is_part:
         _agree_with_other_ranks(checkpoint, options, dtype, random_weights)
+    check_weights_fit(checkpoint, outline, options, random_weights)
 
     weights: Source
     if random_weights:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from moefuse.engines import graph, invariance, native
+from moefuse.engines import context, graph, invariance, memory, native
 from moefuse.engines.batching.flight import Flight
 from moefuse.engines.batching.graph_step import GraphStep
 from moefuse.engines.batching.lockstep import Lockstep
@@ -79,6 +79,9 @@ def _batched(model: Any, limits: Limits, length: int, ranks: Lockstep) -> Plan:
         room = max(room, pages_for(length))
     pages = ranks.least(min(room, seats * (pages_for(length) + 1)))
     length = _fitted_length(length, pages, limits)
+    tokens, sharers = pages * PAGE, lockstep.shard_of(model).ranks
+    if short := memory.shortage(tokens * step.token_bytes, model.device, sharers):
+        raise context.refusal(short, tokens, "lower --max-model-len or --kv-cache-memory-bytes")
     try:
         scheduler = Batcher(pages, seats, budget)
     except (AttributeError, ImportError, TypeError) as error:
@@ -99,8 +102,7 @@ def _batched(model: Any, limits: Limits, length: int, ranks: Lockstep) -> Plan:
 
 
 def _paged_step(model: Any, length: int) -> _PagedStep:
-    rope_type = str(getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", ""))
-    if "dynamic" in rope_type or "longrope" in rope_type:
+    if not context.has_fixed_rotation(model):
         raise _CannotBatch("the rotary embedding changes with the longest sequence")
     if not can_fuse(model):
         if not keeps_plain_cache(model):
@@ -135,8 +137,11 @@ def _only_window(config: Any, length: int) -> int | None:
 
 
 def _cache_bytes(model: Any, limits: Limits, budget: int) -> int:
-    if limits.kv_cache_memory_bytes or model.device.type == "cpu":
-        return limits.kv_cache_memory_bytes or _CPU_CACHE_BYTES
+    if limits.kv_cache_memory_bytes:
+        return limits.kv_cache_memory_bytes
+    if model.device.type == "cpu":  # on a small machine, half of what is left
+        left = min(pool.free for pool in memory.pools(model.device))
+        return min(_CPU_CACHE_BYTES, left // (2 * lockstep.shard_of(model).ranks))
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(model.device)
     allowed = total * limits.gpu_memory_utilization - torch.cuda.memory_reserved(model.device)
