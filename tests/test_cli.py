@@ -4,10 +4,12 @@ import json
 import resource
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
+import moefuse
 from moefuse import dependencies
 from moefuse.bench import layer as layer_bench
 from moefuse.bench import machine
@@ -195,6 +197,19 @@ def test_bench_layer_times_every_combination(command, known_machine, tmp_path):
         assert floor == pytest.approx((values * bits / 8 + activations) / 1e3)
     assert "median" in err
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("flag", [(), ("--batch-invariant",)])
+def test_batch_invariant_reaches_the_layers(command, known_machine, tmp_path, mixtral, flag):
+    stock = moefuse.Experts._set_batch_invariant
+    for arguments in (
+        ("generate", tmp_path, "w5", "--max-new-tokens", 2, "--device", "cpu"),
+        ("bench", "layer", *SHAPE, "--tokens", 1, "--device", "cpu"),
+    ):
+        with mock.patch.object(moefuse.Experts, stock.__name__, autospec=True) as spy:
+            spy.side_effect = stock
+            assert command(*arguments, *flag)[0] == 0
+        assert any(call.args[1] for call in spy.call_args_list) == bool(flag)
 
 
 def test_bench_layer_takes_a_models_shape_and_routing(command, known_machine):

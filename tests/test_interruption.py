@@ -115,7 +115,7 @@ def test_at_each_stage(start, tmp_path, command, place, delay):
     heard, told = os.pipe()
     process = start(["-c", PROGRAM, told, place, delay], command, pass_fds=[told])
     os.close(told)
-    with open(heard, "rb", buffering=0) as pipe:
+    with os.fdopen(heard, "rb", buffering=0) as pipe:
         assert select.select([pipe], [], [], 180)[0]
         assert pipe.read(1), process.stderr.read()
         time.sleep(0.5 * (delay == "native"))  # for the call to begin

@@ -38,6 +38,7 @@ class Storage:
     quantize: str | None
     dtype: torch.dtype
     activation_dtype: str | None
+    batch_invariant: bool = False
 
 
 class WrongResult(Exception):
@@ -98,7 +99,7 @@ class LayerBench:
 
         experts = layers.pack_experts(
             read, shape.experts, device, shape.activation, activation_dtype=storage.activation_dtype
-        )
+        )._set_batch_invariant(storage.batch_invariant)
         self._expert_bytes = (_least_bytes(gate_up) + _least_bytes(down)) / shape.experts
         wanted = math.ceil(COLD_BYTES / (self._expert_bytes * shape.experts))
         first = layers.FusedMoE(shape.routing, experts, bias=self._bias)

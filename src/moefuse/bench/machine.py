@@ -46,12 +46,14 @@ def _gpu(device: torch.device) -> Machine:
 
 
 def _cpu(device: torch.device) -> Machine:
-    """The best of several ways, since PyTorch has no fast integer product for AVX2."""
+    """The best of several ways, since none is the fastest on every processor."""
     values = torch.ones(1 << 27)
     size = 1024
     floats = torch.randn(size, size)
-    integers = (floats * 30).to(torch.int8)
-    products = [lambda: floats @ floats.T, lambda: torch._int_mm(integers, integers.T)]
+    products = [lambda: floats @ floats.T]
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":  # elsewhere a call takes a second
+        integers = (floats * 30).to(torch.int8)
+        products.append(lambda: torch._int_mm(integers, integers.T))
     if backends.select(device).offers_int8_activations:
         packed = layers.Linear.from_dense(floats, quantize="int4-g128")
         products.append(lambda: packed(floats))

@@ -1,7 +1,7 @@
 """The table of commands."""
 
 import importlib.metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,7 +16,6 @@ _app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
-    pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _app.command()(generate)
@@ -43,5 +42,9 @@ def _describe(version: Annotated[bool, _VERSION] = False) -> None:
     """Run quantized Mixture-of-Experts language models on a CPU or an NVIDIA GPU."""
 
 
+def command() -> Any:
+    return typer.main.get_command(_app)
+
+
 def run(arguments: list[str]) -> None:
-    _app(arguments, prog_name="moefuse")
+    command()(arguments, prog_name="moefuse")

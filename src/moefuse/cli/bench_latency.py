@@ -10,7 +10,7 @@ from moefuse.cli.bench_output import Json, Output, Plot, parse_counts
 from moefuse.cli.loading import Loading, loads_a_model
 
 _COLUMNS = "{:<24}{:>10}{:>10}{:>10}{:>10}{:>10}{:>7}"
-_REPORTED = ("model", "quantize", "tensor_parallel_size", "expert_parallel")
+_REPORTED = ("model", "quantize", "tensor_parallel_size", "expert_parallel", "batch_invariant")
 _LINES = (
     ("whole answer (s)", "seconds", "floor_seconds", 1),
     ("first token (ms)", "first_token_seconds", "first_token_floor_seconds", 1e3),

@@ -38,13 +38,9 @@ def layer(
         Option(help="fused (FusedMoE), apart (routing, then fused_experts) or routing (alone)."),
     ] = "fused",
     skew: Annotated[str, Option(help="Spreads of the experts' popularity, such as 1.")] = "0",
-    scoring: Annotated[
-        str, Option(help="For --shape: softmax, or sigmoid with a selection bias.")
-    ] = "softmax",
-    groups: Annotated[int, Option(help="For --shape: groups of experts.")] = 1,
-    top_groups: Annotated[int | None, Option(help="For --shape: groups that are kept.")] = None,
     device: flags.Device = None,
     activation_dtype: flags.ActivationDtype = None,
+    batch_invariant: flags.BatchInvariant = False,
     threads: flags.Threads = None,
     as_json: Json = False,
     plot: Plot = None,
@@ -54,7 +50,7 @@ def layer(
     --tokens, --quantize, --dtype, --mode and --skew take lists with commas; every combination runs.
     """
     output = Output(as_json, plot)
-    shapes = {text: _parse_shape(text, scoring, groups, top_groups) for text in shape or ()}
+    shapes = {text: _parse_shape(text) for text in shape or ()}
     if not shapes and not models:
         raise ValueError("give a MODEL, or a --shape such as 8,2,4096,14336")
     combinations = itertools.product(
@@ -73,7 +69,8 @@ def layer(
     for scheme in filter(None, schemes):
         check_name(scheme)
     dtypes = [placement.choose_dtype(name.strip(), target) for name in dtype.split(",")]
-    storages = [Storage(*pair, activation_dtype) for pair in itertools.product(schemes, dtypes)]
+    pairs = itertools.product(schemes, dtypes)
+    storages = [Storage(*pair, activation_dtype, batch_invariant) for pair in pairs]
     shapes = _read_shapes(models or []) | shapes
 
     machine = measure_machine(target)
@@ -88,7 +85,7 @@ def layer(
                 output.show(_COLUMNS.format(*_HEADINGS.split(",")))
             output.rows.append({"shape": name, **sizes, **row})
             output.show(_format_row(row))
-    output.finish(machine)
+    output.finish(machine, batch_invariant=batch_invariant)
     if plot is not None:
         from moefuse.bench.plots import plot_layers
 
@@ -101,20 +98,12 @@ def _finite(text: str) -> float:
     return float(text)
 
 
-def _parse_shape(text: str, scoring: str, groups: int, top_groups: int | None) -> spec.LayerShape:
+def _parse_shape(text: str) -> spec.LayerShape:
     sizes = parse_counts("--shape", text)
     if len(sizes) != 4:
         raise ValueError(f"--shape must be experts,top-k,hidden,width, not {text!r}")
     experts, top_k, hidden, width = sizes
-    sigmoid = scoring == "sigmoid"
-    routing = spec.Routing(
-        top_k,
-        scoring=scoring,
-        groups=groups,
-        top_groups=top_groups,
-        group_score="top2_sum" if sigmoid else "max",  # DeepSeek-V3's rule, and V2's
-    )
-    return spec.LayerShape(experts, hidden, width, routing, has_selection_bias=sigmoid)
+    return spec.LayerShape(experts, hidden, width, spec.Routing(top_k))
 
 
 def _read_shapes(models: list[str]) -> dict[str, spec.LayerShape]:

@@ -49,6 +49,13 @@ ExpertParallel = Annotated[
         help="Give each rank some whole experts, and not a slice of every one.",
     ),
 ]
+BatchInvariant = Annotated[
+    bool,
+    Option(
+        "--batch-invariant",
+        help="Give a token the same bits whatever else is in its batch, at some cost in speed.",
+    ),
+]
 
 
 class Weights(enum.StrEnum):

@@ -25,6 +25,7 @@ class Loading:
     threads: flags.Threads = None
     tensor_parallel_size: flags.TensorParallelSize = 1
     expert_parallel: flags.ExpertParallel = False
+    batch_invariant: flags.BatchInvariant = False
 
     def start_ranks(self, grace: float = ranks.GRACE_SECONDS) -> int:
         """Before importing torch, which a process that only starts the ranks does not need."""
@@ -41,6 +42,7 @@ class Loading:
             activation_dtype=self.activation_dtype,
             tensor_parallel_size=self.tensor_parallel_size,
             expert_parallel=self.expert_parallel,
+            batch_invariant=self.batch_invariant,
         )
         return Checkpoint(self.model, self.revision), options
 

@@ -130,6 +130,6 @@ def _device(engine: Any) -> torch.device:
     if isinstance(engine.additional_config, dict):
         # A compiled graph names the packed layout, and this is in the key of vLLM's cache of them.
         version = importlib.metadata.version("moefuse")
-        engine.additional_config["moefuse_kernels"] = f"{version} {backend.name}"
+        engine.additional_config["_moefuse_kernels"] = f"{version} {backend.name}"
     log().info_once("moefuse runs on %s", backend.description)
     return device
