@@ -136,7 +136,7 @@ def _gptq(fields: Fields) -> Quantization:
 
 def _gptqmodel_version(fields: Fields) -> tuple[int, ...] | None:
     writers = str(_object("meta", fields.get("meta")).get("quantizer"))
-    found = re.search(r"gptqmodel:(\d+)\.(\d+)", writers)
+    found = re.search(r"gptqmodel:(\d{1,9})\.(\d{1,9})", writers)
     return None if found is None else tuple(map(int, found.groups()))
 
 
@@ -214,7 +214,8 @@ def _compressed_tensors(fields: Fields) -> Quantization:
 def _check_transforms(transforms: Fields) -> None:
     """A rotation of the weights alone is already in them. Any other would have to be run."""
     for transform in _objects(transforms, "config_groups"):
-        for use in transform.get("apply") or [None]:
+        uses = transform.get("apply") or None
+        for use in uses if isinstance(uses, list) else [uses]:
             location = _word(_object("apply", use), "location")
             if location not in ("weight_input", "weight_output"):
                 raise UnsupportedFormat(
@@ -258,9 +259,11 @@ _PARSERS: dict[str, Callable[[Fields], Quantization]] = {
 
 def _block(fields: Fields, key: str) -> tuple[int, int]:
     match fields.get(key):
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+        case [int(rows), int(columns)] if 0 < rows < 10**9 and 0 < columns < 10**9:
             return rows, columns
-        case str(text) if re.fullmatch(r"[1-9]\d*x[1-9]\d*", text):  # early compressed-tensors
+        case str(text) if re.fullmatch(
+            r"[1-9]\d{,8}x[1-9]\d{,8}", text
+        ):  # early compressed-tensors
             first, _, second = text.partition("x")
             return int(first), int(second)
     raise CheckpointError(f"the config's {key} must be two sizes, not {fields.get(key)!r}")
@@ -269,8 +272,12 @@ def _block(fields: Fields, key: str) -> tuple[int, int]:
 def _integer(fields: Fields, *keys: str) -> int | None:
     for key in keys:
         if (value := fields.get(key)) is not None:
-            if not (whole := re.fullmatch(r"(-?\d+)(\.0)?", str(value))):  # as scripts write them
-                raise CheckpointError(f"the config's {key} must be an integer, not {value!r}")
+            if not (
+                whole := re.fullmatch(r"(-?\d{1,9})(\.0)?", str(value))
+            ):  # as scripts write them
+                raise CheckpointError(
+                    f"the config's {key} must be an integer of up to 9 digits, not {value!r}"
+                )
             return int(whole[1])
     return None
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moefuse.checkpoints.index import Index
 from moefuse.checkpoints.layouts import FLOATS, BadTensor, Shape
+from moefuse.checkpoints.layouts.awq import MIDDLE_ZEROS
 from moefuse.checkpoints.layouts.parts import infer_group_size
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.store import Parts, Store
@@ -22,10 +23,10 @@ class DryWeights(Weights):
         self, index: Index, quantization: Quantization | None, rename: Callable[[str], str]
     ) -> None:
         super().__init__(Index({}), quantization, rename)
-        self._store = _DryStore(index, quantization, rename)
+        self._store = DryStore(index, quantization, rename)
 
 
-class _DryStore(Store):
+class DryStore(Store):
     def __init__(
         self, index: Index, quantization: Quantization | None, rename: Callable[[str], str]
     ) -> None:
@@ -35,11 +36,12 @@ class _DryStore(Store):
         self._rules_differ = len({(rule.symmetric, rule.shuffled) for rule in rules}) > 1
 
     def read(self, names: Sequence[str], device: torch.device, run: slice | None = None) -> Tensor:
-        """Ones are valid as codes, scales and zero points, and a bias of zeros is never amiss."""
+        """Ones are valid as codes and scales, and middle zero points and no bias never amiss."""
         self.unread.difference_update(names)
         stored = self.stored_name(names[0])
         dtype, shape = self._index.form(stored, run)
-        value = torch.full((), int(not stored.endswith("bias")), device="cpu").to(dtype)
+        number = MIDDLE_ZEROS if stored.endswith("qzeros") else int(not stored.endswith("bias"))
+        value = torch.full((), number, device="cpu").to(dtype)
         values = value.expand(len(names), *shape)
         return values if dtype in FLOATS else values.contiguous()
 

@@ -9,17 +9,10 @@ from torch import Tensor
 from moefuse import formats
 from moefuse.checkpoints.bands import COLUMNS, ROWS, Band
 from moefuse.checkpoints.projections import Projection, Separate, Stacked, stacked_parts
+from moefuse.checkpoints.spellings import GATED, UNGATED
 from moefuse.checkpoints.store import Store, without_zeros
 from moefuse.formats import Weight
 
-# The projections before the activation, then down. A single first one holds gate and up together.
-_GATED_NAMES = (
-    ("gate_proj", "up_proj", "down_proj"),
-    ("w1", "w3", "w2"),
-    ("gate_up_proj", "down_proj"),
-    ("w13", "w2"),
-)
-_UNGATED_NAMES = (("up_proj", "down_proj"), ("w1", "w2"))
 _SEPARATE_PATTERNS = ("{prefix}.{expert}.{name}", "{prefix}.{name}s.{expert}")
 
 
@@ -113,7 +106,7 @@ def find_projections(store: Store, prefix: str, shape: ExpertsShape) -> Sequence
             found = [store.parts(module(pattern, name, e)) for name in names for e in ends]
         return sum(map(bool, found)) / len(found)
 
-    all_names = _GATED_NAMES if shape.gated else _UNGATED_NAMES
+    all_names = GATED if shape.gated else UNGATED
     spellings = [(pattern, names) for pattern in (*_SEPARATE_PATTERNS, None) for names in all_names]
     pattern, names = max(spellings, key=share_stored)
     joined = shape.gated and len(names) == 2

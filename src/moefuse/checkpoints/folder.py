@@ -1,6 +1,8 @@
 """The files of a checkpoint's folder, and whether they may be read."""
 
+import itertools
 import json
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ TOKENIZER_FILES = (
     "vocab.*",
     "merges.txt",
 )
+_DEEPEST_JSON = 32
 
 
 def refuse_pointer(path: Path, start: bytes) -> None:
@@ -37,7 +40,17 @@ def read_json(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not a {type(value).__name__}")
+    if _depth(value) > _DEEPEST_JSON:  # whatever copies or prints it would run out of stack
+        raise CheckpointError(f"{path} is nested more than {_DEEPEST_JSON} deep")
     return value
+
+
+def _depth(value: Any) -> int:
+    level, depth = [value], 0
+    while holders := [each for each in level if isinstance(each, (dict, list))]:
+        items = (each.values() if isinstance(each, dict) else each for each in holders)
+        level, depth = list(itertools.chain.from_iterable(items)), depth + 1
+    return depth
 
 
 def is_marked(path: Path) -> bool:
@@ -112,7 +125,7 @@ def gguf_error(path: Path | str) -> CheckpointError:
 def checked_path(folder: Path, name: str) -> Path:
     """The path of a weight file that exists, and that no link leads out of bounds."""
     path, home = folder / name, folder.resolve()
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113  (`Path.is_file` raises for an overlong name)
         raise CheckpointError(f"{path} is missing; download the checkpoint again")
     roots = [home, Path(constants.HF_HUB_CACHE).resolve()]
     if home.parent.name == "snapshots":  # in a hub cache other than the configured one

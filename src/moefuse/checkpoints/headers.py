@@ -4,22 +4,17 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from moefuse import formats
 from moefuse.checkpoints import layouts
+from moefuse.checkpoints.dry_run import DryStore
 from moefuse.checkpoints.experts import ExpertsShape, find_projections
-from moefuse.checkpoints.index import Entry, Index
-from moefuse.checkpoints.layouts import BadTensor, Shape, fp8
-from moefuse.checkpoints.layouts.parts import infer_bits, infer_group_size
+from moefuse.checkpoints.index import Index
+from moefuse.checkpoints.layouts import Shape
+from moefuse.checkpoints.layouts.parts import infer_bits
+from moefuse.checkpoints.projections import Projection, Separate
 from moefuse.checkpoints.quantization import Quantization
-from moefuse.checkpoints.store import Parts, Store
+from moefuse.checkpoints.store import CPU, without_zeros
 from moefuse.formats import ELEMENT_BITS, Format
-
-_TYPE_NAMES = {
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "F32": "float32",
-    "F8_E8M0": "bfloat16",  # as the FP8 reader widens them
-    "U8": "bfloat16",
-}
 
 
 @dataclass(frozen=True)
@@ -45,98 +40,39 @@ class StoredMatrix:
 
 
 class Headers:
-    """Fetches no weights, and reads none."""
+    """The formats are those that the readers give in a dry run."""
 
     def __init__(
         self, index: Index, quantization: Quantization | None, rename: Callable[[str], str]
     ) -> None:
-        self._store = Store(index, quantization, rename)
+        self._store = DryStore(index, quantization, rename)
+        self._says_shuffled = (
+            any(rule.shuffled for rule in quantization.rules) if quantization else False
+        )
 
     def has_matrix(self, module: str) -> bool:
         return any(part in layouts.CODE_PARTS for part in self._store.parts(module))
 
     def matrix(self, module: str, shape: Shape) -> StoredMatrix:
-        return self._describe(module, self._store.parts(module), shape, stacked=False)
+        return self._describe(Separate(self._store, [module], shape), 0)
 
     def experts(self, prefix: str, shape: ExpertsShape) -> Iterator[tuple[str, int, StoredMatrix]]:
         """Each projection's name, with an expert's number and its matrix."""
         projections = find_projections(self._store, prefix, shape)
-        inner, outer = (shape.width, shape.hidden), (shape.hidden, shape.width)
-        sizes = {"gate": inner, "up": inner, "down": outer}
-        if len(projections) == 2:
-            first = {"gate_up": (2 * shape.width, shape.hidden)} if shape.gated else {"up": inner}
-            sizes = first | {"down": outer}
-        for (name, size), projection in zip(sizes.items(), projections, strict=True):
-            stacked = len(projection.matrices) < shape.count
+        inner = ("gate", "up") if len(projections) == 3 else ("gate_up" if shape.gated else "up",)
+        for name, projection in zip((*inner, "down"), projections, strict=True):
             for expert in range(shape.count):
-                parts = projection.matrices[0 if stacked else expert]
-                module = f"{prefix}.{expert}.{name}_proj"
-                yield f"{name}_proj", expert, self._describe(module, parts, size, stacked=stacked)
+                yield f"{name}_proj", expert, self._describe(projection, expert)
 
-    def _describe(self, module: str, parts: Parts, shape: Shape, *, stacked: bool) -> StoredMatrix:
-        store = self._store
-        entries = {
-            part: store[name]._replace(shape=store[name].shape[stacked:])
-            for part, name in parts.items()
-        }
-        with store.blame(module, parts):
-            # Refuses the same types as loading does.
-            layouts.choose({part: each.dtype for part, each in entries.items()}, store.quantization)
-            return _describe(entries, shape, store.quantization)
-
-
-def _describe(entries: dict[str, Entry], shape: Shape, config: Quantization | None) -> StoredMatrix:
-    part, codes = _first(entries, layouts.CODE_PARTS)
-    if config is None or codes.dtype in layouts.FLOAT_TYPES:
-        if shape not in (codes.shape, codes.shape[::-1]):  # a stack may be transposed
-            layouts.check_shape(part, codes.shape, shape)
-        return StoredMatrix(Format(_TYPE_NAMES[codes.dtype]), shape)
-    scale_part, scales = _first(entries, ("scales", *fp8.SCALES))
-    if codes.dtype in ("U8", "I8") and math.prod(codes.shape) < math.prod(shape):
-        is_nvfp4 = scales.dtype == "F8_E4M3"
-        grouping = (16, "float8_e4m3fn") if is_nvfp4 else (32, "float8_e8m0fnu")
-        return StoredMatrix(Format("fp4", *grouping, has_global_scale=is_nvfp4), shape)
-    if scales.dtype not in _TYPE_NAMES:
-        raise BadTensor(scale_part, f"is stored as {scales.dtype}, which is not supported")
-    if codes.dtype == "F8_E4M3":
-        return StoredMatrix(_fp8_format(scales, shape, config), shape)
-    return _integers(entries, shape, config)
-
-
-def _fp8_format(scales: Entry, shape: Shape, config: Quantization) -> Format:
-    rows, columns = shape
-    widths = (
-        width
-        for height, width in config.blocks
-        if math.prod(scales.shape) == math.ceil(rows / height) * math.ceil(columns / width)
-    )
-    width = next(widths, columns)
-    return Format("fp8", width if width < columns else None, _TYPE_NAMES[scales.dtype])
-
-
-def _integers(entries: dict[str, Entry], shape: Shape, config: Quantization) -> StoredMatrix:
-    rows, columns = shape
-    _, codes = _first(entries, layouts.CODE_PARTS)
-    scale_part, scales = _first(entries, ("scales", "weight_scale"))
-    words = math.prod(codes.shape) // rows
-    bits = 8 if codes.dtype == "I8" else 4 if config.layout == "awq" else infer_bits(words, columns)
-    groups = max(1, math.prod(scales.shape) // rows)
-    group_size = infer_group_size(scale_part, groups, columns, config)
-    has_zeros = "weight_zero_point" in entries or ("qzeros" in entries and not config.symmetric)
-    format = Format(
-        f"int{max(bits, 4)}",
-        group_size if groups > 1 else None,
-        _TYPE_NAMES[scales.dtype],
-        has_zeros,
-    )
-    has_order = groups > 1 and ("g_idx" in entries or "weight_g_idx" in entries)
-    act_order = has_order and any(rule.shuffled for rule in config.rules)
-    return StoredMatrix(format, shape, bits if bits < 4 else None, act_order)
-
-
-def _first(entries: dict[str, Entry], parts: tuple[str, ...]) -> tuple[str, Entry]:
-    for part in parts:
-        if part in entries:
-            return part, entries[part]
-    usual = "weight_scale" if parts[0] == "scales" and "qweight" not in entries else parts[0]
-    raise BadTensor(usual, "is missing from the checkpoint")
+    def _describe(self, projection: Projection, expert: int) -> StoredMatrix:
+        (stored,) = projection.alike(slice(expert, expert + 1), CPU)
+        weight, (rows, columns) = stored.read(), stored.shape
+        if self._store.zeros_are_needless([stored.parts]):
+            weight = without_zeros(weight)
+        format, bits = formats.format_of(weight), 4
+        if format.element == "int4":
+            words = stored.shapes.get("qweight") or stored.shapes["weight_packed"]
+            bits = infer_bits(math.prod(words) // rows, columns)
+        has_order = format.group_size is not None and any("g_idx" in part for part in stored.parts)
+        act_order = has_order and self._says_shuffled
+        return StoredMatrix(format, stored.shape, bits if bits < 4 else None, act_order)

@@ -31,6 +31,7 @@ _DTYPES = {
 }
 _BYTES_PER_READER = 1 << 21  # below this, handing work to a thread costs more than the copy
 _MOST_READERS = 8
+_MOST_AXES, _LONGEST_EMPTY = 8, 1 << 20
 _LARGEST_PINNED = 1 << 27  # PyTorch never gives pinned memory back
 
 
@@ -69,6 +70,11 @@ class Index:
         stored, shape, *_ = self._entries[name]
         if stored not in _DTYPES:
             raise CheckpointError(f"{name} is stored as {stored}, which is not supported")
+        # A file's size vouches for no axis of an empty tensor.
+        if len(shape) > _MOST_AXES or (
+            0 in shape and math.prod(filter(None, shape)) > _LONGEST_EMPTY
+        ):
+            raise CheckpointError(f"{name} has the shape {list(shape)}, which no weight can have")
         return _DTYPES[stored], shape if run is None else (len(range(shape[0])[run]), *shape[1:])
 
     def read(self, names: Sequence[str], device: torch.device, run: slice | None = None) -> Tensor:

@@ -3,13 +3,18 @@
 Skip lists are not among those things: they are often incomplete, and the tensors tell.
 """
 
-import contextlib
-import re
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import regex
+
+from moefuse.checkpoints.errors import CheckpointError
+from moefuse.checkpoints.spellings import MIXTRAL, USUAL
+
 # Configs often name Mixtral's experts as transformers does, and not as they are stored.
-_ALIASES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_ALIASES = {"block_sparse_moe": "mlp", **dict(zip(MIXTRAL, USUAL, strict=True))}
+_MOST_REPEATS, _MOST_SECONDS = 10**5, 1
 
 
 @dataclass(frozen=True)
@@ -24,11 +29,20 @@ class Rule:
 
     def names(self, module: str) -> bool:
         alias = ".".join(_ALIASES.get(part, part) for part in module.split("."))
-        with contextlib.suppress(re.error):
-            return any(
-                re.match(target, name) for target in self.targets for name in (module, alias)
-            )
+        return any(_matches(target, name) for target in self.targets for name in (module, alias))
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """What is no pattern matches nothing. A short one can take for ever, to build or to match."""
+    counts = regex.findall(r"\{(\d{1,9})", pattern)
+    try:
+        if math.prod(int(count) or 1 for count in counts) <= _MOST_REPEATS:
+            return regex.match(pattern, name, timeout=_MOST_SECONDS) is not None
+    except regex.error:
         return False
+    except (TimeoutError, RecursionError):
+        pass
+    raise CheckpointError(f"the quantization config's pattern {pattern!r} is too costly to match")
 
 
 @dataclass(frozen=True)

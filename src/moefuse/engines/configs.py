@@ -1,6 +1,7 @@
 """A checkpoint's JSON files as transformers' objects, and the weightless model they describe."""
 
 import copy
+import re
 from typing import Any
 
 import torch
@@ -21,6 +22,15 @@ _WITHHELD_KEYS = (
     "quantization_config",
     "compression_config",
 )
+# A language model has no use for these, and transformers would make a label for each.
+_LABEL_KEYS = ("num_labels", "id2label", "label2id")
+# Counts on which time or memory is spent before any tensor can contradict them, by their keys.
+_LARGEST = {
+    r"(^|_)(layers?|blocks|modules|depth)$": 1 << 10,
+    r"(^|_)experts$": 1 << 12,
+    r"^(hidden_size|d_model|n_embd)$": 1 << 16,
+}
+_LONGEST_BUFFER_AXIS, _LARGEST_BUFFER = 1 << 24, 1 << 30
 _TIED = "tie_word_embeddings"
 # Language models that transformers cannot build alone, each with the family that computes the same
 # for text, and the settings that it must then have. They differ in rotating by three positions,
@@ -42,6 +52,7 @@ def model_config(checkpoint: Checkpoint) -> Any:
             f"config.json has the model_type {model_type!r}, which transformers "
             f"{transformers_version} does not know, and moefuse never runs a checkpoint's own code"
         )
+    _check_counts(checkpoint.config)
     try:
         fields = _screened(internals.with_infinities(checkpoint.config))
         config = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(fields))
@@ -51,6 +62,19 @@ def model_config(checkpoint: Checkpoint) -> Any:
     if language_model is not config:
         _check_stands_alone(config, language_model)
     return language_model
+
+
+def _check_counts(fields: dict[str, Any]) -> None:
+    for key, value in fields.items():
+        if key in _WITHHELD_KEYS:
+            continue
+        if isinstance(value, dict):
+            _check_counts(value)
+        for pattern, largest in _LARGEST.items():
+            if isinstance(value, int) and value > largest and re.search(pattern, key):
+                raise CheckpointError(
+                    f"config.json sets {key} to {value}, but at most {largest} is supported"
+                )
 
 
 def _language_model(config: Any, fields: dict[str, Any]) -> Any:
@@ -99,7 +123,7 @@ def _screened(fields: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _screened(value) if isinstance(value, dict) else value
         for key, value in fields.items()
-        if key not in _WITHHELD_KEYS and not key.startswith("_")
+        if key not in _WITHHELD_KEYS + _LABEL_KEYS and not key.startswith("_")
     }
 
 
@@ -118,6 +142,16 @@ def generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
 
 def skeleton(config: Any) -> Any:
     """The stock model on the meta device: every name and shape, and no memory."""
+    model = _on_meta_device(config)
+    for name, buffer in model.named_buffers():  # most are computed, and so never met in a file
+        if buffer.numel() > _LARGEST_BUFFER or max(buffer.shape, default=0) > _LONGEST_BUFFER_AXIS:
+            raise CheckpointError(
+                f"config.json gives {name} the shape {list(buffer.shape)}, which is too large"
+            )
+    return model
+
+
+def _on_meta_device(config: Any) -> Any:
     try:
         with torch.device("meta"):
             return internals.auto_class(config).from_config(

@@ -123,6 +123,14 @@ def _plain_decoder(config: Any) -> Decoder:
 
 
 def _granite_decoder(config: Any) -> Decoder:
+    for key in (
+        "attention_multiplier",
+        "embedding_multiplier",
+        "residual_multiplier",
+        "logits_scaling",
+    ):
+        if getattr(config, key) is None:  # transformers accepts it, and then cannot multiply
+            raise CheckpointError(f"config.json's {key} must be a number, not null")
     return replace(
         _plain_decoder(config),
         attention_scale=config.attention_multiplier,

@@ -12,6 +12,7 @@ from moefuse import formats
 from moefuse.checkpoints import Checkpoint, Weights
 from moefuse.checkpoints.encoding import Encoder
 from moefuse.checkpoints.output_folder import OutputFolder, check_destination, writing
+from moefuse.checkpoints.spellings import MIXTRAL, USUAL
 from moefuse.engines import internals, loading
 from moefuse.engines.builder import experts_shape, quantize_named
 from moefuse.engines.options import Options
@@ -110,9 +111,8 @@ class _Converter:
         """Each becomes linear layers of its own, as the format has no stacks."""
         weights, shape = self._weights, experts_shape(stock)
         stored = weights.experts(name, shape, self._device)
-        projections = ("gate_proj", "up_proj", "down_proj")
-        if shape.gated and weights.has_matrix(f"{name}.0.w3"):
-            projections = ("w1", "w3", "w2")
+        as_mixtral = shape.gated and weights.has_matrix(f"{name}.0.{MIXTRAL[1]}")
+        projections = MIXTRAL if as_mixtral else USUAL
         if (stack := weights.stored_name(f"{name}.down_proj")).endswith(".down_proj"):
             name = stack.removesuffix(".down_proj")
         for expert in range(shape.count):

@@ -1,7 +1,9 @@
 """What the plugin refuses, before any weight is read."""
 
+import itertools
 from typing import Any
 
+from moefuse.checkpoints.spellings import GATED
 from moefuse.dependencies import _release
 
 # vLLM's layers are private and change in most releases, so an unread one is not trusted.
@@ -49,8 +51,7 @@ def check_lora(lora: Any, experts: str) -> None:
     if lora is None:
         return
     # An adapter may name the experts' projections in place of the experts.
-    names = {experts, experts.rpartition(".")[2], "gate_proj", "up_proj", "down_proj"}
-    names |= {"gate_up_proj", "w1", "w2", "w3"}
+    names = {experts, experts.rpartition(".")[2], *itertools.chain(*GATED)}
     if lora.target_modules is None or names.intersection(lora.target_modules):
         raise unsupported(
             "LoRA on experts",

@@ -10,6 +10,7 @@ from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import QuantizedWeight
 
 PARTS = ("qweight", "qzeros", "scales")
+MIDDLE_ZEROS = 0x88888888 - (1 << 32)  # a word of eights, as an int32
 _NAMES = {"codes": "qweight", "scales": "scales"}
 
 
@@ -41,7 +42,8 @@ def find_spans(shapes: spans.Shapes, shape: Shape, config: Quantization) -> span
 
 
 def zeros_are_middle(qzeros: Tensor) -> bool:
-    return bool((qzeros.flatten().view(torch.uint8) == 0x88).all())
+    """False for a wrong type too, which reading the matrix then reports."""
+    return qzeros.dtype in WORDS and bool((qzeros == MIDDLE_ZEROS).all())
 
 
 def _unpack(words: Tensor, rows: int) -> Tensor:

@@ -19,7 +19,7 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
     stored = tensors[part]
     scales = _as_floats(take({part: _as_matrix(stored)}, part, (*FLOATS, *EXPONENTS)))
     height, width = _block(part, stored, shape, config)
-    scales = scales.repeat_interleave(height, 1)[:, : shape[0]]
+    scales = scales.repeat_interleave(min(height, shape[0]), 1)[:, : shape[0]]
     names = {"codes": "weight", "scales": part}
     return parts.finish(names, codes, scales, element="fp8", group_size=width)
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from moefuse.checkpoints.bands import COLUMNS, ROWS, Band
+from moefuse.checkpoints.spellings import MIXTRAL, USUAL
 from moefuse.engines import internals
 from moefuse.engines.families import FAMILIES
 from moefuse.engines.parallel.modules import Narrowed
@@ -20,11 +21,7 @@ from moefuse.spec import Shard
 # Layers are code, and their parts' names do not show that heads never meet. These have been read.
 _KNOWN_TYPES = {*FAMILIES, "llama", "mistral", "qwen2", "qwen3"}
 # The layers before the activation, then the one after it.
-_FEED_FORWARDS = (
-    ("gate_proj", "up_proj", "down_proj"),
-    ("w1", "w3", "w2"),
-    ("up_proj", "down_proj"),
-)
+_FEED_FORWARDS = (USUAL, MIXTRAL, USUAL[1:])
 _VOCABULARY_UNIT = 8  # cuBLAS is slower on other multiples
 
 
