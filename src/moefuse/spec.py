@@ -42,6 +42,8 @@ def _check_finite(name: str, value: float) -> None:
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, not {value}")
+    if isinstance(value, int) and abs(value) >= 1 << 63:  # PyTorch takes no such scalar
+        raise ValueError(f"{name} must fit in 64 bits, not be {value}")
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,8 @@ class DryStore(Store):
 
     def _plausible(self, part: str, fetch: Callable[[str], Tensor], shape: Shape) -> Tensor:
         tensor, columns = fetch(part), shape[1]
+        if tensor.dtype not in (torch.int32, torch.int64):  # no other type will do for these three
+            return tensor
         if part == "weight_shape" and tensor.shape[1:] == (2,):
             return tensor.new_tensor([shape])
         if part == "weight_g_idx":

@@ -3,6 +3,7 @@
 Skip lists are not among those things: they are often incomplete, and the tensors tell.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,17 +33,30 @@ class Rule:
         return any(_matches(target, name) for target in self.targets for name in (module, alias))
 
 
-def _matches(pattern: str, name: str) -> bool:
-    """What is no pattern matches nothing. A short one can take for ever, to build or to match."""
-    counts = regex.findall(r"\{(\d{1,9})", pattern)
+@functools.cache  # a config may list more modules than the library's own cache holds
+def _compiled(pattern: str) -> "regex.Pattern[str] | None":
+    """None for what is no pattern. Counted repeats are written out, so they must be few."""
+    counts = (int(count) or 1 for count in regex.findall(r"\{(\d{1,9})", pattern))
+    if math.prod(counts) > _MOST_REPEATS:
+        raise _too_costly(pattern)
     try:
-        if math.prod(int(count) or 1 for count in counts) <= _MOST_REPEATS:
-            return regex.match(pattern, name, timeout=_MOST_SECONDS) is not None
+        return regex.compile(pattern)
     except regex.error:
-        return False
-    except (TimeoutError, RecursionError):
-        pass
-    raise CheckpointError(f"the quantization config's pattern {pattern!r} is too costly to match")
+        return None
+    except RecursionError:
+        raise _too_costly(pattern) from None
+
+
+def _matches(pattern: str, name: str) -> bool:
+    compiled = _compiled(pattern)
+    try:
+        return bool(compiled and compiled.match(name, concurrent=False, timeout=_MOST_SECONDS))
+    except TimeoutError:
+        raise _too_costly(pattern) from None
+
+
+def _too_costly(pattern: str) -> CheckpointError:
+    return CheckpointError(f"the quantization config's pattern {pattern!r} is too costly to match")
 
 
 @dataclass(frozen=True)

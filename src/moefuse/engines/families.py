@@ -129,8 +129,9 @@ def _granite_decoder(config: Any) -> Decoder:
         "residual_multiplier",
         "logits_scaling",
     ):
-        if getattr(config, key) is None:  # transformers accepts it, and then cannot multiply
-            raise CheckpointError(f"config.json's {key} must be a number, not null")
+        value = getattr(config, key)  # transformers accepts these, and then cannot multiply
+        if value is None or not abs(value) < 1 << 63:
+            raise CheckpointError(f"config.json's {key} must be a number below 2^63, not {value}")
     return replace(
         _plain_decoder(config),
         attention_scale=config.attention_multiplier,
