@@ -8,11 +8,21 @@
 
 namespace moefuse {
 
-// A token's int8 activations are a run of blocks: this header, then the block's values.
+// Short of 127, so that a value plus a centred 4-bit code still fits a byte.
+constexpr int largest_activation = 120;
+
+// A token's int8 activations are a run of blocks: this header, then the block's values. Each pair
+// of numbers is for columns 0, 1 and for columns 2, 3, modulo 4, and may wrap around.
 struct BlockHeader {
+  static constexpr int pairs_may_saturate = 1, sixes_may_wrap = 2;
+
   float scale;                // NaN if the block held a value that is not finite
-  std::int32_t negative_sum;  // of the values, to apply a zero point
-  std::int16_t centring[2];   // -8 times the sums of columns 0, 1 and of columns 2, 3, modulo 4
+  std::int16_t negative_sum;  // of the values, to apply a zero point
+  std::int16_t flags;
+  std::int16_t centring[2];  // -8 times the values' sums
+  // These and `flags` are for simd/few_multiplies.h, and are only set where it is used.
+  std::int16_t pairing[2];
+  std::int16_t six_centring[2][2];  // -32 times the sums of each 32 columns
 };
 
 // Sets `sums` to a bias plus the products of one tile with several tokens.

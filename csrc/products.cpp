@@ -14,7 +14,7 @@ namespace moefuse {
 namespace {
 
 // Enough tokens to repay unpacking a tile, and few enough that their sums stay in the L1 cache.
-constexpr Index batch_tokens = 48;
+constexpr Index batch_tokens = 64;
 // Up to here memory sets the speed, and a result for each slot fits in the L2 cache.
 constexpr Index few_slots = 128;
 // A long prompt runs in chunks that keep within both of these.

@@ -128,9 +128,9 @@ def activate(activation, gate, up):
 
 
 def rounded_to_int8(rows, block):
-    """Each run of `block` values on 255 even steps, out to the largest of them."""
+    """Each run of `block` values on 241 even steps, out to the largest of them."""
     pieces = rows.split(block, -1)
-    steps = [piece.abs().amax(-1, keepdim=True) / 127 for piece in pieces]
+    steps = [piece.abs().amax(-1, keepdim=True) / 120 for piece in pieces]
     return torch.cat(
         [(piece / step).round() * step for piece, step in zip(pieces, steps, strict=True)], -1
     )
@@ -178,7 +178,11 @@ class Layer:
 
     def expected(self, x, weights, ids, int8_block=None):
         def project(name, expert, rows):
-            rows = rows if int8_block is None else rounded_to_int8(rows, int8_block)
+            if int8_block is not None:  # blocks follow the groups, which act-order shuffles
+                g_idx = self.stored[("gate", "up", "down").index(name)].g_idx
+                order = slice(None) if g_idx is None else g_idx[expert].argsort(stable=True)
+                rows = rows.clone()
+                rows[:, order] = rounded_to_int8(rows[:, order], int8_block)
             y = rows @ getattr(self, name)[expert].T
             return y + self.biases[f"{name}_bias"][expert] if self.biases else y
 

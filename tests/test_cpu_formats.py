@@ -75,9 +75,11 @@ def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, dtype):
         return moefuse.fused_experts(x, layer.experts, weights, ids)
 
     whole = run(1100)
-    limit = tolerance(dtype, int8_activations=kind is ACT_ORDER)
-    assert worst_row_error(whole, layer.expected(*inputs)) < limit
-    for tokens in *range(1, 14), 49:
+    if kind is ACT_ORDER:  # a value halfway between two steps of int8 may fall either way
+        assert worst_row_error(whole, layer.expected(*inputs, int8_block=64)) < 1e-2
+    else:
+        assert worst_row_error(whole, layer.expected(*inputs)) < tolerance(dtype)
+    for tokens in *range(1, 14), 65:
         assert torch.equal(run(tokens), whole[-tokens:])
 
 

@@ -12,11 +12,11 @@ from tests.cases import INTEGER_KINDS, KINDS, Kind, Layer, random_weight, worst_
 
 
 def rounded_to_int8(x, block):
-    """Each block of columns on a grid of 127 steps to its largest magnitude."""
+    """Each block of columns on a grid of 120 steps to its largest magnitude."""
     blocks = functional.pad(x, (0, -x.shape[1] % block)).unflatten(1, (-1, block))
     largest = blocks.abs().amax(-1, keepdim=True)
-    steps = (blocks * (torch.tensor(127.0) / largest)).round()
-    return (steps.double() * largest / 127).flatten(1)[:, : x.shape[1]]
+    steps = (blocks * (torch.tensor(120.0) / largest)).round()
+    return (steps.double() * largest / 120).flatten(1)[:, : x.shape[1]]
 
 
 @pytest.mark.parametrize("kind", INTEGER_KINDS, ids=str)
@@ -37,9 +37,29 @@ def test_the_largest_products_do_not_overflow(cpu_target, element, top, tokens):
         codes, torch.ones(4, 1), element=element, group_size=None, zeros=zeros
     )
     linear = moefuse.Linear.from_quantized(weight)
-    for value in 127.0, -127.0:
+    for value in 120.0, -120.0:
         expected = 256 * value * (codes[:, 0].float() - zeros[:, 0])
         assert torch.equal(linear(torch.full((tokens, 256), value)), expected.expand(tokens, 4))
+
+
+@pytest.mark.parametrize("group_size", [32, 64])
+@pytest.mark.parametrize(
+    ("element", "low", "high"), [("int4", 0, 15), ("int8", 0, 255), ("int8", 96, 159)]
+)
+def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(
+    cpu_target, element, low, high, group_size
+):
+    """Extreme codes, and values from too small to saturate or wrap a 16-bit sum to sure to."""
+    codes = torch.where(torch.rand(64, 64) < torch.linspace(0, 1, 64)[:, None], high, low)
+    scales = torch.ones(64, 64 // group_size)
+    weight = moefuse.QuantizedWeight(codes.byte(), scales, element=element, group_size=group_size)
+    sizes = torch.arange(40, 121).repeat(12)[:, None]
+    signs = torch.where(torch.rand(len(sizes), 64) < torch.rand(len(sizes), 1), 1, -1)
+    signs[:81], signs[81:162] = 1, -1
+    x = sizes * signs
+    x[:, ::32] = 120  # so that rounding changes nothing
+    expected = x @ (codes - (8 if element == "int4" else 128)).T
+    assert torch.equal(moefuse.Linear.from_quantized(weight)(x.float()), expected.float())
 
 
 @pytest.mark.parametrize("activation_dtype", ["int8", "float"])
@@ -53,7 +73,7 @@ def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, activation_dty
         return moefuse.fused_experts(x, layer.experts, weights, ids)
 
     whole = run(1100)
-    for tokens in *range(1, 14), 49:
+    for tokens in *range(1, 14), 65:
         assert torch.equal(run(tokens), whole[-tokens:])
 
 

@@ -13,6 +13,7 @@ constexpr int register_tokens = 6;
 constexpr int streaming_tokens = 4;
 constexpr bool has_narrow_sums = true;
 constexpr bool has_signed_codes = false;
+constexpr bool saves_multiplies = true;  // Zen 2 has one multiplier beside three adders
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
@@ -25,9 +26,9 @@ MOEFUSE_INLINE Floats add_pairs(Floats a, Floats b) {
 
 MOEFUSE_INLINE Ints dot_bytes(Ints sums, Words codes, Ints values) {
   const __m256i products = _mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(values));
-  sums = as<Ints>(_mm256_add_epi16(as<__m256i>(sums), products));
-  // Without this GCC regroups the sums into trees, which no longer fit in the registers.
-  asm("" : "+x"(sums));
+  // Given an intrinsic, GCC regroups the sums into trees and copies them, and runs out of
+  // registers.
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(products));
   return sums;
 }
 

@@ -17,6 +17,8 @@ constexpr int streaming_tokens = 2;
 constexpr bool has_narrow_sums = true;
 // Whether it reads the bytes of `codes` as signed.
 constexpr bool has_signed_codes = false;
+// Whether many tokens use simd/few_multiplies.h, which needs narrow sums and 8 lanes.
+constexpr bool saves_multiplies = false;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 

@@ -36,6 +36,7 @@ struct Block {
 template <int columns_of_block = 32, int excess = 0>
 struct FloatArithmetic {
   using Weights = Floats;
+  static constexpr bool has_fewer_multiplies = false;
   static constexpr int widest_bits = 32;
   static constexpr int most_streaming_tokens = 2;  // more are bound by arithmetic either way
   static constexpr int step_vectors = step_columns;
@@ -59,7 +60,7 @@ struct FloatArithmetic {
       unrolled<vectors>([&](int v) { source.start_step(step, first + v); });
       unrolled<step_columns>([&](int column) {
         Floats weights[vectors];
-        unrolled<vectors>([&](int v) { weights[v] = source.at(step, column, first + v); });
+        source.fill(step, column, first, weights);
         unrolled<tokens>([&](int t) {
           const Floats x = splat(load<float>(block.of(t) + (step * step_columns + column) * 4));
           unrolled<vectors>([&](int v) { sums[t][v] = multiply_add(weights[v], x, sums[t][v]); });
@@ -79,11 +80,12 @@ struct FloatArithmetic {
 //
 // Where sums are 16 bits wide, codes are taken a 4-bit digit at a time, and a sum starts from -8
 // times the values that it will meet. It may wrap on the way, but ends as at most 32 products of
-// (digit - 8) and a value, which is within 32 * 8 * 127 < 2^15. Six-bit codes stay whole, and their
-// sums are widened after four products, which are within 4 * 63 * 127.
+// (digit - 8) and a value, which is within 32 * 8 * 120 < 2^15. Six-bit codes stay whole, and their
+// sums are widened after four products, which are within 4 * 63 * 120.
 template <int bits>
 struct IntegerArithmetic {
   using Weights = Words;
+  static constexpr bool has_fewer_multiplies = saves_multiplies;
   static constexpr int widest_bits = 8;
   static constexpr int most_streaming_tokens = streaming_tokens;
   static constexpr bool widens_pairs = has_narrow_sums && bits == 6;
@@ -140,8 +142,7 @@ struct IntegerArithmetic {
         } else {
           unrolled<quads>([&](int quad) {
             Words codes[vectors];
-            unrolled<vectors>(
-                [&](int v) { codes[v] = source.at(step, digit * quads + quad, first + v); });
+            source.fill(step, digit * quads + quad, first, codes);
             unrolled<tokens>([&](int t) {
               const Ints x = values(t, quad);
               unrolled<vectors>([&](int v) { sums[t][v] = dot_bytes(sums[t][v], codes[v], x); });

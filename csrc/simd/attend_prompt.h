@@ -11,29 +11,30 @@ constexpr int product_rows = 4;
 using QueryRow = Floats[query_vectors];
 
 // target[row] = start(row) + the sum over `depth` of factor(row, depth) * source[depth]
-template <class Start, class Factor>
+// for the vectors of queries from `first` on.
+template <int first = 0, class Start, class Factor>
 MOEFUSE_INLINE void multiply_queries(Index rows, Index depths, const Start& start,
                                      const Factor& factor, const QueryRow* source,
                                      QueryRow* target) {
-  constexpr int vectors = sum_registers >= 16 ? 4 : 2;
-  for (int first = 0; first < query_vectors; first += vectors) {
-    for (Index row = 0; row < rows; row += product_rows) {
-      Floats sums[product_rows][vectors];
+  constexpr int most = sum_registers >= 16 ? 4 : sum_registers / product_rows;
+  constexpr int vectors = first + most <= query_vectors ? most : query_vectors - first;
+  for (Index row = 0; row < rows; row += product_rows) {
+    Floats sums[product_rows][vectors];
+    unrolled<product_rows>(
+        [&](int r) { unrolled<vectors>([&](int v) { sums[r][v] = start(row + r, first + v); }); });
+    for (Index depth = 0; depth < depths; ++depth) {
       unrolled<product_rows>([&](int r) {
-        unrolled<vectors>([&](int v) { sums[r][v] = start(row + r, first + v); });
-      });
-      for (Index depth = 0; depth < depths; ++depth) {
-        unrolled<product_rows>([&](int r) {
-          const Floats scalar = splat(factor(row + r, depth));
-          unrolled<vectors>([&](int v) {
-            sums[r][v] = multiply_add(source[depth][first + v], scalar, sums[r][v]);
-          });
+        const Floats scalar = splat(factor(row + r, depth));
+        unrolled<vectors>([&](int v) {
+          sums[r][v] = multiply_add(source[depth][first + v], scalar, sums[r][v]);
         });
-      }
-      unrolled<product_rows>([&](int r) {
-        unrolled<vectors>([&](int v) { target[row + r][first + v] = sums[r][v]; });
       });
     }
+    unrolled<product_rows>(
+        [&](int r) { unrolled<vectors>([&](int v) { target[row + r][first + v] = sums[r][v]; }); });
+  }
+  if constexpr (first + vectors < query_vectors) {
+    multiply_queries<first + vectors>(rows, depths, start, factor, source, target);
   }
 }
 

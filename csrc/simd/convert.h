@@ -1,4 +1,4 @@
-// Between float32 and the other forms of activations.
+// Between float32 and the 16-bit float types.
 #pragma once
 
 #include MOEFUSE_ISA_HEADER
@@ -58,43 +58,6 @@ MOEFUSE_INLINE void convert(const Byte* source, Element from, Index count, Byte*
   with_float_type(type, [&]<Element to>() {
     convert(reinterpret_cast<const Byte*>(source), Element::float32, count, target, to);
   });
-}
-
-template <int columns>
-MOEFUSE_INLINE void quantize_block(const float* __restrict values, Byte* __restrict block) {
-  // Compared as integers, NaN is the largest magnitude, where a float maximum would drop it.
-  std::int32_t largest_bits = 0;
-  for (int column = 0; column < columns; ++column) {
-    const std::int32_t bits = as<std::int32_t>(values[column]) & 0x7FFFFFFF;
-    largest_bits = bits > largest_bits ? bits : largest_bits;
-  }
-  const float largest = as<float>(largest_bits);
-  const float factor = largest < 0x1p-120f ? 0 : 127 / largest;
-
-  std::int32_t rounded[columns];
-  Ints lane_sums = {};
-  for (int column = 0; column < columns; column += lanes) {
-    const Floats shifted = load<Floats>(values + column) * factor + rounding_shift;
-    const Ints low_byte = as<Ints>(shifted) << 24 >> 24;
-    store(rounded + column, low_byte);
-    lane_sums += low_byte;
-  }
-  for (int column = 0; column < columns; ++column) {
-    block[sizeof(BlockHeader) + column] = static_cast<Byte>(rounded[column]);
-  }
-  std::int32_t sums[2] = {};
-  for (int lane = 0; lane < lanes; ++lane) sums[lane / 2 % 2] += lane_sums[lane];
-  store(block, BlockHeader{largest_bits < 0x7F800000 ? largest / 127 : __builtin_nanf(""),
-                           -(sums[0] + sums[1]),
-                           {static_cast<std::int16_t>(-8 * sums[0]),
-                            static_cast<std::int16_t>(-8 * sums[1])}});
-}
-
-inline void quantize(const float* values, int block_columns, Byte* blocks) {
-  constexpr int half = column_alignment / 2;
-  if (block_columns == column_alignment) return quantize_block<column_alignment>(values, blocks);
-  quantize_block<half>(values, blocks);
-  quantize_block<half>(values + half, blocks + sizeof(BlockHeader) + half);
 }
 
 }  // namespace moefuse::MOEFUSE_ISA

@@ -8,7 +8,7 @@
 // for each other, and then memory idles while the arithmetic catches up.
 #pragma once
 
-#include "simd/arithmetic.h"
+#include "simd/few_multiplies.h"
 #include "simd/small_floats.h"
 
 namespace moefuse::MOEFUSE_ISA {
@@ -86,6 +86,18 @@ struct PackedBlock {
     const Byte* bytes = codes + panel_of(vector) * ahead.stream_bytes + step * step_bytes;
     return Arithmetic::template decode<Decoder>(bytes, row_of(vector), index, group.zeros[vector]);
   }
+
+  template <class Weights, int vectors>
+  MOEFUSE_INLINE void fill(int step, int index, int first, Weights (&weights)[vectors]) const {
+    if constexpr (2 * lanes == panel_rows && requires { Decoder::panel_column; }) {
+      unrolled<vectors / 2>([&](int panel) {
+        const Byte* bytes = codes + (panel_of(first) + panel) * ahead.stream_bytes;
+        Decoder::panel_column(bytes + step * step_bytes, index, weights + 2 * panel);
+      });
+    } else {
+      unrolled<vectors>([&](int v) { weights[v] = at(step, index, first + v); });
+    }
+  }
 };
 
 template <class Arithmetic>
@@ -120,6 +132,11 @@ struct DecodedRun {
 
   MOEFUSE_INLINE auto at(int step, int index, int vector) const {
     return decoded.weights[step][index][vector];
+  }
+
+  template <class Weights, int vectors>
+  MOEFUSE_INLINE void fill(int step, int index, int first, Weights (&weights)[vectors]) const {
+    unrolled<vectors>([&](int v) { weights[v] = at(step, index, first + v); });
   }
 };
 
@@ -163,6 +180,57 @@ template <class Arithmetic>
     block.sums += register_tokens;
   }
   ahead.prefetch_rest(prefetched);
+}
+
+// Not inlined: few tokens come here, and it would crowd the loop that the others run.
+template <class Arithmetic, class Source>
+[[gnu::noinline, gnu::flatten]] void accumulate_refused(const Source& source, const Group& group,
+                                                        const Block& block) {
+  accumulate<Arithmetic, 1>(source, group, block);
+}
+
+// One token at a time over all the rows, since its loop then has registers for the extra terms.
+template <class Arithmetic, class Decoded, class Source>
+MOEFUSE_INLINE void accumulate_each(const Source& source, const Group& group, Block block,
+                                    int tokens, const Stretch ahead) {
+  constexpr Index share = 2 * cache_line;  // of each panel, that one token prefetches
+  const Decoded decoded(source);
+  Index prefetched = 0;
+  for (; tokens > 0; --tokens, ++block.activations, ++block.sums) {
+    const Byte* values = block.of(0);
+    if (prefetched < ahead.bytes) {
+      unrolled<tile_vectors>([&](int v) { ahead.prefetch_at<share / cache_line>(prefetched, v); });
+      prefetched += share;
+    }
+    prefetch(values + 2 * cache_line);
+    if (load<std::int16_t>(values + offsetof(BlockHeader, flags)) & Decoded::refusal) {
+      accumulate_refused<Arithmetic>(source, group, block);
+      continue;
+    }
+    asm("" : : "r"(&decoded) : "memory");  // or GCC would hoist its loads, only to spill them
+    Ints totals[tile_vectors];
+    decoded.multiply(values, group, totals);
+    const auto scale = load<float>(values + offsetof(BlockHeader, scale));
+    unrolled<tile_vectors>(
+        [&](int v) { block.add(0, v, to_floats(totals[v]), group.scales[v] * scale); });
+  }
+  ahead.prefetch_rest(prefetched);
+}
+
+template <class Arithmetic, class Decoder>
+MOEFUSE_INLINE void accumulate_many(const PackedBlock<Arithmetic, Decoder>& packed,
+                                    const Block& block, int tokens) {
+  const auto run = [&]<int quads>() {
+    if constexpr (Decoder::bits == 6) {
+      accumulate_each<Arithmetic, SixBitBlock<quads>>(packed, packed.group, block, tokens,
+                                                      packed.ahead);
+    } else {
+      accumulate_each<Arithmetic, PairedBlock<Decoder::bits, quads>>(packed, packed.group, block,
+                                                                     tokens, packed.ahead);
+    }
+  };
+  if (block.steps == Arithmetic::most_steps) return run.template operator()<16>();
+  run.template operator()<8>();
 }
 
 template <class Arithmetic, class Decoder>
@@ -218,6 +286,8 @@ template <class Arithmetic, class Decoder, int tokens>
     if constexpr (tokens > 0) {
       accumulate<Arithmetic, tokens>(packed, group, block);
       ahead.prefetch_rest(code_bytes);
+    } else if constexpr (Arithmetic::has_fewer_multiplies) {
+      accumulate_many(packed, block, product.tokens);
     } else {
       accumulate_decoded<Arithmetic>({packed, block.steps}, group, block, product.tokens, ahead);
     }
@@ -265,7 +335,7 @@ inline void multiply_fp4(const TileProduct& product) {
     return multiply_small_floats<Fp4Decoder<Element::e8m0>, FloatArithmetic<32, e2m1_excess>>(
         product);
   }
-  multiply_small_floats<Fp4Decoder<Element::fp8>, FloatArithmetic<16, e2m1_excess>>(product);
+  multiply_small_floats<Fp4Decoder<Element::fp8>, FloatArithmetic<16>>(product);
 }
 
 inline void multiply(const TileProduct& product) {

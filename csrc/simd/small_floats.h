@@ -27,6 +27,17 @@ struct Fp8Decoder {
     const auto pairs = load<Halves>(step + (index / 2 * panel_rows + row) * 2);
     return from_e4m3(index % 2 ? pairs : pairs << 8);
   }
+
+  // Where a panel is two vectors. Shifting both at once and converting them from memory is 1.4
+  // times as fast on Zen 2.
+  MOEFUSE_INLINE static void panel_column(const Byte* step, int index, Floats* vectors) {
+    const auto pairs = load<UnsignedShorts>(step + index / 2 * panel_rows * 2);
+    auto halves = as<UnsignedShorts>(as<Shorts>(index % 2 ? pairs : pairs << 8) >> 1) & 0xBF80;
+    asm("" : "+m"(halves));
+    unrolled<2>([&](int half) {
+      vectors[half] = load_float16(reinterpret_cast<const Byte*>(&halves) + half * sizeof(Halves));
+    });
+  }
 };
 
 template <Element scale_type>
@@ -34,7 +45,7 @@ struct Fp4Decoder {
   static constexpr int bits = 4;
   static constexpr bool has_scales = true;
   static constexpr int middle_code = 0;
-  static constexpr float unit = scale_type == Element::fp8 ? 0.5f * 256 : 0.5f;
+  static constexpr float unit = scale_type == Element::fp8 ? 0.5f * 256 / (1 << e2m1_excess) : 0.5f;
 
   MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints) {
     return twice_e2m1(load<Words>(step + (index / 8 * panel_rows + row) * 4), index % 4,

@@ -4,6 +4,7 @@
 #include "simd/attend_token.h"
 #include "simd/convert.h"
 #include "simd/multiply.h"
+#include "simd/quantize.h"
 #include "simd/round_group.h"
 #include "simd/rows.h"
 

@@ -21,6 +21,7 @@ using Words [[gnu::vector_size(4 * lanes)]] = std::uint32_t;
 using Shorts [[gnu::vector_size(4 * lanes)]] = std::int16_t;
 using UnsignedShorts [[gnu::vector_size(4 * lanes)]] = std::uint16_t;
 using Halves [[gnu::vector_size(2 * lanes)]] = std::uint16_t;  // a 16-bit float for each lane
+using UnsignedBytes [[gnu::vector_size(4 * lanes)]] = std::uint8_t;
 using SignedBytes [[gnu::vector_size(4 * lanes)]] = std::int8_t;
 
 template <class Target, class Source>

@@ -149,10 +149,10 @@ void check_linear(const Processor& processor, Format format, bool int8_activatio
   constexpr Index rows = 75, columns = 200;
   const RandomMatrix weight(processor.team, {format, 1, rows, columns}, 1);
   for (const Index tokens : {1, 2, 3, 4, 5, 6, 13}) {
-    // Whole numbers with 127 in each block, which rounding to int8 leaves as they are.
+    // Whole numbers with 120 in each block, which rounding to int8 leaves as they are.
     std::vector<float> x(tokens * columns), y(tokens * rows);
     for (Index index = 0; index < std::ssize(x); ++index) {
-      x[index] = index % columns % 32 ? generator() % 255 - 127.0f : 127;
+      x[index] = index % columns % 32 ? generator() % 241 - 120.0f : 120;
     }
     Exact expected;
     for (Index token = 0; token < tokens; ++token) {

@@ -26,7 +26,7 @@ def variance(rows, weight, kind, activation_dtype):
     largest = weight.abs().max() + weight.shape[1] ** -0.5  # also before zero points are taken off
     result = (2e-7 * largest * rows.norm(dim=1, keepdim=True)).square().expand(-1, len(weight))
     if activation_dtype is None and kind.element.startswith("int"):
-        steps = rows.abs().amax(1, keepdim=True) / 127
+        steps = rows.abs().amax(1, keepdim=True) / 120
         return result + (steps * weight.norm(dim=1)).square() / 12
     return result
 
