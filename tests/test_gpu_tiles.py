@@ -81,10 +81,9 @@ def test_each_triton_tile(force_backend, monkeypatch, kind, tokens):
     def forced(sizes, slots, experts, target, *, may_split):
         chosen = plan.plan_product(sizes, slots, experts, target, may_split=may_split)
         tiles = dataclasses.replace(chosen.tiles, tokens=tokens)
-        splits = 3 if may_split and tokens <= 32 else 1
-        return dataclasses.replace(
-            chosen, tiles=tiles, token_tiles=slots // tokens + experts, splits=splits
-        )
+        is_small = may_split and tokens <= 32
+        cuts = {"token_tiles": slots // tokens + experts, "splits": 3 if is_small else 1}
+        return dataclasses.replace(chosen, tiles=tiles, is_small=is_small, **cuts)
 
     monkeypatch.setattr(backend, "plan_product", forced)
     layer = Layer(kind, (4, 1152, 640), "cuda")

@@ -102,5 +102,6 @@ def test_float16_survives_a_routed_scale_of_16(target):
     y = opposed_experts(target)
     if target.name in ("reference", *CPU_BACKENDS):
         assert_all(y, 8000)
-    else:  # each output is a bfloat16 before the sum, and those are 64 apart there
+    else:  # in a large batch each output is a bfloat16 before the sum, and those are 64 apart
+        assert_all(y[: token_counts(target)[0]], 8000)
         assert (y - 8000).abs().max() <= 2 * 8 * 32

@@ -142,8 +142,8 @@ def _multiply(
     if isinstance(into, Tensor) and plan.splits == 1:
         y = into
     else:
-        # Partial sums may cancel, so they keep full precision; only small batches have them.
-        dtype = into if isinstance(into, torch.dtype) and plan.splits == 1 else torch.float32
+        # The terms of a sum may cancel, so they keep full precision where that costs no time.
+        dtype = into if isinstance(into, torch.dtype) and not plan.is_small else torch.float32
         y = x.new_empty((slots.count, plan.splits, weight.layout.rows), dtype=dtype)
     row_tiles = sizes.strips * STRIP_ROWS // plan.tiles.rows
     launch(

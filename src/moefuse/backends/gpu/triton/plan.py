@@ -35,6 +35,7 @@ class Plan:
     token_tiles: int  # an upper bound: the counts stay on the device
     band: int  # token tiles that run side by side, to share a weight through the L2 cache
     splits: int  # programs that share one tile's depth
+    is_small: bool  # whether the depth might be split, and so the results are few
 
 
 def plan_sort(slots: int, experts: int) -> tuple[int, int] | None:
@@ -57,8 +58,8 @@ def plan_product(
     stage_bytes = rows // STRIP_ROWS * sizes.block_bytes * depth // BLOCK_COLUMNS
     stages = min(4, target.shared_bytes // (stage_bytes + 2 * tokens * depth + 1024))
 
-    splits = 1
-    if may_split and tokens <= 32:  # it halved Mixtral's time at 1 token
+    splits, is_small = 1, may_split and tokens <= 32
+    if is_small:  # it halved Mixtral's time at 1 token
         busy_experts = experts * (1 - (1 - 1 / experts) ** slots)
         programs = sizes.strips * STRIP_ROWS / rows * max(busy_experts, slots / tokens)
         most = sizes.blocks // _SPLIT_BLOCKS
@@ -68,4 +69,5 @@ def plan_product(
         token_tiles=min(slots, math.ceil(slots / tokens) + experts - 1),
         band=8 if load >= 2 * tokens else 1,  # its gain was within the noise of 5%
         splits=splits,
+        is_small=is_small,
     )
