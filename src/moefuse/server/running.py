@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import signal
 import socket
 import threading
@@ -27,8 +26,6 @@ _KEEP_ALIVE_SECONDS = 75
 class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: Any) -> None:
         """uvicorn's own would raise the signal again at the end, as if it had been fatal."""
-        if self.should_exit and sig == signal.SIGINT:
-            os._exit(128 + sig)
         self.should_exit = True
 
 
@@ -53,7 +50,7 @@ def run(
     listener: socket.socket,
     announce: Callable[[str], None],
 ) -> None:
-    """Serve until SIGTERM or SIGINT, and then until the requests in hand are answered."""
+    """Serve until SIGTERM, and then until the requests in hand are answered."""
     service = make_service(engine, tokenizer, settings)
     config = uvicorn.Config(
         make_app(service),
@@ -64,8 +61,7 @@ def run(
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
     server = _Server(config)
-    for number in signal.SIGTERM, signal.SIGINT:  # also before and after uvicorn listens for them
-        signal.signal(number, server.handle_exit)
+    signal.signal(signal.SIGTERM, server.handle_exit)  # before and after uvicorn listens, too
     gc.freeze()  # a full collection over the model's objects would stall every stream
     listener.listen(_BACKLOG)
     host, port = listener.getsockname()[:2]
