@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from torch.nn import functional
 
 import moefuse
 
@@ -129,11 +130,10 @@ def activate(activation, gate, up):
 
 def rounded_to_int8(rows, block):
     """Each run of `block` values on 241 even steps, out to the largest of them."""
-    pieces = rows.split(block, -1)
-    steps = [piece.abs().amax(-1, keepdim=True) / 120 for piece in pieces]
-    return torch.cat(
-        [(piece / step).round() * step for piece, step in zip(pieces, steps, strict=True)], -1
-    )
+    blocks = functional.pad(rows, (0, -rows.shape[1] % block)).unflatten(1, (-1, block)).float()
+    largest = blocks.abs().amax(-1, keepdim=True)
+    steps = (blocks * (torch.tensor(120.0) / largest)).round()  # float32 decides the ties
+    return (steps.double() * largest / 120).flatten(1)[:, : rows.shape[1]]
 
 
 class Layer:
@@ -180,7 +180,9 @@ class Layer:
         def project(name, expert, rows):
             if int8_block is not None:  # blocks follow the groups, which act-order shuffles
                 g_idx = self.stored[("gate", "up", "down").index(name)].g_idx
-                order = slice(None) if g_idx is None else g_idx[expert].argsort(stable=True)
+                order = (
+                    slice(None) if g_idx is None else g_idx[expert].flatten().argsort(stable=True)
+                )
                 rows = rows.clone()
                 rows[:, order] = rounded_to_int8(rows[:, order], int8_block)
             y = rows @ getattr(self, name)[expert].T

@@ -4,19 +4,18 @@ import itertools
 
 import pytest
 import torch
-from torch.nn import functional
 
 import moefuse
 from moefuse.layers import packing
-from tests.cases import INTEGER_KINDS, KINDS, Kind, Layer, random_weight, worst_row_error
-
-
-def rounded_to_int8(x, block):
-    """Each block of columns on a grid of 120 steps to its largest magnitude."""
-    blocks = functional.pad(x, (0, -x.shape[1] % block)).unflatten(1, (-1, block))
-    largest = blocks.abs().amax(-1, keepdim=True)
-    steps = (blocks * (torch.tensor(120.0) / largest)).round()
-    return (steps.double() * largest / 120).flatten(1)[:, : x.shape[1]]
+from tests.cases import (
+    INTEGER_KINDS,
+    KINDS,
+    Kind,
+    Layer,
+    random_weight,
+    rounded_to_int8,
+    worst_row_error,
+)
 
 
 @pytest.mark.parametrize("kind", INTEGER_KINDS, ids=str)
