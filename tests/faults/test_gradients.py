@@ -137,3 +137,16 @@ def test_a_model_in_training(model):
     model.train().requires_grad_()
     with pytest.raises(RuntimeError, match=REFUSAL):
         model(IDS, labels=IDS).loss.backward()
+
+
+def test_a_model_with_one_trainable_parameter(model):
+    norm = model.model.norm.weight.requires_grad_()
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        (model(IDS, labels=IDS).loss + norm.square().sum()).backward()
+
+
+@pytest.mark.parametrize("differentiate", [backward, dual_numbers, func_grad, func_jvp])
+def test_a_models_embeddings(model, differentiate):
+    function = with_a_way_around(lambda embeddings: model(inputs_embeds=embeddings).logits)
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        differentiate(function, torch.randn(1, 3, 128))

@@ -7,6 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 import moefuse
 from moefuse import engines
 from moefuse.engines import context
+from moefuse.engines.graph.cache import read_prompt
 from tests.models import save_random_model
 
 # Each has its own reason to take a square: a window's mask, plain attention, a latent, an indexer.
@@ -20,7 +21,7 @@ def load(folder, family, **changes):
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch, cpu_kernels):
-    monkeypatch.setattr(context, "_MOST_SCORES", 0)
+    monkeypatch.setitem(context._MOST_SCORES, "cpu", 0)
 
 
 def largest_tensor(model, tokens):
@@ -45,3 +46,14 @@ def test_a_prompt_in_pieces_gives_the_logits_of_the_whole(tmp_path, monkeypatch,
     engines.Completer(model, None).complete(prompt.tolist(), 1)
     assert len(logits) == 3
     torch.testing.assert_close(logits[-1][0, -1], expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", SQUARED[:2])
+def test_a_cuda_graphs_prompt_is_read_in_pieces_too(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(context, "_SHORTEST_PIECE", 17)
+    model, prompt, calls = load(tmp_path, family), torch.randint(3, 96, (1, 45)), []
+    expected = model(prompt).logits[0, -1:]
+    model.register_forward_hook(lambda *call: calls.append(None))
+    logits, cache = read_prompt(model, prompt)
+    assert (len(calls), cache.get_seq_length()) == (3, 45)
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)

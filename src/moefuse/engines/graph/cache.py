@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from moefuse.engines import internals
+from moefuse.engines import context, internals
 
 
 def read_prompt(model: Any, ids: Tensor) -> tuple[Tensor, DynamicCache]:
     """The stock layers' logits [1, vocabulary] after `ids` [1, T], and their keys and values."""
     cache = DynamicCache()  # without a config it keeps what falls out of a sliding window
     keyword = internals.cache_keyword(model)
-    output = model(ids, use_cache=True, logits_to_keep=1, **{keyword: cache})
+    for piece in ids.split(context.piece_length(model, ids.shape[1]) or ids.shape[1], 1):
+        output = model(piece, use_cache=True, logits_to_keep=1, **{keyword: cache})
     return output.logits[0], cache
 
 

@@ -11,6 +11,7 @@ from moefuse.backends.cpu.decoder import NativeDecoder, Weights
 from moefuse.engines import internals
 from moefuse.engines.native import dense_cache, paged_cache
 from moefuse.engines.native.obstacle import Obstacle
+from moefuse.ops.gradients import is_transformed
 from moefuse.spec import Decoder
 
 RECORDINGS = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -101,6 +102,11 @@ def _check_request(model: Any, given: dict[str, Any], is_paged: bool) -> None:
             raise Obstacle(f"{name} is set")
     if model.training:
         raise Obstacle("the model is in training mode")
+    # The stock layers then refuse a derivative, where the step would leave it out silently.
+    if torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters()):
+        raise Obstacle("a parameter needs gradients")
+    if is_transformed():
+        raise Obstacle("forward-mode AD or torch.func is at work")
     if (attention := internals.attention_name(config)) not in _STOCK_ATTENTION:
         raise Obstacle(f"attn_implementation is {attention!r}")
     if getattr(config, "is_causal", None) is False:
