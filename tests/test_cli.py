@@ -84,6 +84,8 @@ def test_generate_runs_a_quantized_checkpoint(command, tmp_path):
         (("bench", "layer"), "give a MODEL, or a --shape"),
         (("bench", "layer", "--shape", "8,2,64"), "experts,top-k,hidden,width"),
         (("bench", "layer", "--shape", "2,8,64,64"), "top_k=8 is more than"),
+        (("bench", "layer", "--shape", "1000,8,70000,70000"), "needs at least 29.40 TB"),
+        (("bench", "layer", *SHAPE, "--tokens", 10**11), "needs at least"),
         (("bench", "layer", *SHAPE, "--tokens", "1,0"), "positive integers"),
         (("bench", "layer", *SHAPE, "--mode", "fast"), "fused or apart or routing"),
         (("bench", "layer", *SHAPE, "--plot", "chart.doc"), ".png"),

@@ -67,7 +67,7 @@ def python_lines(_):
 def command_lines(_, command=None, path="moefuse"):
     command = command or app.command()
     arguments = [each for each in command.params if each.param_type_name == "argument"]
-    yield " ".join([path, *(each.metavar for each in arguments)])
+    yield " ".join([path, *(each.metavar + "..." * (each.nargs < 0) for each in arguments)])
     for option in command.params:
         if option not in arguments:
             default = "" if option.default is None or option.is_flag else f" = {option.default}"

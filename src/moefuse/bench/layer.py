@@ -22,6 +22,7 @@ from moefuse.spec import LayerShape, drops_groups
 # The calls cycle through this many bytes of weights, several times any processor's last cache.
 COLD_BYTES = 600e6
 _MOST_CALLS = 32
+_SURELY_FITS = 1e9  # bytes
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,19 @@ def _least_bytes(weight: Weight) -> float:
     return integers * formats.format_of(weight).bits / 8 + weight.scales.nbytes
 
 
+def _check_memory(shape: LayerShape, storage: Storage, tokens: int, device: torch.device) -> None:
+    """Counts the weights as they are made, two packed copies, and the values of four calls."""
+    size = storage.dtype.itemsize
+    made, packed = (size, size) if storage.quantize is None else (1, 0.5)
+    values = 3 * shape.experts * shape.hidden * shape.width
+    needed = int(values * (made + 2 * packed)) + 4 * 2 * tokens * shape.hidden * size
+    if needed > _SURELY_FITS:
+        from moefuse.engines import memory  # imports transformers, which takes seconds
+
+        if shortage := memory.shortage(needed, device):
+            raise memory.NotEnoughMemory(shortage.describe("timing this layer"))
+
+
 def sweep(
     shape: LayerShape,
     storages: Sequence[Storage],
@@ -179,6 +193,8 @@ def sweep(
         suited = [each for each in workloads if (each.mode == "routing") == (storage is None)]
         if not suited:
             continue
+        if storage is not None:
+            _check_memory(shape, storage, max(each.tokens for each in suited), device)
         bench = LayerBench(shape, storage, device)
         dtype = str(storage.dtype if storage else torch.float32).removeprefix("torch.")
         for workload in suited:

@@ -18,13 +18,13 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_app.command()(generate)
+_app.command(short_help="Answer a prompt.")(generate)
 _app.command()(serve)
-_app.command()(inspect)
-_app.command()(quantize)
+_app.command(short_help="Show a model's routing, formats and memory.")(inspect)
+_app.command(short_help="Write a quantized checkpoint.")(quantize)
 _bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-_bench.command()(layer)
-_bench.command()(latency)
+_bench.command(short_help="Time one MoE layer.")(layer)
+_bench.command(short_help="Time whole answers.")(latency)
 _app.add_typer(_bench, name="bench", help="Time a layer or a model beside the machine's floor.")
 
 

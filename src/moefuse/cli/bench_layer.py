@@ -19,7 +19,9 @@ _HEADINGS = "weights,dtype,mode,skew,tokens,median µs,p10,p90,floor,share,error
 def layer(
     models: Annotated[
         list[str] | None,
-        Argument(metavar="[MODEL]...", help="Folders or hub ids, read for their config alone."),
+        Argument(
+            metavar="MODEL", help="Any number of folders or hub ids, read for their config alone."
+        ),
     ] = None,
     shape: Annotated[
         list[str] | None,
