@@ -4,6 +4,7 @@ import re
 import resource
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -128,6 +129,13 @@ def test_wrong_sizes_in_the_config_are_not_blamed_on_memory(leave, tmp_path):
     leave(10**8)
     with pytest.raises(moefuse.CheckpointError):
         moefuse.load(folder, device="cpu")
+
+
+def test_a_file_too_large_to_map(leave, monkeypatch):
+    monkeypatch.setattr("moefuse.checkpoints.index.safe_open", Mock(side_effect=MemoryError))
+    leave(1000)
+    with pytest.raises(MemoryError, match=r"needs at least .* only 1\.00 kB"):
+        moefuse.load(FIXTURES / "gptq_qwen2_moe_4b", device="cpu")
 
 
 def test_a_command_says_it_in_one_line(leave, command):

@@ -7,7 +7,8 @@ import torch
 from moefuse.engines import internals, memory, native
 from moefuse.engines.parallel import lockstep
 
-_MOST_SCORES = 1 << 28  # for all heads, of one piece of a prompt
+# For all heads, of one piece of a prompt. Plain attention holds about 14 bytes for each.
+_MOST_SCORES = {"cpu": 1 << 26, "cuda": 1 << 28}
 _SHORTEST_PIECE = 128  # below this, reading the weights again for each piece would take over
 
 
@@ -34,9 +35,8 @@ def piece_length(model: Any, tokens: int) -> int | None:
     )
     if not squared or recurrent or not has_fixed_rotation(model):
         return None
-    length = max(
-        _SHORTEST_PIECE, _MOST_SCORES // (getattr(config, "num_attention_heads", 1) * tokens)
-    )
+    scores_of_a_token = getattr(config, "num_attention_heads", 1) * tokens
+    length = max(_SHORTEST_PIECE, _MOST_SCORES[model.device.type] // scores_of_a_token)
     return length if length < tokens else None
 
 

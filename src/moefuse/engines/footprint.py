@@ -4,6 +4,8 @@ import math
 import warnings
 from collections.abc import Sequence
 
+import torch
+
 from moefuse import formats
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.engines import internals, memory
@@ -22,7 +24,14 @@ def check_weights_fit(
     values = sum(each.numel() for each in outline.skeleton.state_dict().values())
     if memory.seems_to_fit(values * dtype.itemsize, device, ranks):
         return
-    survey = Survey(outline, options, None if random_weights else checkpoint, at_least=True)
+    try:
+        survey = Survey(outline, options, None if random_weights else checkpoint, at_least=True)
+    except MemoryError:  # safetensors maps a whole file to check it, which `ulimit -v` may forbid
+        largest = max(file.stat().st_size for file in checkpoint.folder.glob("*.safetensors"))
+        if short := memory.shortage(largest, torch.device("cpu")):
+            problem = short.describe(f"opening {checkpoint.name}")
+            raise memory.NotEnoughMemory(f"{problem}; raise that limit") from None
+        raise
     try:
         short = memory.shortage(least_bytes(survey, outline, options), device, ranks)
     except CheckpointError:
@@ -30,8 +39,7 @@ def check_weights_fit(
         raise
     if short is not None:
         survey.refuse_as_loading_would()  # the sizes in config.json may be what is wrong
-        ways = _ways_out(options, is_quantized=checkpoint.quantization is not None)
-        raise memory.NotEnoughMemory(f"{short.describe(checkpoint.name)}; {ways}")
+        raise _refusal(short, checkpoint, options)
 
 
 def least_bytes(survey: Survey, outline: Outline, options: Options) -> int:
@@ -75,9 +83,9 @@ def _own_shares(records: Sequence[Record], outline: Outline, options: Options) -
     return list(map(share, records))
 
 
-def _ways_out(options: Options, *, is_quantized: bool) -> str:
+def _refusal(short: memory.Shortage, checkpoint: Checkpoint, options: Options) -> MemoryError:
     ways = []
-    if not is_quantized and not (options.quantize or "").startswith("int4"):
+    if checkpoint.quantization is None and not (options.quantize or "").startswith("int4"):
         ways.append("quantize it as it loads (--quantize int4)")
     if options.device.type == "cuda":
         ways += [
@@ -86,4 +94,5 @@ def _ways_out(options: Options, *, is_quantized: bool) -> str:
         ]
     else:
         ways.append("split it among more machines (torchrun, with --tensor-parallel-size)")
-    return f"free some memory, {', '.join(ways)}, or take a smaller model"
+    advice = f"free some memory, {', '.join(ways)}, or take a smaller model"
+    return memory.NotEnoughMemory(f"{short.describe(checkpoint.name)}; {advice}")
