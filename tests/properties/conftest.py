@@ -15,7 +15,7 @@ else:
 
     settings.register_profile(
         "moefuse",
-        max_examples=int(os.environ.get("MOEFUSE_TEST_EXAMPLES", 60)),
+        max_examples=int(os.environ.get("MOEFUSE_TEST_EXAMPLES", 150)),
         derandomize=True,
         database=None,
         deadline=None,

@@ -11,11 +11,13 @@ floats = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 indices = st.sampled_from([torch.int32, torch.int64])
 
 
-def sizes(largest, smallest=1):
+def sizes(largest):
     """Any size, and often one at the edge of a vector, a group or a tile."""
     edges = [edge + step for edge in (16, 32, 48, 64, 128, 256) for step in (-1, 0, 1)]
-    near = [size for size in (smallest, *edges) if size <= largest]
-    return st.integers(smallest, largest) | st.sampled_from(near)
+    near = [size for size in (1, *edges) if size <= largest]
+    # Hypothesis leans towards the start of a range, and one group or tile would show little.
+    falling = st.integers(0, largest - 1).map(lambda less: largest - less)
+    return falling | st.sampled_from(near) | st.integers(1, largest)
 
 
 _groups = st.sampled_from([32, 64, 128, 256, None])
@@ -39,7 +41,8 @@ def activations(draw, gated):
 
 @st.composite
 def routings(draw, experts):
-    groups = draw(st.sampled_from([n for n in range(1, experts + 1) if experts % n == 0]))
+    divisors = [n for n in range(2, experts) if experts % n == 0]
+    groups = draw(st.sampled_from([*divisors, 1, experts]))  # the first are drawn most
     top_groups, size = draw(st.integers(1, groups)), experts // groups
     return Routing(
         draw(st.integers(1, min(size * top_groups, 24))),
@@ -47,7 +50,7 @@ def routings(draw, experts):
         renormalize=draw(st.booleans()),
         groups=groups,
         top_groups=top_groups,
-        group_score=draw(st.sampled_from(["max", "top2_sum"][:size])),
+        group_score=draw(st.sampled_from(["top2_sum", "max"][size == 1 :])),
         routed_scale=draw(st.sampled_from([1.0, 2.5])),
     )
 

@@ -107,7 +107,7 @@ def overlapping(arguments, written):
     for pair in itertools.permutations(found, 2):
         if pair[0][0][0] not in written:
             continue
-        for shift in 0, 8:
+        for shift in 0, pair[0][1].element_size():
             memory = torch.zeros(sum(tensor.nbytes for _, tensor in pair) + 8, dtype=torch.uint8)
             changed = arguments
             for (path, tensor), start in zip(pair, (shift, 0), strict=True):

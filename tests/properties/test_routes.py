@@ -1,6 +1,7 @@
 """Routing under any rule, against plain Python."""
 
 import dataclasses
+import operator
 
 import torch
 from hypothesis import given
@@ -33,7 +34,10 @@ def expected_choices(logits, routing, bias):
     return weights, ids, clear
 
 
-@given(st.data(), seeds, sizes(1024), st.integers(0, 5))
+divisible = st.builds(operator.mul, st.integers(2, 32), st.integers(2, 32))
+
+
+@given(st.data(), seeds, divisible | sizes(1024), st.sampled_from([4, 1, 0]))
 def test_routing_follows_its_rule(cpu_target, data, seed, experts, tokens):
     torch.manual_seed(seed)
     routing = data.draw(routings(experts))

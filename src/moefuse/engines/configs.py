@@ -12,6 +12,7 @@ from transformers import __version__ as transformers_version
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
 from moefuse.engines import internals
+from moefuse.spec import MAX_EXPERTS
 
 # Through these a config could pick code to run, or another quantizer.
 _WITHHELD_KEYS = (
@@ -27,7 +28,7 @@ _LABEL_KEYS = ("num_labels", "id2label", "label2id")
 # Counts on which time or memory is spent before any tensor can contradict them, by their keys.
 _LARGEST = {
     r"(^|_)(layers?|blocks|modules|depth)$": 1 << 10,
-    r"(^|_)experts$": 1 << 12,
+    r"(^|_)experts$": MAX_EXPERTS,
     r"^(hidden_size|d_model|n_embd)$": 1 << 16,
 }
 _LONGEST_BUFFER_AXIS, _LARGEST_BUFFER = 1 << 24, 1 << 30
