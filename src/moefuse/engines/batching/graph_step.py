@@ -46,6 +46,7 @@ class GraphStep:
         self._attention = self._kernels.Attention(self._layers.spec, rotation, seats)
         self._chosen = zeros(seats, dtype=torch.int32)
         self._inputs = zeros(seats * (tokens // PAGE + 5) + 4 * _ALIGNMENT, dtype=torch.int32)
+        (self._tiles_of_one,) = self._upload([self._divide([1] * seats)[1]])
         self._sizes = graph_sizes(seats)
         self._graphs = {size: self._decoder(size) for size in self._sizes}
 
@@ -100,7 +101,8 @@ class GraphStep:
         *inputs, pages = self._upload(self._describe([], size), self._inputs)
         every_page = self._inputs[pages.storage_offset() :]
         singles, tiles = self._divide([1] * size)
-        return functools.partial(self._run, [*inputs, every_page], singles, *self._upload([tiles]))
+        own_tiles = self._tiles_of_one[: len(tiles)]
+        return functools.partial(self._run, [*inputs, every_page], singles, own_tiles)
 
     def _run(
         self, inputs: list[Tensor], singles: int, tiles: Tensor, kept: Tensor | None = None

@@ -30,7 +30,10 @@ def _stream(device: int) -> torch.cuda.Stream:
 @torch.inference_mode(False)
 @torch.no_grad()
 def capture(run: Callable[[], Result], pool: Any = None) -> Callable[[], Result]:
-    """`run` takes effect twice meanwhile. Each replay overwrites the result of the last."""
+    """`run` takes effect twice meanwhile. Each replay overwrites the result of the last.
+
+    The caller must keep every tensor that `run` reads: the graph holds only their addresses.
+    """
     graph, stream = torch.cuda.CUDAGraph(), _stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

@@ -27,7 +27,9 @@ _WARM_BYTES = 8 << 20
 _CACHED_ACTIVATION_BYTES = 16 << 20
 # Drawing an item takes about 1 µs. With no minimum, a width of 256 ran 4% slower.
 _ITEM_STAGES = 8
-_DENSE_WAVES = 1 / 3
+# A dense layer's tiles narrow until its items pass this share of a wave. Of 0, 1/6, 1/3, 1/2, 1 and
+# 2, it was the best on five matrices at 48 to 1024 tokens: within 2.5% in 26 of the 30 cases.
+_DENSE_WAVES = 1 / 2
 
 
 class Card(NamedTuple):

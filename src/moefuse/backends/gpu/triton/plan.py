@@ -5,8 +5,12 @@ from dataclasses import dataclass
 
 from moefuse.backends.gpu.layout import BLOCK_COLUMNS, STRIP_ROWS, Geometry
 
+# From forcing each choice on an H100, on the layers of Qwen3-30B, DeepSeek-V3 and Granite.
+# Without a sort a layer was 11 to 55% faster at half this load, and up to 33% slower at twice it.
 _UNSORTED_LOAD = 0.5
-_SMALL_SORT_SLOTS = 512
+# The small sort saved up to 4 µs below this, drew level at 2048, and lost up to 4 µs at 4096.
+_SMALL_SORT_SLOTS = 1024
+# The fewest blocks in a split. At 1 token, 2, 4 and 16 were up to 13%, 7% and 6% slower.
 _SPLIT_BLOCKS = 8
 
 
