@@ -28,7 +28,7 @@ STAND_INS = {
     "benchmarks/configs/mixtral-8x7b": "mixtral",
     "benchmarks/configs/qwen3-30b-a3b": "qwen3_moe",
 }
-# Other projects' programs and the scripts without flags of their own, which other checks run.
+# Other projects' programs, and scripts without flags. tests/real_vllm parses vLLM's commands.
 NOT_PARSED = {
     *("pip", "curl", "vllm", "lm_eval", "compute-sanitizer", "benchmarks/gsm8k.sh"),
     *(f".ci/{script.name}" for script in ROOT.glob(".ci/*")),

@@ -10,6 +10,11 @@ from moefuse.cli import interruption
 
 def main() -> None:
     interruption.watch()  # before any slow import
+    import multiprocessing
+
     from moefuse.cli.outcome import run_command
 
+    # We fork nothing. But under any other method, the default on macOS and from Python 3.14, the
+    # lock of a library's progress bar is reported as leaked after an abrupt exit.
+    multiprocessing.set_start_method("fork")
     run_command(sys.argv[1:])
