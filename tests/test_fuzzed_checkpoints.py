@@ -51,7 +51,7 @@ def claiming_shape(name, shape):
 CLAIMS = {
     "layers": (GPTQ, config(num_hidden_layers=BILLION), "num_hidden_layers to 1000000000"),
     "inner-layers": (GPTQ, config(text_config={"n_layer": BILLION}), "n_layer to 1000000000"),
-    "prediction-layers": (AWQ, config(num_nextn_predict_layers=BILLION), "at most 1024"),
+    "prediction-layers": (AWQ, config(num_nextn_predict_layers=BILLION), "has over 1024"),
     "experts": (AWQ, config(n_routed_experts=BILLION), "n_routed_experts to 1000000000"),
     "hidden": (GPTQ, config(hidden_size=2**30), "hidden_size to 1073741824"),
     "head": (GPTQ, config(head_dim=BILLION), "inv_freq the shape [500000000]"),

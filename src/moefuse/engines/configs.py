@@ -12,7 +12,6 @@ from transformers import __version__ as transformers_version
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
 from moefuse.engines import internals
-from moefuse.spec import MAX_EXPERTS
 
 # Through these a config could pick code to run, or another quantizer.
 _WITHHELD_KEYS = (
@@ -28,7 +27,7 @@ _LABEL_KEYS = ("num_labels", "id2label", "label2id")
 # Counts on which time or memory is spent before any tensor can contradict them, by their keys.
 _LARGEST = {
     r"(^|_)(layers?|blocks|modules|depth)$": 1 << 10,
-    r"(^|_)experts$": MAX_EXPERTS,
+    r"(^|_)experts$": 1 << 14,  # Doge names this many even when it is dense
     r"^(hidden_size|d_model|n_embd)$": 1 << 16,
 }
 _LONGEST_BUFFER_AXIS, _LARGEST_BUFFER = 1 << 24, 1 << 30
@@ -74,7 +73,7 @@ def _check_counts(fields: dict[str, Any]) -> None:
         for pattern, largest in _LARGEST.items():
             if isinstance(value, int) and value > largest and re.search(pattern, key):
                 raise CheckpointError(
-                    f"config.json sets {key} to {value}, but at most {largest} is supported"
+                    f"config.json sets {key} to {value}, but no supported model has over {largest}"
                 )
 
 
