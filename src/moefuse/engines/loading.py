@@ -263,4 +263,5 @@ def _add_inner_modules(
 def progress_bar() -> Progress:
     console = Console(stderr=True)
     watched = console.is_terminal or console.is_jupyter
+    console.quiet = not watched  # before rich 14.3, even a disabled bar prints an empty line
     return Progress(console=console, transient=True, redirect_stdout=False, disable=not watched)
