@@ -56,6 +56,12 @@ CLAIMS = {
     "hidden": (GPTQ, config(hidden_size=2**30), "hidden_size to 1073741824"),
     "head": (GPTQ, config(head_dim=BILLION), "inv_freq the shape [500000000]"),
     "vocabulary": (GPTQ, config(vocab_size=BILLION), "must have the shape [1000000000,"),
+    "no-width": (GPTQ, config(hidden_size=0, head_dim=64), "a size of 0"),
+    "generation": (
+        GPTQ,
+        rewritten("generation_config.json", lambda _: b'{"watermarking_config": "x"}'),
+        "generation_config.json is not valid",
+    ),
     "nesting": (GPTQ, scheme(meta=json.loads("[" * 400 + "]" * 400)), "nested more than 32"),
     "digits": (GPTQ, scheme(group_size="9" * 5000), "group_size must be an integer"),
     "block": (AWQ, scheme(quant_method="fp8", weight_block_size=[10**30, 1]), "two sizes"),
@@ -92,9 +98,12 @@ def test_a_claim_is_refused_quickly_and_in_little_memory(tmp_path, source, chang
     assert message in str(refusal(reader, folder))
 
 
-def test_labels_that_a_language_model_never_uses_are_not_made(tmp_path):
+@pytest.mark.parametrize(
+    "change", [config(num_labels=BILLION), scheme(meta={"dtype": [0]})], ids=["labels", "notes"]
+)
+def test_fields_that_the_model_never_uses_do_no_harm(tmp_path, change):
     folder = copy_of(FIXTURES / GPTQ, tmp_path)
-    config(num_labels=BILLION)(folder)
+    change(folder)
     assert refusal("load", folder) is None
 
 

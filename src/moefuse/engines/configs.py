@@ -136,13 +136,18 @@ def generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
         )
     try:
         return None if fields is None else GenerationConfig.from_dict(fields)
-    except (TypeError, ValueError) as error:
+    except Exception as error:  # transformers uses the fields without checking their types
         raise CheckpointError(f"generation_config.json is not valid: {one_line(error)}") from error
 
 
 def skeleton(config: Any) -> Any:
     """The stock model on the meta device: every name and shape, and no memory."""
     model = _on_meta_device(config)
+    embedding = model.get_input_embeddings()
+    for name, module in model.named_modules():
+        is_needed = internals.is_experts(module) or module is embedding
+        if is_needed and any(0 in each.shape for each in module.parameters()):
+            raise CheckpointError(f"config.json gives {name} a size of 0")
     for name, buffer in model.named_buffers():  # most are computed, and so never met in a file
         if buffer.numel() > _LARGEST_BUFFER or max(buffer.shape, default=0) > _LONGEST_BUFFER_AXIS:
             raise CheckpointError(

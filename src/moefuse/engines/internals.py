@@ -62,7 +62,7 @@ def large_modules(model: Any) -> dict[str, nn.Module]:
 
 @register_quantization_config(QUANT_METHOD)
 class _Config(QuantizationConfigMixin):
-    def __init__(self, source: dict[str, Any] | None = None, **other_fields: Any) -> None:
+    def __init__(self, source: str | None = None, **other_fields: Any) -> None:
         self.quant_method = QUANT_METHOD  # type: ignore[assignment]
         self.source = source
 

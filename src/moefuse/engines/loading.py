@@ -207,7 +207,8 @@ def _model_without_large_modules(
     config.tie_word_embeddings = False  # a packed head has no `weight` for transformers to tie
     config.quantization_config = {
         "quant_method": internals.QUANT_METHOD,
-        "source": checkpoint.quantization_fields,
+        # As text, or transformers would take any "dtype" inside it for its own.
+        "source": json.dumps(checkpoint.quantization_fields),
     }
     with internals.without_progress_bar(), refusing_packed_weights(config):
         model, report = type(skeleton).from_pretrained(
