@@ -101,9 +101,11 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
                 if is_dummy
                 else f"kind=synthetic_text,{lengths}"
             )
-            before = metric(url, "moefuse_prefix_cache_hit_tokens")
+            before = metric(url, "moefuse_prefix_cache_hit_tokens_total")
             metrics = run_guidellm(url, "/v1/completions", profile, count, data, seed=1000 * seed)
-            show_load(profile, metrics, metric(url, "moefuse_prefix_cache_hit_tokens") - before)
+            show_load(
+                profile, metrics, metric(url, "moefuse_prefix_cache_hit_tokens_total") - before
+            )
     show_generate(arguments)
 
 

@@ -1,6 +1,9 @@
 """What /metrics reports."""
 
+from collections.abc import Iterator
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
 
 from moefuse.engines.batching import Engine
 
@@ -32,11 +35,16 @@ class Metrics:
             ("num_requests_running", "Sequences in the batch", lambda: len(books.running)),
             ("num_requests_waiting", "Sequences in the queue", lambda: len(books.waiting)),
             ("kv_cache_usage_ratio", "The cache's share that is taken", lambda: books.cache_usage),
-            (
-                "num_preemptions",
-                "Times that a sequence gave up its pages",
-                lambda: books.preemptions,
-            ),
-            ("prefix_cache_hit_tokens", "Tokens found in the cache", lambda: books.shared_tokens),
         ):
             Gauge(f"moefuse_{name}", meaning, registry=registry).set_function(read)
+        self._books = books
+        registry.register(self)
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        """The counts that the scheduler keeps."""
+        books = self._books
+        for name, meaning, count in (
+            ("num_preemptions", "Times that a sequence gave up its pages", books.preemptions),
+            ("prefix_cache_hit_tokens", "Tokens found in the cache", books.shared_tokens),
+        ):
+            yield CounterMetricFamily(f"moefuse_{name}", meaning, count)
