@@ -122,7 +122,7 @@ def parse(words):
             assert all((ROOT / word).exists() for word in rest if word.startswith("tests/"))
         case ["./run", "setup" | "help", *_]:
             pass
-        case ["./run", "python", *rest] | ["python", *rest]:
+        case ["./run", "python", *rest] | ["python" | ".venv/bin/python", *rest]:
             parse_script(rest)
         case ["./run" | "moefuse", *rest]:
             parse_moefuse(rest)
