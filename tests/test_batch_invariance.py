@@ -127,6 +127,15 @@ def test_a_model_with_stock_attention_says_so(tmp_path):
         Engine(model, Limits(max_model_len=64, max_num_seqs=2))
 
 
+@pytest.mark.parametrize("way", ["compiled", "hidden states"])
+def test_a_call_that_leaves_the_native_step_says_so(tmp_path, cpu_kernels, way):
+    save_random_model(tmp_path, "granitemoe", num_hidden_layers=1)
+    model = moefuse.load(tmp_path, device="cpu", batch_invariant=True)
+    call = torch.compile(model, backend="eager") if way == "compiled" else model
+    with pytest.warns(match="may still depend on the batch"), torch.no_grad():
+        call(torch.tensor([[5, 6]]), output_hidden_states=way == "hidden states")
+
+
 @gpu_if_any
 @pytest.mark.filterwarnings("ignore:batch_invariant holds")  # from `load`, on a GPU
 @pytest.mark.parametrize("family", FUSED if ON_GPU else ["mixtral", "qwen3_moe"])

@@ -12,12 +12,6 @@ _MOST_SCORES = {"cpu": 1 << 26, "cuda": 1 << 28}
 _SHORTEST_PIECE = 128  # below this, reading the weights again for each piece would take over
 
 
-def has_fixed_rotation(model: Any) -> bool:
-    """Whether a position's rotary embedding is the same however long the sequence is."""
-    rope_type = str(getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", ""))
-    return "dynamic" not in rope_type and "longrope" not in rope_type
-
-
 def piece_length(model: Any, tokens: int) -> int | None:
     """How much of a prompt to give the model at a time, if all of it would cost its square."""
     config = model.config
@@ -33,7 +27,7 @@ def piece_length(model: Any, tokens: int) -> int | None:
     recurrent = any(
         word in kind for kind in kinds for word in ("linear", "mamba", "conv", "hybrid")
     )
-    if not squared or recurrent or not has_fixed_rotation(model):
+    if not squared or recurrent or not internals.has_fixed_rotation(model):
         return None
     scores_of_a_token = getattr(config, "num_attention_heads", 1) * tokens
     length = max(_SHORTEST_PIECE, _MOST_SCORES[model.device.type] // scores_of_a_token)

@@ -38,6 +38,12 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "is_concatenated")
 
 
+def has_fixed_rotation(model: Any) -> bool:
+    """Whether a position's rotary embedding is the same however long the sequence is."""
+    rope_type = str(getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", ""))
+    return "dynamic" not in rope_type and "longrope" not in rope_type
+
+
 def feed_forward_name(layer: nn.Module) -> str:
     return "mlp" if hasattr(layer, "mlp") else "block_sparse_moe"
 

@@ -4,21 +4,17 @@ import dataclasses
 import warnings
 from typing import Any
 
+import torch
 from torch import nn
 
 from moefuse import layers
-from moefuse.engines.modules import MoEBlock
 from moefuse.spec import Decoder
 
 
 def apply(model: Any) -> None:
-    for module in list(model.modules()):
+    for module in model.modules():
         if isinstance(module, layers.Experts | layers.Linear):
             module._set_batch_invariant(True)
-        # The native CPU step multiplies by a shared expert's gate itself.
-        gate = module.shared_gate if isinstance(module, MoEBlock) else None
-        if type(gate) is nn.Linear and gate.weight.is_cuda:
-            module.shared_gate = packed_twin(gate)
     model._batch_invariant = True
 
 
@@ -37,8 +33,13 @@ def decoder_for(model: Any, spec: Decoder) -> Decoder:
 
 def warn_of_stock_layers(model: Any) -> None:
     if is_wanted(model):
-        warnings.warn(
-            "batch_invariant holds for this model's experts and linear layers, but PyTorch's "
-            "attention, norms, routers or sums among ranks may still depend on the batch",
-            stacklevel=3,
-        )
+        _warn()
+
+
+@torch.compiler.assume_constant_result  # so that a tracer runs it, and does not break its graph
+def _warn() -> None:
+    warnings.warn(
+        "batch_invariant holds for this model's experts and linear layers, but PyTorch's "
+        "attention, norms, routers or sums among ranks may still depend on the batch",
+        stacklevel=4,
+    )

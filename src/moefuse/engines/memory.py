@@ -124,7 +124,9 @@ def _cgroup_pools(swap: int) -> Iterator[Pool]:
             continue
         room += sum(use.get(name, 0) for name in cached)
         room += swap if swappable is None else min(swap, swappable)
-        yield Pool((platform.node(), str(folder)), max(0, room), "within the cgroup's limit")
+        # Not its path: containers may share a host name, and each sees its own cgroup as the root.
+        key = platform.node(), "cgroup", folder.stat().st_ino
+        yield Pool(key, max(0, room), "within the cgroup's limit")
 
 
 def _own_cgroups() -> Iterator[Path]:

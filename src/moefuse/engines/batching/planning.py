@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from moefuse.engines import context, graph, invariance, memory, native
+from moefuse.engines import context, graph, internals, invariance, memory, native
 from moefuse.engines.batching.flight import Flight
 from moefuse.engines.batching.graph_step import GraphStep
 from moefuse.engines.batching.lockstep import Lockstep
@@ -102,7 +102,7 @@ def _batched(model: Any, limits: Limits, length: int, ranks: Lockstep) -> Plan:
 
 
 def _paged_step(model: Any, length: int) -> _PagedStep:
-    if not context.has_fixed_rotation(model):
+    if not internals.has_fixed_rotation(model):
         raise _CannotBatch("the rotary embedding changes with the longest sequence")
     if not can_fuse(model):
         if not keeps_plain_cache(model):

@@ -116,6 +116,8 @@ def _gather(layer: Any, window: int | None, spec: Decoder) -> _Layer:
     block, router, score = getattr(layer, internals.feed_forward_name(layer)), None, None
     if isinstance(block, MoEBlock) and spec.batch_invariant:
         score = invariance.packed_twin(block.router)
+        if type(block.shared_gate) is nn.Linear:
+            block.shared_gate = invariance.packed_twin(block.shared_gate)
     elif isinstance(block, MoEBlock):
         router = block.get_parameter("router.weight")
     return _Layer(layer, project, gains, window, block, router, score)

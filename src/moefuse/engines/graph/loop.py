@@ -33,7 +33,7 @@ def obstacle(model: Any, tokens: int) -> str | None:
     rope_type = getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", None)
     if setting := unapplied_setting(model.generation_config):
         return f"the generation config sets {setting}"
-    if not isinstance(rope_type, str) or "dynamic" in rope_type or rope_type == "longrope":
+    if not isinstance(rope_type, str) or not internals.has_fixed_rotation(model):
         return "the model has no fixed rotary embedding"
     if can_fuse(model):
         return None

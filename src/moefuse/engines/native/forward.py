@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from moefuse.backends.cpu.decoder import dismiss_crew, hire_crew
-from moefuse.engines import internals
+from moefuse.engines import internals, invariance
 from moefuse.engines.native import minimum_length, parity, watch
 from moefuse.engines.native.current import CurrentStep
 from moefuse.engines.native.obstacle import Obstacle, report_once
@@ -70,7 +70,9 @@ def _native_class(stock: Any) -> type:
 
     @functools.wraps(stock.forward)
     def forward(model: Any, *arguments: Any, **options: Any) -> Any:
-        if not torch.compiler.is_compiling() and not internals.is_shape_probe(options):
+        if torch.compiler.is_compiling():
+            invariance.warn_of_stock_layers(model)
+        elif not internals.is_shape_probe(options):
             named = dict(zip(names, arguments, strict=False), **options)
             given = {name: value for name, value in named.items() if value is not None}
             try:
@@ -78,6 +80,7 @@ def _native_class(stock: Any) -> type:
             except Obstacle as obstacle:
                 dismiss_crew()
                 report_once(str(obstacle))
+                invariance.warn_of_stock_layers(model)
         return stock.forward(model, *arguments, **options)
 
     @functools.wraps(stock.generate)

@@ -20,7 +20,7 @@ _LAYER_NORMS = ("input_layernorm", "post_attention_layernorm")
 def gather(model: Any) -> Weights:
     body, rotary = model.base_model, model.base_model.rotary_emb
     _check_children(body, "embed_tokens", "layers", "norm", "rotary_emb")
-    if "dynamic" in rotary.rope_type or rotary.rope_type == "longrope":
+    if not internals.has_fixed_rotation(model):
         raise Obstacle(f"the {rotary.rope_type!r} rotary embedding changes with the length")
     return Weights(
         [_layer(layer) for layer in body.layers[: model.config.num_hidden_layers]],
