@@ -16,5 +16,5 @@ def main() -> None:
 
     # We fork nothing. But under any other method, the default on macOS and from Python 3.14, the
     # lock of a library's progress bar is reported as leaked after an abrupt exit.
-    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method("fork", force=True)
     run_command(sys.argv[1:])
