@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import moefuse
+from moefuse import engines
 from moefuse.engines.batching import Engine, Limits, Request
 from tests.cases import (
     ACT_ORDER,
@@ -123,6 +124,8 @@ def test_a_model_with_stock_attention_says_so(tmp_path):
     save_random_model(tmp_path, "deepseek_v3")
     with pytest.warns(match="may still depend on the batch"):
         model = moefuse.load(tmp_path, batch_invariant=True)
+    with pytest.warns(match="may still depend on the batch"):
+        engines.Completer(model, None)
     with pytest.warns(match="may still depend on the batch"):
         Engine(model, Limits(max_model_len=64, max_num_seqs=2))
 

@@ -13,6 +13,7 @@ from transformers import (
 
 import moefuse
 from moefuse import engines
+from moefuse.checkpoints import Checkpoint
 from moefuse.engines import families, graph
 from tests.checkpoint_files import change_config, change_tensors
 from tests.models import ALL_FAMILIES, FAMILIES, greedy_tokens, relative_error, save_random_model
@@ -156,6 +157,8 @@ def test_a_multimodal_model_gives_its_logits_for_text(tmp_path, family):
         model = load(tmp_path)
     assert relative_error(model(IDS).logits, stock(IDS).logits) < 1e-5
     assert bool(modules_of(model, moefuse.FusedMoE)) == ("moe" in family)
+    positions = stock.config.text_config.max_position_embeddings
+    assert engines.longest_context(Checkpoint(tmp_path, None)) == positions
     tokens = greedy_tokens(model, PROMPT, 4)
     logits = stock(torch.tensor([PROMPT + tokens[:-1]])).logits
     assert logits[0, len(PROMPT) - 1 :].argmax(1).tolist() == tokens

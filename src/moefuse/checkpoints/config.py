@@ -176,13 +176,14 @@ def _overrides(fields: Fields) -> Iterator[tuple[str, Fields]]:
                 yield pattern, override
 
 
-def _target_patterns(group: Fields) -> tuple[str, ...]:
-    """None for a group that takes every linear layer."""
+def _targets(group: Fields) -> tuple[tuple[str, ...], frozenset[str]]:
+    """Patterns and whole names; none for a group that takes every linear layer."""
     targets = group.get("targets")
     if not isinstance(targets, list) or "Linear" in targets:
-        return ()
-    names = map(str, targets)
-    return tuple(name[3:] if name.startswith("re:") else f"{re.escape(name)}$" for name in names)
+        return (), frozenset()
+    names = list(map(str, targets))
+    patterns = tuple(name[3:] for name in names if name.startswith("re:"))
+    return patterns, frozenset(name for name in names if not name.startswith("re:"))
 
 
 def _compressed_tensors(fields: Fields) -> Quantization:
@@ -205,7 +206,7 @@ def _compressed_tensors(fields: Fields) -> Quantization:
         if _word(scheme, "type") != "float":
             shuffled = _word(scheme, "actorder") in ("group", "dynamic", "true")
             bits, symmetric = _integer(scheme, "num_bits"), _flag(scheme, "symmetric")
-            rules.append(Rule(bits, size, symmetric, shuffled, _target_patterns(group)))
+            rules.append(Rule(bits, size, symmetric, shuffled, *_targets(group)))
     asked = [group.get(f"{side}_activations") for group in groups for side in ("input", "output")]
     narrow = any(asked) or bool(fields.get("kv_cache_scheme"))
     return Quantization("compressed-tensors", tuple(rules), tuple(blocks), narrow)

@@ -26,14 +26,18 @@ class Rule:
     group_size: int | None = None  # -1 is a whole row
     symmetric: bool | None = None
     shuffled: bool | None = None  # act-order, so a g_idx must be there
-    targets: tuple[str, ...] = ()  # patterns of module names; with none, any that no rule names
+    # With neither of these, the rule is for any module that no other names.
+    targets: tuple[str, ...] = ()  # patterns of module names
+    modules: frozenset[str] = frozenset()  # whole names, of which a config may list thousands
 
     def names(self, module: str) -> bool:
-        alias = ".".join(_ALIASES.get(part, part) for part in module.split("."))
-        return any(_matches(target, name) for target in self.targets for name in (module, alias))
+        spellings = module, ".".join(_ALIASES.get(part, part) for part in module.split("."))
+        if not self.modules.isdisjoint(spellings):
+            return True
+        return any(_matches(target, name) for target in self.targets for name in spellings)
 
 
-@functools.cache  # a config may list more modules than the library's own cache holds
+@functools.cache  # a config may hold more patterns than the library's own cache does
 def _compiled(pattern: str) -> "regex.Pattern[str] | None":
     """None for what is no pattern. Counted repeats are written out, so they must be few."""
     counts = (int(count) or 1 for count in regex.findall(r"\{(\d{1,9})", pattern))
@@ -71,7 +75,7 @@ class Quantization:
     def own(self, rules: Sequence[Rule]) -> Sequence[Rule]:
         """Those that apply to the module. They only decide whether a tensor may be absent."""
         named = [rule for rule in rules if rule.names(self.module)]
-        return named or [rule for rule in rules if not rule.targets] or rules
+        return named or [rule for rule in rules if not (rule.targets or rule.modules)] or rules
 
     @property
     def group_sizes(self) -> set[int]:

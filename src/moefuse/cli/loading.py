@@ -47,8 +47,9 @@ class Loading:
         return Checkpoint(self.model, self.revision), options
 
     def token_limit(self, checkpoint: "Checkpoint") -> int | None:
-        positions = checkpoint.config.get("max_position_embeddings")
-        return self.max_model_len or (positions if isinstance(positions, int) else None)
+        from moefuse.engines import longest_context
+
+        return self.max_model_len or longest_context(checkpoint)
 
 
 def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:

@@ -5,6 +5,7 @@ from moefuse.dependencies import require
 require("torch", "transformers", "safetensors", "huggingface_hub", "rich")
 
 from moefuse.engines.blocks import describe_layer  # noqa: E402
+from moefuse.engines.configs import longest_context  # noqa: E402
 from moefuse.engines.generation import Completer, Completion  # noqa: E402
 from moefuse.engines.inspection import inspect_checkpoint  # noqa: E402
 from moefuse.engines.loading import describe_kernels, load, load_checkpoint  # noqa: E402
@@ -24,5 +25,6 @@ __all__ = [
     "load",
     "load_checkpoint",
     "load_tokenizer",
+    "longest_context",
     "write_quantized",
 ]

@@ -12,6 +12,7 @@ from transformers import __version__ as transformers_version
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
 from moefuse.engines import internals
+from moefuse.spec import MAX_HIDDEN
 
 # Through these a config could pick code to run, or another quantizer.
 _WITHHELD_KEYS = (
@@ -28,7 +29,7 @@ _LABEL_KEYS = ("num_labels", "id2label", "label2id")
 _LARGEST = {
     r"(^|_)(layers?|blocks|modules|depth)$": 1 << 10,
     r"(^|_)experts$": 1 << 14,  # Doge names this many even when it is dense
-    r"^(hidden_size|d_model|n_embd)$": 1 << 16,
+    r"^(hidden_size|d_model|n_embd)$": MAX_HIDDEN,
 }
 _LONGEST_BUFFER_AXIS, _LARGEST_BUFFER = 1 << 24, 1 << 30
 _TIED = "tie_word_embeddings"
@@ -138,6 +139,11 @@ def generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
         return None if fields is None else GenerationConfig.from_dict(fields)
     except Exception as error:  # transformers uses the fields without checking their types
         raise CheckpointError(f"generation_config.json is not valid: {one_line(error)}") from error
+
+
+def longest_context(checkpoint: Checkpoint) -> int | None:
+    positions = getattr(model_config(checkpoint).get_text_config(), "max_position_embeddings", None)
+    return positions if isinstance(positions, int) else None
 
 
 def skeleton(config: Any) -> Any:

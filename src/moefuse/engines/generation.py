@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
-from moefuse.engines import context, graph
+from moefuse.engines import context, graph, invariance, native
 from moefuse.engines.parallel import lockstep
 
 Take = Callable[[int], None]
@@ -42,6 +42,8 @@ class Completer:
         on_gpu = model.device.type == "cuda"
         self._loop = _graph_loop(model, tokens) if on_gpu and tokens else _StockLoop(model)
         self.description = self._loop.description
+        if not native.is_attached(model):
+            invariance.warn_of_stock_layers(model)
 
     def complete(
         self, prompt_ids: list[int], count: int, *, take: Take | None = None, to_limit: bool = False

@@ -27,10 +27,7 @@ Record = dict[str, Any]
 def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
     """Plain values, fit for JSON."""
     quantization = checkpoint.quantization
-    if quantization is not None and options.quantize is not None:
-        raise ValueError(
-            f"{checkpoint.name} is already quantized ({quantization.layout}); leave quantize out"
-        )
+    options.refuse_quantizing_again(checkpoint)
     outline = Outline(checkpoint)
     survey = Survey(outline, options, checkpoint)
     configs.generation_config(checkpoint)

@@ -183,11 +183,7 @@ def _check_quantization(checkpoint: Checkpoint, options: Options, random_weights
                 "name a scheme to quantize to, such as int4-g128"
             )
         return
-    if options.quantize is not None:
-        raise ValueError(
-            f"{checkpoint.name} is already quantized ({checkpoint.quantization.layout}); "
-            "leave quantize out"
-        )
+    options.refuse_quantizing_again(checkpoint)
     if checkpoint.quantization.quantizes_activations:
         warnings.warn(
             "the checkpoint asks for quantized activations or a quantized key-value cache; moefuse "

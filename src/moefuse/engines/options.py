@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moefuse import formats
+from moefuse.checkpoints import Checkpoint
 from moefuse.engines.parallel import group
 from moefuse.formats import Scheme
 from moefuse.layers.packing import check_activation_dtype
@@ -70,6 +71,13 @@ class Options:
         self.attn_implementation = attn_implementation
         check_flag("batch_invariant", batch_invariant)
         self.batch_invariant = batch_invariant
+
+    def refuse_quantizing_again(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.quantization is not None and self.quantize is not None:
+            raise ValueError(
+                f"{checkpoint.name} is already quantized ({checkpoint.quantization.layout}); "
+                "leave quantize out"
+            )
 
     def dtype_for(self, stored: object) -> torch.dtype:
         """The model's dtype, given the one in its config."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from moefuse.checkpoints.layouts import awq, compressed_tensors, fp4, fp8, gptq, plain
-from moefuse.checkpoints.layouts.parts import FLOATS, BadTensor, Shape, Tensors, check_shape, take
+from moefuse.checkpoints.layouts.parts import FLOATS, BadTensor, Shape, Tensors, take
 from moefuse.checkpoints.layouts.spans import Shapes, Spans
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.formats import Weight
@@ -24,7 +24,6 @@ __all__ = [
     "QUANTIZED_PARTS",
     "BadTensor",
     "Shape",
-    "check_shape",
     "choose",
     "take",
 ]
