@@ -62,6 +62,16 @@ def test_generate_keeps_within_the_models_length(command, tmp_path, mixtral):
     assert "the prompt is empty" in command("generate", tmp_path, "")[0]
 
 
+def test_generate_names_what_keeps_it_from_answering(command, tmp_path, mixtral):
+    assert "not valid UTF-8" in command("generate", tmp_path, "w5 \udcff")[0]
+    mixtral.model.layers[0].self_attn.o_proj.weight.data[0, 0] = torch.nan
+    mixtral.save_pretrained(tmp_path)
+    message, out, _ = command("generate", tmp_path, "w5 w9")
+    assert "logits are not finite" in message and not out.strip()
+    (tmp_path / "chat_template.jinja").write_text("{% for")
+    assert "the chat template of" in command("generate", tmp_path, "w5 w9")[0]
+
+
 def test_generate_runs_a_quantized_checkpoint(command, tmp_path):
     folder = copy_of(FIXTURES / "gptq_qwen2_moe_4b", tmp_path)
     add_tokenizer(folder, 256)

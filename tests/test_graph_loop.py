@@ -131,3 +131,15 @@ def test_stock_step_never_involves_the_host(tmp_path, family):
         step(token)
     assert "index_copy_" in called
     assert not called & {"_local_scalar_dense", "nonzero", "lift_fresh", "is_nonzero", "equal"}
+
+
+def test_logits_that_stop_being_finite_end_the_answer(tmp_path):
+    save_random_model(tmp_path, "llama")
+    model, taken = load(tmp_path), []
+    loop = graph.GraphLoop(model, 16)
+    loop.run(PROMPT, 3, [], taken.append)
+    assert taken[0] not in PROMPT
+    model.get_input_embeddings().weight[taken[0]] = torch.nan
+    with pytest.raises(ValueError, match="logits are not finite"):
+        loop.run(PROMPT, 3, [], taken.append)
+    assert taken[3:] == taken[:1]

@@ -170,3 +170,11 @@ def test_a_damaged_tokenizer_file_is_named(tmp_path, text, message):
     (tmp_path / "tokenizer.json").write_text(text)
     with pytest.raises(moefuse.CheckpointError, match=f"tokenizer.json {message}"):
         load_tokenizer(Checkpoint(tmp_path, None))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe"])  # the second ties its head
+def test_packed_weights_count_as_parameters(tmp_path, family):
+    stock = save_random_model(tmp_path, family)
+    model = moefuse.load(tmp_path, device="cpu", quantize="int4")
+    for options in {}, {"exclude_embeddings": True}:
+        assert model.num_parameters(**options) == stock.num_parameters(**options)

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import LogitsProcessorList
 from transformers.generation.streamers import BaseStreamer
 
 from moefuse.engines import context, graph, invariance, native
+from moefuse.engines.graph.choice import check_peak
 from moefuse.engines.parallel import lockstep
 
 Take = Callable[[int], None]
@@ -99,6 +101,7 @@ class _StockLoop:
             ids,
             attention_mask=torch.ones_like(ids),
             streamer=_NewTokens(take),
+            logits_processor=LogitsProcessorList([_checked]),
             max_new_tokens=count,
             eos_token_id=ends or None,
             pad_token_id=0,  # one sequence is never padded, but transformers warns without it
@@ -109,6 +112,11 @@ class _StockLoop:
             num_beams=1,
             use_cache=True,
         )
+
+
+def _checked(ids: Tensor, scores: Tensor) -> Tensor:
+    check_peak(float(scores.max()))
+    return scores
 
 
 class _NewTokens(BaseStreamer):

@@ -81,6 +81,9 @@ class _Quantizer(HfQuantizer):
         return model
 
     def is_serializable(self, *arguments: Any, **options: Any) -> bool:
+        logging.get_logger("moefuse").warning(  # transformers' error points here
+            "a packed model cannot be saved; `moefuse quantize` writes a standard checkpoint"
+        )
         return False
 
     @property

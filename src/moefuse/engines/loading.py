@@ -115,6 +115,7 @@ def load_checkpoint(
     weights.check_all_read(outline.unused_patterns())
     if outline.blocks is not None:
         outline.blocks.fuse(model, small)
+    _keep_parameter_count(model, skeleton)
     model.to(options.device).eval().requires_grad_(False)
     if options.batch_invariant:
         invariance.apply(model)
@@ -165,6 +166,16 @@ def _agree_with_other_ranks(
     )
     if random_weights:  # so that all draw the same routers
         lockstep.share_random_state(options.device)
+
+
+def _keep_parameter_count(model: Any, skeleton: Any) -> None:
+    """Packed weights are no parameters, so transformers would leave nearly all of them out."""
+    counts = [skeleton.num_parameters(exclude_embeddings=each) for each in (False, True)]
+
+    def num_parameters(only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        return 0 if only_trainable else counts[exclude_embeddings]
+
+    model.num_parameters = num_parameters
 
 
 def _check_runs(model: Any) -> None:

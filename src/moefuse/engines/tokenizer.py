@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import AutoTokenizer, TextStreamer
 
 from moefuse.checkpoints import Checkpoint, CheckpointError
@@ -72,9 +73,18 @@ def _name_a_damaged_file(folder: Path) -> None:
 
 def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
     """As a user's message, if the tokenizer has a chat template."""
+    if any("\ud800" <= character <= "\udfff" for character in prompt):  # as argv keeps bad bytes
+        raise ValueError("the prompt is not valid UTF-8")
     if tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        try:
+            ids = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=False
+            )
+        except TemplateError as error:
+            raise CheckpointError(
+                f"the chat template of {tokenizer.name_or_path} fails: {one_line(error)}"
+            ) from error
     else:
         ids = tokenizer(prompt).input_ids
     if not ids:

@@ -17,7 +17,7 @@ from moefuse.engines.graph.check import (
     distance_from_stock,
     probe_ids,
 )
-from moefuse.engines.graph.choice import Greedy, unapplied_setting
+from moefuse.engines.graph.choice import Greedy, check_peak, unapplied_setting
 from moefuse.engines.graph.fused_step import FusedStep, can_fuse
 from moefuse.engines.graph.stock_step import StockStep, layer_windows
 from moefuse.engines.modules import RoutedExperts
@@ -65,7 +65,10 @@ class GraphLoop:
             self._greedy = Greedy(model.generation_config, logits)
             self._step = self._checked_step()
             self._advance = capture(self._take_step) if logits.is_cuda else self._take_step
-        self._landed = torch.zeros(capacity, dtype=torch.int64, pin_memory=logits.is_cuda)
+        self._landed, self._peaks = (
+            torch.zeros(capacity, dtype=each.dtype, pin_memory=logits.is_cuda)
+            for each in (self._greedy.token, self._greedy.peak)
+        )
         self.description = f"one CUDA graph for each token, {self._step.description}"
 
     @torch.inference_mode()
@@ -86,6 +89,7 @@ class GraphLoop:
                     travelling.append(self._send(index + len(travelling)))
                 if (arrival := travelling.popleft()) is not None:
                     arrival.synchronize()
+                check_peak(float(self._peaks[index]))
                 token = int(self._landed[index])
                 take(token)
                 if token in ends:
@@ -116,6 +120,7 @@ class GraphLoop:
         """Start copying the newest token to the host."""
         token = self._greedy.token
         self._landed[index : index + 1].copy_(token, non_blocking=True)
+        self._peaks[index : index + 1].copy_(self._greedy.peak, non_blocking=True)
         return torch.cuda.current_stream().record_event() if token.is_cuda else None
 
 
