@@ -31,7 +31,8 @@ UNBATCHED |= {"deepseek_v32", "glm_moe_dsa", "deepseek_v4"}
 
 def start(folder, family="granitemoe", limits=SMALL, **changes):
     stock = save_random_model(folder, family, **changes).requires_grad_(False)
-    return Engine(moefuse.load(folder, dtype="float16" if ON_GPU else "float32"), limits), stock
+    narrow = "bfloat16" if family == "minimax" else "float16"  # in which stock MiniMax gives NaN
+    return Engine(moefuse.load(folder, dtype=narrow if ON_GPU else "float32"), limits), stock
 
 
 def requests_of(lengths, count, **fields):

@@ -289,3 +289,9 @@ def test_a_listed_family_runs_in_bfloat16(tmp_path, family, device):
     # The median, because rounding may tip a near tie between two experts for a token.
     assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.03
     assert len(engines.Completer(model, 16).complete(PROMPT, 4, to_limit=True).ids) == 4
+
+
+def test_deepseek_v4_runs_in_float16(tmp_path):
+    stock = save_random_model(tmp_path, "deepseek_v4")
+    expected, logits = stock(IDS).logits, load(tmp_path, dtype="float16")(IDS).logits
+    assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.01

@@ -59,7 +59,7 @@ def test_few_blocks_reuse_every_stage(force_backend, monkeypatch, kind):
     device = driver.device(0)
     monkeypatch.setattr(device, "card", device.card._replace(multiprocessors=8))
     counts = [1, 9, 33, 49, 0, 137, *[3] * 13]
-    layer = Layer(kind, (len(counts), 328, 136), "cuda")
+    layer = Layer(kind, (len(counts), 328, 392), "cuda")
     x, weights, ids = uneven_call(layer, counts)
     expected = layer.expected(x, weights, ids)
     for split, team, lead in (1, 1, 1), (1, 2, None), (2, 1, None), (4, 2, 1):

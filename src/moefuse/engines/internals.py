@@ -169,12 +169,17 @@ def expert_sizes(experts: Any) -> tuple[int, int, int]:
     return (count, columns, rows) if experts.is_transposed else (count, rows, columns)
 
 
-def mend_norms(model: Any) -> None:
-    """In early releases DeepSeek-V4's norms give float32, which its 16-bit layers then refuse."""
+def mend_types(model: Any, dtype: torch.dtype) -> None:
+    """DeepSeek-V4 mixes float32 with its 16-bit layers, which then refuse it.
+
+    Its norms do so in early releases, and in float16 so does a small linear layer.
+    """
     if model.config.model_type == "deepseek_v4":
         for module in model.modules():
             if type(module).__name__.endswith("RMSNorm"):
                 module.register_forward_hook(_in_type_of_input)
+            elif type(module) is nn.Linear:
+                module.to(dtype)
 
 
 def _in_type_of_input(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

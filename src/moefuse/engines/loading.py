@@ -231,7 +231,7 @@ def _model_without_large_modules(
         )
     if misplaced := [*report["missing_keys"], *report["unexpected_keys"]]:
         raise CheckpointError(f"transformers could not load {min(misplaced)} into the model")
-    internals.mend_norms(model)
+    internals.mend_types(model, dtype)
     model.name_or_path = model.config.name_or_path = checkpoint.name
     return model
 
