@@ -10,7 +10,7 @@ namespace moefuse::avx2 {
 
 constexpr int sum_registers = 12;
 constexpr int register_tokens = 6;
-constexpr int streaming_tokens = 4;
+constexpr int streaming_tokens = 6;
 constexpr bool has_narrow_sums = true;
 constexpr bool has_signed_codes = false;
 constexpr bool saves_multiplies = true;  // Zen 2 has one multiplier beside three adders

@@ -87,8 +87,10 @@ struct IntegerArithmetic {
   using Weights = Words;
   static constexpr bool has_fewer_multiplies = saves_multiplies;
   static constexpr int widest_bits = 8;
-  static constexpr int most_streaming_tokens = streaming_tokens;
   static constexpr bool widens_pairs = has_narrow_sums && bits == 6;
+  // Widening so often takes more registers and multiplications.
+  static constexpr int most_streaming_tokens =
+      widens_pairs && streaming_tokens > 4 ? 4 : streaming_tokens;
   static constexpr bool sums_digits = has_narrow_sums && !widens_pairs;
   static constexpr int digits = sums_digits ? bits / 4 : 1;
   // Flipping a byte's top bit and reading it as signed takes 128 from it.

@@ -182,17 +182,22 @@ template <class Arithmetic>
   ahead.prefetch_rest(prefetched);
 }
 
-// Not inlined: few tokens come here, and it would crowd the loop that the others run.
+// Few tokens come here. It is not inlined and takes plain values, to leave the others' registers
+// be.
 template <class Arithmetic, class Source>
-[[gnu::noinline, gnu::flatten]] void accumulate_refused(const Source& source, const Group& group,
-                                                        const Block& block) {
-  accumulate<Arithmetic, 1>(source, group, block);
+[[gnu::noinline, gnu::flatten]] void accumulate_refused(const Byte* codes, const Group& group,
+                                                        Index stream_bytes, int steps,
+                                                        const Byte* values,
+                                                        float (*sums)[tile_rows]) {
+  const Stretch itself{codes, 0, stream_bytes};
+  accumulate<Arithmetic, 1>(Source{codes, group, itself}, group, {steps, &values, 0, sums});
 }
 
 // One token at a time over all the rows, since its loop then has registers for the extra terms.
 template <class Arithmetic, class Decoded, class Source>
-MOEFUSE_INLINE void accumulate_each(const Source& source, const Group& group, Block block,
-                                    int tokens, const Stretch ahead) {
+MOEFUSE_INLINE void accumulate_each(const Source& source, Block block, int tokens) {
+  const Group& group = source.group;
+  const Stretch& ahead = source.ahead;
   constexpr Index share = 2 * cache_line;  // of each panel, that one token prefetches
   const Decoded decoded(source);
   Index prefetched = 0;
@@ -204,7 +209,8 @@ MOEFUSE_INLINE void accumulate_each(const Source& source, const Group& group, Bl
     }
     prefetch(values + 2 * cache_line);
     if (load<std::int16_t>(values + offsetof(BlockHeader, flags)) & Decoded::refusal) {
-      accumulate_refused<Arithmetic>(source, group, block);
+      accumulate_refused<Arithmetic, Source>(source.codes, group, ahead.stream_bytes, block.steps,
+                                             values, block.sums);
       continue;
     }
     asm("" : : "r"(&decoded) : "memory");  // or GCC would hoist its loads, only to spill them
@@ -222,11 +228,9 @@ MOEFUSE_INLINE void accumulate_many(const PackedBlock<Arithmetic, Decoder>& pack
                                     const Block& block, int tokens) {
   const auto run = [&]<int quads>() {
     if constexpr (Decoder::bits == 6) {
-      accumulate_each<Arithmetic, SixBitBlock<quads>>(packed, packed.group, block, tokens,
-                                                      packed.ahead);
+      accumulate_each<Arithmetic, SixBitBlock<quads>>(packed, block, tokens);
     } else {
-      accumulate_each<Arithmetic, PairedBlock<Decoder::bits, quads>>(packed, packed.group, block,
-                                                                     tokens, packed.ahead);
+      accumulate_each<Arithmetic, PairedBlock<Decoder::bits, quads>>(packed, block, tokens);
     }
   };
   if (block.steps == Arithmetic::most_steps) return run.template operator()<16>();
