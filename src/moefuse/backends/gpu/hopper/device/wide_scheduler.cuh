@@ -132,7 +132,8 @@ inline void schedule_items(Pipeline& pipeline, const WideArguments& arguments) {
     pipeline.unlocked[place.index].arrive();
     if (item.width == 0) return open.close_until(0);
     ++open.count;
-    // An item drawn early could wait here while another block has nothing to do.
-    while (open.count && !pipeline.running_out.has_passed(round & 1)) open.try_to_close();
+    // An item drawn early could wait here while another block has nothing to do. The barrier is
+    // tested first, because PTX wants each of its phases seen before the next one's arrival.
+    while (!pipeline.running_out.has_passed(round & 1) && open.count) open.try_to_close();
   }
 }
