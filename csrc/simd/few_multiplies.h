@@ -31,8 +31,8 @@ MOEFUSE_INLINE Words values_of(const Byte* block, int quad) {
 // Winograd's inner product (1968). Column p of the block's first half pairs with column q of its
 // second. With values a and centred digits d,
 //
-//   (a[p] + d[q] + 128) (a[q] + d[p]) = a[p] d[p] + a[q] d[q] + (a[p] + 128) a[q] + (d[q] + 128)
-//   d[p]
+//   (a[p] + d[q] + 128) (a[q] + d[p])
+//       = a[p] d[p] + a[q] d[q] + (a[p] + 128) a[q] + (d[q] + 128) d[p]
 //
 // so one multiplication makes two products. The third term is the token's alone and the fourth the
 // row's, and sums start from minus both. `largest_activation` keeps each factor within a byte.
@@ -41,8 +41,8 @@ struct PairedBlock {
   static constexpr int digits = bits / 4, pairs = quads / 2;
   static constexpr int refusal = BlockHeader::pairs_may_saturate;
 
-  Words earlier[digits][pairs][tile_vectors],
-      later[digits][pairs][tile_vectors];  // d[p], d[q] + 128
+  Words earlier[digits][pairs][tile_vectors];  // d[p]
+  Words later[digits][pairs][tile_vectors];    // d[q] + 128
   Ints starts[digits][tile_vectors];
 
   template <class Source>

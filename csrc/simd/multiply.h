@@ -1,7 +1,7 @@
 // One tile times a batch of tokens, a block of columns at a time.
 //
 // A few tokens decode the weights in registers as they stream in. More tokens decode each block
-// once, into the L1 cache. Both do the same arithmetic, so a token's bits do not depend on the
+// once, into the L1 cache. Both reach the same sums, so a token's bits do not depend on the
 // batch.
 //
 // Later blocks are prefetched a line at a time, among the arithmetic. In a burst, prefetches wait
