@@ -76,7 +76,11 @@ template <Index step, Index block, class Body>
           }
         }
       };
-      top + block <= rows&& left + block <= columns ? walk(Inside{}) : walk(AtEdge{});
+      if (top + block <= rows && left + block <= columns) {
+        walk(Inside{});
+      } else {
+        walk(AtEdge{});
+      }
     }
   }
 }

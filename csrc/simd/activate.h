@@ -39,32 +39,28 @@ MOEFUSE_INLINE Floats gelu(Floats x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
-[[gnu::flatten]] inline void activate(const Activation& activation, float* gate, const float* up,
-                                      Index count) {
-  const float limit = activation.limit, alpha = activation.alpha;
-  const float up_offset = activation.kind == Activation::Kind::gpt_oss ? 1 : 0;
-  const auto apply = [&](const auto& nonlinearity) {
-    for (Index first = 0; first < count; first += lanes) {
-      store(gate + first, nonlinearity(at_most(load<Floats>(gate + first), limit)));
-    }
-  };
+MOEFUSE_INLINE Floats nonlinearity(const Activation& activation, Floats x) {
   switch (activation.kind) {
     case Activation::Kind::gelu:
-      apply([](Floats x) { return gelu(x); });
-      break;
+      return gelu(x);
     case Activation::Kind::gelu_tanh:  // (1 + tanh(y)) / 2 is sigmoid(2y)
-      apply([](Floats x) { return times_sigmoid(x, 1.595769122f * (x + 0.044715f * x * x * x)); });
-      break;
+      return times_sigmoid(x, 1.595769122f * (x + 0.044715f * x * x * x));
     case Activation::Kind::relu2:
-      apply([](Floats x) { return at_least(x, 0) * at_least(x, 0); });
-      break;
+      return at_least(x, 0) * at_least(x, 0);
     case Activation::Kind::silu:
     case Activation::Kind::gpt_oss:
-      apply([&](Floats x) { return times_sigmoid(x, alpha * x); });
+      break;
   }
-  for (Index first = 0; up && first < count; first += lanes) {
-    const Floats factor = at_least(at_most(load<Floats>(up + first), limit), -limit) + up_offset;
-    store(gate + first, load<Floats>(gate + first) * factor);
+  return times_sigmoid(x, activation.alpha * x);
+}
+
+inline void activate(const Activation& activation, float* gate, const float* up, Index count) {
+  const float limit = activation.limit;
+  const float up_offset = activation.kind == Activation::Kind::gpt_oss ? 1 : 0;
+  for (Index first = 0; first < count; first += lanes) {
+    Floats result = nonlinearity(activation, at_most(load<Floats>(gate + first), limit));
+    if (up) result *= at_least(at_most(load<Floats>(up + first), limit), -limit) + up_offset;
+    store(gate + first, result);
   }
 }
 

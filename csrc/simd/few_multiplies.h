@@ -54,8 +54,9 @@ struct PairedBlock {
           const auto code = [&](int quad) { return source.at(quad / 4, 4 * digit + quad % 4, v); };
           const Words first = add_bytes(code(pair), Words{} + 0xF8F8F8F8);
           const Words second = code(pairs + pair) + 0x78787878;
-          own = dot_bytes(own, later[digit][pair][v] = second,
-                          as<Ints>(earlier[digit][pair][v] = first));
+          earlier[digit][pair][v] = first;
+          later[digit][pair][v] = second;
+          own = dot_bytes(own, second, as<Ints>(first));
         });
         starts[digit][v] = as<Ints>(-as<UnsignedShorts>(own));
       }

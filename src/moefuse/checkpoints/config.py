@@ -262,9 +262,8 @@ def _block(fields: Fields, key: str) -> tuple[int, int]:
     match fields.get(key):
         case [int(rows), int(columns)] if 0 < rows < 10**9 and 0 < columns < 10**9:
             return rows, columns
-        case str(text) if re.fullmatch(
-            r"[1-9]\d{,8}x[1-9]\d{,8}", text
-        ):  # early compressed-tensors
+        # As early compressed-tensors wrote it.
+        case str(text) if re.fullmatch(r"[1-9]\d{,8}x[1-9]\d{,8}", text):
             first, _, second = text.partition("x")
             return int(first), int(second)
     raise CheckpointError(f"the config's {key} must be two sizes, not {fields.get(key)!r}")
@@ -273,9 +272,8 @@ def _block(fields: Fields, key: str) -> tuple[int, int]:
 def _integer(fields: Fields, *keys: str) -> int | None:
     for key in keys:
         if (value := fields.get(key)) is not None:
-            if not (
-                whole := re.fullmatch(r"(-?\d{1,9})(\.0)?", str(value))
-            ):  # as scripts write them
+            whole = re.fullmatch(r"(-?\d{1,9})(\.0)?", str(value))  # as scripts write them
+            if not whole:
                 raise CheckpointError(
                     f"the config's {key} must be an integer of up to 9 digits, not {value!r}"
                 )

@@ -62,9 +62,8 @@ def _own_shares(records: Sequence[Record], outline: Outline, options: Options) -
     by_name: dict[str, list[Record]] = {}
     for record in records:
         by_name.setdefault(record["name"], []).append(record)
-    stock_blocks = outline.blocks is not None and outline.blocks.routing is None
     with warnings.catch_warnings(action="ignore"):  # the loader's own plan gives them
-        plan = Plan(outline.skeleton, outline.large, options.shard, unit_of, stock_blocks)
+        plan = Plan(outline, options.shard, unit_of)
     plan.cut_head(outline.head, outline.skeleton.get_output_embeddings().out_features)
 
     def share(record: Record) -> float:

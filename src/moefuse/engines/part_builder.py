@@ -25,10 +25,7 @@ class PartBuilder(Builder):
     ) -> None:
         super().__init__(weights, options, dtype)
         self._large = outline.large
-        stock_blocks = outline.blocks is not None and outline.blocks.routing is None
-        self.plan = Plan(
-            outline.skeleton, outline.large, options.shard, self._unit_of, stock_blocks
-        )
+        self.plan = Plan(outline, options.shard, self._unit_of)
 
     def experts(self, name: str, stock: Any, activation: Activation) -> nn.Module:
         stored = self._weights.experts(name, shape := experts_shape(stock), self._device)

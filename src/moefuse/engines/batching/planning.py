@@ -95,9 +95,9 @@ def _batched(model: Any, limits: Limits, length: int, ranks: Lockstep) -> Plan:
         if isinstance(step, GraphStep | StockGraphStep):
             step.use_graphs()  # only now, since the comparison needs its hooks to run
         _warm_up(step, min(budget, length - 1))
-    if isinstance(step, PagedStockStep) or lockstep.shard_of(model).ranks > 1:
+    if isinstance(step, PagedStockStep) or sharers > 1:
         invariance.warn_of_stock_layers(model)
-    batching = f"up to {seats} sequences in a cache of {pages * PAGE} tokens"
+    batching = f"up to {seats} sequences in a cache of {tokens} tokens"
     return Plan(step, scheduler, length, seats, f"{step.description}; {batching}", length)
 
 

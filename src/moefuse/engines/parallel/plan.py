@@ -15,6 +15,7 @@ from moefuse.checkpoints.bands import COLUMNS, ROWS, Band
 from moefuse.checkpoints.spellings import MIXTRAL, USUAL
 from moefuse.engines import internals
 from moefuse.engines.families import FAMILIES
+from moefuse.engines.outline import Outline
 from moefuse.engines.parallel.modules import Narrowed
 from moefuse.spec import Shard
 
@@ -69,14 +70,10 @@ def _or_first(run: slice) -> slice:
 class Plan:
     """`unit_of(name)` is the multiple at which a layer's inputs can be cut without cost."""
 
-    def __init__(
-        self,
-        skeleton: Any,
-        large: Mapping[str, Any],
-        shard: Shard,
-        unit_of: Callable[[str], int],
-        stock_blocks: bool,
-    ) -> None:
+    def __init__(self, outline: Outline, shard: Shard, unit_of: Callable[[str], int]) -> None:
+        skeleton = outline.skeleton
+        large: Mapping[str, Any] = outline.large
+        stock_blocks = outline.blocks is not None and outline.blocks.routing is None
         self._large, self._shard = large, shard
         self.cuts: dict[str, Cut] = {}
         self._attention: dict[str, _Heads] = {}
