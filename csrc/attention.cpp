@@ -78,12 +78,15 @@ void attend_tokens(const Job& job, const std::vector<Index>& tokens) {
   Scratch& scratch = job.processor.scratch;
   const auto sums = scratch.take<float>(count * job.heads.queries * width);
   const auto softmaxes = scratch.take<PartialSoftmax>(count * job.heads.queries);
-  team.for_each(job.heads.keys * count, [&](Index task, int) {
+  const Index tasks = job.heads.keys * count;
+  const auto cached = [&](Index task) {
+    return job.cached(task / count, segments[task % count].span);
+  };
+  team.for_each(tasks, [&](Index task, int) {
     const Index head = task / count, first = task % count * job.heads.queries + head * group;
-    const Segment& segment = segments[task % count];
-    job.processor.kernels.attend_token(job.cached(head, segment.span),
-                                       job.queries + job.offset(segment.token, head * group), group,
-                                       &sums[first * width], &softmaxes[first]);
+    const float* queries = job.queries + job.offset(segments[task % count].token, head * group);
+    job.processor.kernels.attend_token(cached(task), cached(std::min(task + 1, tasks - 1)), queries,
+                                       group, &sums[first * width], &softmaxes[first]);
   });
   team.for_each_token(std::ssize(tokens), [&](Index position) {
     const Index stride = job.heads.queries;

@@ -19,6 +19,12 @@ struct CacheView {
   Index slot_bytes, head_bytes;
 
   Byte* at(Index slot, Index head) const { return data + slot * slot_bytes + head * head_bytes; }
+
+  [[gnu::always_inline]] void prefetch(Index slot, Index head, Index width) const {
+    for (Index offset = 0; offset < width * bits_of(type) / 8; offset += cache_line) {
+      __builtin_prefetch(at(slot, head) + offset, 1);
+    }
+  }
 };
 
 // A token attends to the slots that its span picks out of `slots`.

@@ -110,15 +110,20 @@ class Pass {
         kernels_.rotate(&rotations_[token * width], scale, width, head);
       };
       const Index slot = step_.written_slots[chunk_.begin + token];
+      // Each head is on a page of its own, and stores would wait for those one after another.
+      for (Index head = 0; head < heads.keys; ++head) {
+        cache.keys.prefetch(slot, head, width);
+        cache.values.prefetch(slot, head, width);
+      }
+      for (Index head = 0; head < heads.queries; ++head) {
+        rotate(&queries[(token * heads.queries + head) * width], layer.query_norm,
+               rule_.attention_scale);
+      }
       for (Index head = 0; head < heads.keys; ++head) {
         const Index offset = (token * heads.keys + head) * width;
         rotate(&keys[offset], layer.key_norm, 1);
         kernels_.narrow(&keys[offset], width, cache.keys.at(slot, head), cache.keys.type);
         kernels_.narrow(&values[offset], width, cache.values.at(slot, head), cache.values.type);
-      }
-      for (Index head = 0; head < heads.queries; ++head) {
-        rotate(&queries[(token * heads.queries + head) * width], layer.query_norm,
-               rule_.attention_scale);
       }
     });
     return queries;

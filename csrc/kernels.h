@@ -103,8 +103,9 @@ struct Kernels {
   void (*dot_rows)(Input rows, Index count, Index width, const float* x, Index tokens, float* out,
                    Index out_stride);
   // For each of `group` queries, its sum of values, not yet divided by its softmax's total.
-  void (*attend_token)(const CachedHead& head, const float* queries, Index group, float* sums,
-                       PartialSoftmax* softmaxes);
+  // `next` is only prefetched.
+  void (*attend_token)(const CachedHead& head, const CachedHead& next, const float* queries,
+                       Index group, float* sums, PartialSoftmax* softmaxes);
   void (*attend_prompt)(const CachedHead& head, const PromptQueries& queries, float* scratch);
 
   RoundedGroup (*round_group)(const Rounding& rule, const float* values, Index count, Byte* codes);

@@ -10,6 +10,8 @@ namespace moefuse {
 using Index = std::int64_t;
 using Byte = std::uint8_t;
 
+constexpr int cache_line = 64;
+
 // int6 is how int8 is stored when it is symmetric and uses only its middle 64 codes.
 // fp8 is E4M3, fp4 is E2M1, and e8m0, a bare exponent, is only ever a scale.
 enum class Element { int4, int8, float16, bfloat16, float32, int6, fp8, fp4, e8m0 };

@@ -6,34 +6,64 @@
 
 namespace moefuse::MOEFUSE_ISA {
 
-// A block's rows of keys or of values. Past the context's end, they repeat its last row.
+MOEFUSE_INLINE int whole_vectors(int count) { return (count + lanes - 1) / lanes * lanes; }
+
+// A block's keys and values. The last row is repeated to fill a vector.
 struct CachedRows {
-  const Byte* rows[attention_keys];
+  const Byte *keys[attention_keys], *values[attention_keys];
 
-  MOEFUSE_INLINE void find(const CachedHead& head, const Byte* data, Index slot_bytes,
-                           Index first) {
-    for (int row = 0; row < attention_keys; ++row) {
-      rows[row] = data + head.slots[smaller(first + row, head.length - 1)] * slot_bytes;
-    }
-  }
-
-  MOEFUSE_INLINE void prefetch_row(int row, Index bytes) const {
-    for (Index offset = 0; offset < bytes; offset += cache_line) {
-      prefetch(rows[row] + offset);
+  MOEFUSE_INLINE CachedRows(const CachedHead& head, Index first, int count) {
+    for (int row = 0; row < whole_vectors(count); ++row) {
+      Index slot = head.slots[first + smaller(row, count - 1)];
+      asm("" : "+r"(slot));  // vectors are slower at 64-bit products
+      keys[row] = head.keys + slot * head.key_slot_bytes;
+      values[row] = head.values + slot * head.value_slot_bytes;
     }
   }
 };
 
+// Prefetches a block ahead, and on into the next context, at the pace of the arithmetic. Keys and
+// values go side by side: taking each in its turn was a third slower on Zen 2.
+class Scout {
+ public:
+  MOEFUSE_INLINE Scout(const CachedHead& head, const CachedHead& next, Index passes)
+      : head_(head),
+        next_(next),
+        row_bytes_(head.width * float_bytes(head.type)),
+        columns_per_row_(2 * head.width * passes),
+        position_(smaller<Index>(head.length, attention_keys)) {}
+
+  // Hears that this many more columns of keys or values have been multiplied.
+  MOEFUSE_INLINE void advance(Index columns) {
+    for (owed_ += columns; owed_ >= columns_per_row_; owed_ -= columns_per_row_, ++position_) {
+      const bool is_own = position_ < head_.length;
+      const CachedHead& head = is_own ? head_ : next_;
+      const Index slot =
+          head.slots[is_own ? position_ : smaller(position_ - head_.length, next_.length - 1)];
+      const Byte* key = head.keys + slot * head.key_slot_bytes;
+      const Byte* value = head.values + slot * head.value_slot_bytes;
+      for (Index offset = 0; offset < row_bytes_; offset += cache_line) {
+        prefetch(key + offset);
+        prefetch(value + offset);
+      }
+    }
+  }
+
+ private:
+  const CachedHead &head_, &next_;
+  const Index row_bytes_, columns_per_row_;
+  Index position_, owed_ = 0;
+};
+
 // Turns a block's scores into weights, and returns the factor that earlier weights shrink by.
 MOEFUSE_INLINE float weigh(float* scores, int count, PartialSoftmax& softmax) {
-  for (int key = count; key < attention_keys; ++key) scores[key] = minus_infinity;
+  const int end = whole_vectors(count);
+  for (int key = count; key < end; ++key) scores[key] = minus_infinity;
   Floats peaks = splat(softmax.largest), totals = {};
-  for (int key = 0; key < attention_keys; key += lanes) {
-    peaks = larger(peaks, load<Floats>(scores + key));
-  }
+  for (int key = 0; key < end; key += lanes) peaks = larger(peaks, load<Floats>(scores + key));
   float largest = peaks[0];
   for (int lane = 1; lane < lanes; ++lane) largest = larger(largest, peaks[lane]);
-  for (int key = 0; key < attention_keys; key += lanes) {
+  for (int key = 0; key < end; key += lanes) {
     const Floats weights = exponential(load<Floats>(scores + key) - largest);
     store(scores + key, weights);
     totals += weights;
@@ -46,21 +76,22 @@ MOEFUSE_INLINE float weigh(float* scores, int count, PartialSoftmax& softmax) {
 // One block of keys, for `queries` queries of the group.
 template <Element type, int queries>
 struct TokenBlock {
-  const CachedRows &keys, &values, &next_keys;
+  const CachedRows& cached;
+  Scout& scout;
   int count;
   Index width;
   alignas(64) float weights[queries][attention_keys];
   float shrinks[queries];
 
-  MOEFUSE_INLINE TokenBlock(const CachedRows (&rows)[3], int turn, int count, Index width)
-      : keys(rows[turn]), values(rows[2]), next_keys(rows[1 - turn]), count(count), width(width) {}
+  MOEFUSE_INLINE TokenBlock(const CachedRows& cached, Scout& scout, int count, Index width)
+      : cached(cached), scout(scout), count(count), width(width) {}
 
   MOEFUSE_INLINE void run(const float* query, float* sums, PartialSoftmax* softmaxes) {
     constexpr int rows = lanes / queries;
     for (int first = 0; first < count; first += rows) {
-      unrolled<rows>([&](int row) { values.prefetch_row(first + row, width * float_bytes(type)); });
+      scout.advance(smaller(rows, count - first) * width);
       float scores[lanes];
-      store(scores, dot_block<type, queries>(keys.rows + first, query, width));
+      store(scores, dot_block<type, queries>(cached.keys + first, query, width));
       unrolled<queries>(
           [&](int q) { __builtin_memcpy(weights[q] + first, scores + q * rows, rows * 4); });
     }
@@ -78,12 +109,10 @@ struct TokenBlock {
         unrolled<vectors>([&](int v) { mixed[q][v] = load<Floats>(sum_at(q, v)) * shrinks[q]; });
       });
       for (int key = 0; key < count; ++key) {
+        scout.advance(vectors * lanes);
         unrolled<vectors>([&](int v) {
           const Index offset = (column + v * lanes) * float_bytes(type);
-          if (v * lanes * float_bytes(type) % cache_line == 0) {
-            prefetch(next_keys.rows[key] + offset);
-          }
-          const Floats value = load_floats(values.rows[key] + offset, type);
+          const Floats value = load_floats(cached.values[key] + offset, type);
           unrolled<queries>([&](int q) {
             mixed[q][v] = multiply_add(value, splat(weights[q][key]), mixed[q][v]);
           });
@@ -96,26 +125,24 @@ struct TokenBlock {
   }
 };
 
-[[gnu::flatten]] inline void attend_token(const CachedHead& head, const float* queries, Index group,
-                                          float* sums, PartialSoftmax* softmaxes) {
+[[gnu::flatten]] inline void attend_token(const CachedHead& head, const CachedHead& next,
+                                          const float* queries, Index group, float* sums,
+                                          PartialSoftmax* softmaxes) {
   const Index width = head.width;
   __builtin_memset(sums, 0, group * width * sizeof(float));
   for (Index q = 0; q < group; ++q) softmaxes[q] = {minus_infinity, 0};
-  CachedRows rows[3];  // this block's keys and the next one's, in turns, and the values
-  rows[0].find(head, head.keys, head.key_slot_bytes, 0);
+  Scout scout(head, next, (group + 1) / 2);
   with_float_type(head.type, [&]<Element type>() {
     for (Index first = 0; first < head.length; first += attention_keys) {
-      const int turn = first / attention_keys % 2;
       const int count = smaller<Index>(head.length - first, attention_keys);
-      rows[1 - turn].find(head, head.keys, head.key_slot_bytes, first + attention_keys);
-      rows[2].find(head, head.values, head.value_slot_bytes, first);
+      const CachedRows cached(head, first, count);
       Index q = 0;
       for (; q + 2 <= group; q += 2) {
-        TokenBlock<type, 2>(rows, turn, count, width)
+        TokenBlock<type, 2>(cached, scout, count, width)
             .run(queries + q * width, sums + q * width, softmaxes + q);
       }
       if (q < group) {
-        TokenBlock<type, 1>(rows, turn, count, width)
+        TokenBlock<type, 1>(cached, scout, count, width)
             .run(queries + q * width, sums + q * width, softmaxes + q);
       }
     }

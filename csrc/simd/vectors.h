@@ -12,7 +12,6 @@
 namespace moefuse::MOEFUSE_ISA {
 
 constexpr int lanes = MOEFUSE_LANES;
-constexpr int cache_line = 64;
 constexpr float minus_infinity = -__builtin_inff();
 
 using Floats [[gnu::vector_size(4 * lanes)]] = float;
