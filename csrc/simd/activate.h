@@ -5,8 +5,8 @@
 
 namespace moefuse::MOEFUSE_ISA {
 
-MOEFUSE_INLINE Floats at_most(Floats x, float limit) { return x > limit ? splat(limit) : x; }
-MOEFUSE_INLINE Floats at_least(Floats x, float limit) { return x < limit ? splat(limit) : x; }
+MOEFUSE_INLINE Floats at_most(Floats x, float limit) { return smaller(splat(limit), x); }
+MOEFUSE_INLINE Floats at_least(Floats x, float limit) { return larger(splat(limit), x); }
 
 template <int count>
 MOEFUSE_INLINE Floats polynomial(Floats x, const float (&highest_first)[count]) {
@@ -15,19 +15,33 @@ MOEFUSE_INLINE Floats polynomial(Floats x, const float (&highest_first)[count]) 
   return sum;
 }
 
-// 2^n * e^r, with |r| <= ln(2) / 2. Saturates to 0 below -88 and to infinity above 88.4.
-MOEFUSE_INLINE Floats exponential(Floats x) {
+// In place, as 2^n * e^r with |r| <= ln(2) / 2. Saturates to 0 below -88 and to infinity
+// above 88.4. The vectors take each step together, since one alone is a chain too long to overlap
+// with the next.
+template <int count>
+MOEFUSE_INLINE void exponentiate(Floats (&x)[count]) {
   constexpr float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
   constexpr float log2_e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
-  x = at_least(at_most(x, 89), -88);
-  const Floats shifted = multiply_add(x, splat(log2_e), splat(rounding_shift));
-  const Floats n = shifted - rounding_shift;
-  const Floats r = multiply_add(n, splat(-ln2_low), multiply_add(n, splat(-ln2_high), x));
-  return polynomial(r, taylor) * as<Floats>((as<Words>(shifted) + 127) << 23);
+  Floats shifted[count], r[count];
+  unrolled<count>([&](int v) {
+    x[v] = at_least(at_most(x[v], 89), -88);
+    shifted[v] = multiply_add(x[v], splat(log2_e), splat(rounding_shift));
+  });
+  unrolled<count>([&](int v) {
+    const Floats n = shifted[v] - rounding_shift;
+    r[v] = multiply_add(n, splat(-ln2_low), multiply_add(n, splat(-ln2_high), x[v]));
+    x[v] = splat(taylor[0]);
+  });
+  unrolled<6>([&](int term) {
+    unrolled<count>([&](int v) { x[v] = multiply_add(x[v], r[v], splat(taylor[term + 1])); });
+  });
+  unrolled<count>([&](int v) { x[v] *= as<Floats>((as<Words>(shifted[v]) + 127) << 23); });
 }
 
-MOEFUSE_INLINE Floats times_sigmoid(Floats x, Floats argument) {
-  return x / (1 + exponential(-argument));
+MOEFUSE_INLINE Floats exponential(Floats x) {
+  Floats one[] = {x};
+  exponentiate(one);
+  return one[0];
 }
 
 // erfc by Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
@@ -39,29 +53,50 @@ MOEFUSE_INLINE Floats gelu(Floats x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
-MOEFUSE_INLINE Floats nonlinearity(const Activation& activation, Floats x) {
+template <int count>
+MOEFUSE_INLINE void apply_nonlinearity(const Activation& activation, Floats (&x)[count]) {
+  const auto times_sigmoid = [&](auto argument) {
+    Floats powers[count];
+    unrolled<count>([&](int v) { powers[v] = -argument(x[v]); });
+    exponentiate(powers);
+    unrolled<count>([&](int v) { x[v] /= 1 + powers[v]; });
+  };
   switch (activation.kind) {
     case Activation::Kind::gelu:
-      return gelu(x);
+      return unrolled<count>([&](int v) { x[v] = gelu(x[v]); });
     case Activation::Kind::gelu_tanh:  // (1 + tanh(y)) / 2 is sigmoid(2y)
-      return times_sigmoid(x, 1.595769122f * (x + 0.044715f * x * x * x));
+      return times_sigmoid([](Floats x) { return 1.595769122f * (x + 0.044715f * x * x * x); });
     case Activation::Kind::relu2:
-      return at_least(x, 0) * at_least(x, 0);
+      return unrolled<count>([&](int v) { x[v] = at_least(x[v], 0) * at_least(x[v], 0); });
     case Activation::Kind::silu:
     case Activation::Kind::gpt_oss:
-      break;
+      return times_sigmoid([&](Floats x) { return activation.alpha * x; });
   }
-  return times_sigmoid(x, activation.alpha * x);
 }
 
-inline void activate(const Activation& activation, float* gate, const float* up, Index count) {
+// Runs of `vectors` vectors, and then single ones.
+template <int vectors>
+MOEFUSE_INLINE void activate_from(Index first, const Activation& activation, float* gate,
+                                  const float* up, Index count) {
   const float limit = activation.limit;
   const float up_offset = activation.kind == Activation::Kind::gpt_oss ? 1 : 0;
-  for (Index first = 0; first < count; first += lanes) {
-    Floats result = nonlinearity(activation, at_most(load<Floats>(gate + first), limit));
-    if (up) result *= at_least(at_most(load<Floats>(up + first), limit), -limit) + up_offset;
-    store(gate + first, result);
+  for (; first + vectors * lanes <= count; first += vectors * lanes) {
+    Floats x[vectors];
+    unrolled<vectors>(
+        [&](int v) { x[v] = at_most(load<Floats>(gate + first + v * lanes), limit); });
+    apply_nonlinearity(activation, x);
+    unrolled<vectors>([&](int v) {
+      if (up)
+        x[v] *= at_least(at_most(load<Floats>(up + first + v * lanes), limit), -limit) + up_offset;
+      store(gate + first + v * lanes, x[v]);
+    });
   }
+  if constexpr (vectors > 1) activate_from<1>(first, activation, gate, up, count);
+}
+
+[[gnu::flatten]] inline void activate(const Activation& activation, float* gate, const float* up,
+                                      Index count) {
+  activate_from<lanes == 8 ? 8 : 4>(0, activation, gate, up, count);
 }
 
 }  // namespace moefuse::MOEFUSE_ISA

@@ -26,6 +26,17 @@ struct Block {
 
   MOEFUSE_INLINE const Byte* of(int token) const { return activations[token] + offset; }
 
+  MOEFUSE_INLINE Ints word(int token, Index place) const {
+    return splat(load<std::int32_t>(of(token) + place));
+  }
+  // Of integer activations.
+  MOEFUSE_INLINE Floats scale(int token) const {
+    return as<Floats>(word(token, offsetof(BlockHeader, scale)));
+  }
+  MOEFUSE_INLINE int flags(int token) const {
+    return load<std::int16_t>(of(token) + offsetof(BlockHeader, flags));
+  }
+
   MOEFUSE_INLINE void add(int token, int vector, Floats values, Floats scales) const {
     float* sum = sums[token] + vector * lanes;
     store(sum, multiply_add(values, scales, load<Floats>(sum)));
@@ -39,6 +50,7 @@ struct FloatArithmetic {
   static constexpr bool has_fewer_multiplies = false;
   static constexpr int widest_bits = 32;
   static constexpr int most_streaming_tokens = 2;  // more are bound by arithmetic either way
+  static constexpr int fewest_decoded_tokens = most_streaming_tokens + 1;
   static constexpr int step_vectors = step_columns;
   static constexpr int most_steps = columns_of_block / step_columns;
 
@@ -88,9 +100,10 @@ struct IntegerArithmetic {
   static constexpr bool has_fewer_multiplies = saves_multiplies;
   static constexpr int widest_bits = 8;
   static constexpr bool widens_pairs = has_narrow_sums && bits == 6;
-  // Widening so often takes more registers and multiplications.
-  static constexpr int most_streaming_tokens =
-      widens_pairs && streaming_tokens > 4 ? 4 : streaming_tokens;
+  static constexpr int most_streaming_tokens = streaming_tokens;
+  // On Zen 2, two passes over int8 were a tenth faster than decoding it for 8 tokens.
+  static constexpr int fewest_decoded_tokens =
+      (saves_multiplies && bits == 8 ? 2 : 1) * streaming_tokens + 1;
   static constexpr bool sums_digits = has_narrow_sums && !widens_pairs;
   static constexpr int digits = sums_digits ? bits / 4 : 1;
   // Flipping a byte's top bit and reading it as signed takes 128 from it.
@@ -120,36 +133,25 @@ struct IntegerArithmetic {
     unrolled<digits>([&](int digit) {
       Ints sums[tokens][vectors];
       unrolled<tokens>([&](int t) {
-        const auto centring = load<std::int32_t>(block.of(t) + offsetof(BlockHeader, centring));
-        unrolled<vectors>([&](int v) { sums[t][v] = splat(sums_digits ? centring : 0); });
+        const Ints start = sums_digits ? block.word(t, offsetof(BlockHeader, centring)) : Ints{};
+        unrolled<vectors>([&](int v) { sums[t][v] = start; });
       });
       int step = 0;
       do {
         if (digit == 0) unrolled<vectors>([&](int v) { source.start_step(step, first + v); });
-        const auto values = [&](int t, int quad) {
-          return splat(load<std::int32_t>(block.of(t) + sizeof(BlockHeader) + step * step_columns +
-                                          quad * 4));
-        };
         if constexpr (widens_pairs) {
           unrolled<vectors * quads / 2>([&](int turn) {
             const int v = turn / (quads / 2), quad = turn % (quads / 2) * 2;
             const Words even = source.at(step, quad, first + v),
                         odd = source.at(step, quad + 1, first + v);
             unrolled<tokens>([&](int t) {
-              const Ints pair =
-                  dot_bytes(dot_bytes(Ints{}, even, values(t, quad)), odd, values(t, quad + 1));
+              const Ints pair = dot_bytes(dot_bytes(Ints{}, even, values(block, t, step, quad)),
+                                          odd, values(block, t, step, quad + 1));
               sums[t][v] = dot_shorts(sums[t][v], pair, splat(0x00010001));
             });
           });
         } else {
-          unrolled<quads>([&](int quad) {
-            Words codes[vectors];
-            source.fill(step, digit * quads + quad, first, codes);
-            unrolled<tokens>([&](int t) {
-              const Ints x = values(t, quad);
-              unrolled<vectors>([&](int v) { sums[t][v] = dot_bytes(sums[t][v], codes[v], x); });
-            });
-          });
+          add_step(source, block, step, digit, first, sums);
         }
       } while (++step < block.steps);
       const Ints place = splat(0x00010001 << 4 * digit);
@@ -160,11 +162,29 @@ struct IntegerArithmetic {
       });
     });
     unrolled<tokens>([&](int t) {
-      const auto scale = load<float>(block.of(t) + offsetof(BlockHeader, scale));
-      const auto sum = load<std::int32_t>(block.of(t) + offsetof(BlockHeader, negative_sum));
+      const Ints sum = block.word(t, offsetof(BlockHeader, negative_sum));
+      const Floats scale = block.scale(t);
       unrolled<vectors>([&](int v) {
-        const Ints exact = dot_shorts(totals[t][v], group.zeros[first + v], splat(sum));
+        const Ints exact = dot_shorts(totals[t][v], group.zeros[first + v], sum);
         block.add(t, first + v, to_floats(exact), group.scales[first + v] * scale);
+      });
+    });
+  }
+
+ protected:
+  MOEFUSE_INLINE static Ints values(const Block& block, int token, int step, int quad) {
+    return block.word(token, sizeof(BlockHeader) + step * step_columns + quad * 4);
+  }
+
+  template <int tokens, int vectors, class Source>
+  MOEFUSE_INLINE static void add_step(const Source& source, const Block& block, int step, int digit,
+                                      int first, Ints (&sums)[tokens][vectors]) {
+    unrolled<quads>([&](int quad) {
+      Words codes[vectors];
+      source.fill(step, digit * quads + quad, first, codes);
+      unrolled<tokens>([&](int t) {
+        const Ints x = values(block, t, step, quad);
+        unrolled<vectors>([&](int v) { sums[t][v] = dot_bytes(sums[t][v], codes[v], x); });
       });
     });
   }

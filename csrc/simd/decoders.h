@@ -43,7 +43,9 @@ struct Int6Decoder {
       return load<Words>(step + (number * panel_rows + row) * 4);
     };
     if (index < 3) return line(index) & 0x3F3F3F3F;
-    return (line(0) >> 6 & 0x03030303) | (line(1) >> 4 & 0x0C0C0C0C) | (line(2) >> 2 & 0x30303030);
+    Words last = {};
+    unrolled<3>([&](int number) { last = (last | (line(number) & 0xC0C0C0C0)) >> 2; });
+    return last;
   }
 
   MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints zeros) {

@@ -87,6 +87,45 @@ struct PairedBlock {
 
 // Six-bit codes, widened after 32 columns in place of 8. A sum starts from -32 times its values,
 // and so ends within 32 times the sum of their magnitudes.
+struct SixBitArithmetic : IntegerArithmetic<6> {
+  static constexpr int refusal = BlockHeader::sixes_may_wrap;
+  static constexpr int most_streaming_tokens = 5;  // six spill their sums
+  static constexpr int fewest_decoded_tokens = 16;
+
+  template <int tokens, int vectors, class Source>
+  MOEFUSE_INLINE static void accumulate(const Source& source, const Group& group,
+                                        const Block& block, int first) {
+    Ints totals[tokens][vectors];
+    const auto run = [&](int number) {
+      Ints sums[tokens][vectors];
+      unrolled<tokens>([&](int t) {
+        const Ints start = block.word(t, offsetof(BlockHeader, six_centring) + 4 * number);
+        unrolled<vectors>([&](int v) { sums[t][v] = start; });
+      });
+      int step = 2 * number;
+      asm("" : "+r"(step));  // or GCC would unroll the loop, and run out of registers
+      do {
+        unrolled<vectors>([&](int v) { source.start_step(step, first + v); });
+        add_step(source, block, step, 0, first, sums);
+      } while (++step % 2);
+      unrolled<tokens>([&](int t) {
+        unrolled<vectors>([&](int v) {
+          totals[t][v] = dot_shorts(number ? totals[t][v] : Ints{}, sums[t][v], splat(0x00010001));
+        });
+      });
+    };
+    run(0);
+    if (block.steps == most_steps) run(1);
+    unrolled<tokens>([&](int t) {
+      const Floats scale = block.scale(t);
+      unrolled<vectors>([&](int v) {
+        block.add(t, first + v, to_floats(totals[t][v]), group.scales[first + v] * scale);
+      });
+    });
+  }
+};
+
+// The same for many tokens.
 template <int quads>
 struct SixBitBlock {
   static constexpr int refusal = BlockHeader::sixes_may_wrap;

@@ -8,12 +8,14 @@
 // for each other, and then memory idles while the arithmetic catches up.
 #pragma once
 
+#include <type_traits>
+
 #include "simd/few_multiplies.h"
 #include "simd/small_floats.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
-constexpr Index prefetch_distance = 2048;  // in each panel, at least
+constexpr Index prefetch_distance = 512;  // in each panel, at least
 
 MOEFUSE_INLINE int panel_of(int vector) { return vector / (panel_rows / lanes); }
 MOEFUSE_INLINE int row_of(int vector) { return vector % (panel_rows / lanes) * lanes; }
@@ -184,18 +186,42 @@ template <class Arithmetic>
 
 // Few tokens come here. It is not inlined and takes plain values, to leave the others' registers
 // be.
-template <class Arithmetic, class Source>
+template <class Decoder>
 [[gnu::noinline, gnu::flatten]] void accumulate_refused(const Byte* codes, const Group& group,
                                                         Index stream_bytes, int steps,
                                                         const Byte* values,
                                                         float (*sums)[tile_rows]) {
+  using Arithmetic = IntegerArithmetic<Decoder::bits>;
   const Stretch itself{codes, 0, stream_bytes};
-  accumulate<Arithmetic, 1>(Source{codes, group, itself}, group, {steps, &values, 0, sums});
+  accumulate<Arithmetic, 1>(PackedBlock<Arithmetic, Decoder>{codes, group, itself}, group,
+                            {steps, &values, 0, sums});
+}
+
+template <class Arithmetic, int tokens, class Decoder>
+MOEFUSE_INLINE void accumulate_few(const PackedBlock<Arithmetic, Decoder>& source,
+                                   const Block& block) {
+  if constexpr (requires { Arithmetic::refusal; }) {
+    // A refused token goes along with the others as a block of zeros.
+    static constexpr Byte zeros[sizeof(BlockHeader) + column_alignment] = {};
+    const Byte* taken[tokens];
+    unrolled<tokens>([&](int token) {
+      taken[token] = block.of(token);
+      if (block.flags(token) & Arithmetic::refusal) [[unlikely]] {
+        accumulate_refused<Decoder>(source.codes, source.group, source.ahead.stream_bytes,
+                                    block.steps, block.of(token), block.sums + token);
+        taken[token] = zeros;
+      }
+    });
+    accumulate<Arithmetic, tokens>(source, source.group, {block.steps, taken, 0, block.sums});
+  } else {
+    accumulate<Arithmetic, tokens>(source, source.group, block);
+  }
 }
 
 // One token at a time over all the rows, since its loop then has registers for the extra terms.
-template <class Arithmetic, class Decoded, class Source>
-MOEFUSE_INLINE void accumulate_each(const Source& source, Block block, int tokens) {
+template <class Decoded, class Arithmetic, class Decoder>
+MOEFUSE_INLINE void accumulate_each(const PackedBlock<Arithmetic, Decoder>& source, Block block,
+                                    int tokens) {
   const Group& group = source.group;
   const Stretch& ahead = source.ahead;
   constexpr Index share = 2 * cache_line;  // of each panel, that one token prefetches
@@ -208,15 +234,15 @@ MOEFUSE_INLINE void accumulate_each(const Source& source, Block block, int token
       prefetched += share;
     }
     prefetch(values + 2 * cache_line);
-    if (load<std::int16_t>(values + offsetof(BlockHeader, flags)) & Decoded::refusal) {
-      accumulate_refused<Arithmetic, Source>(source.codes, group, ahead.stream_bytes, block.steps,
-                                             values, block.sums);
+    if (block.flags(0) & Decoded::refusal) {
+      accumulate_refused<Decoder>(source.codes, group, ahead.stream_bytes, block.steps, values,
+                                  block.sums);
       continue;
     }
     asm("" : : "r"(&decoded) : "memory");  // or GCC would hoist its loads, only to spill them
     Ints totals[tile_vectors];
     decoded.multiply(values, group, totals);
-    const auto scale = load<float>(values + offsetof(BlockHeader, scale));
+    const Floats scale = block.scale(0);
     unrolled<tile_vectors>(
         [&](int v) { block.add(0, v, to_floats(totals[v]), group.scales[v] * scale); });
   }
@@ -228,9 +254,9 @@ MOEFUSE_INLINE void accumulate_many(const PackedBlock<Arithmetic, Decoder>& pack
                                     const Block& block, int tokens) {
   const auto run = [&]<int quads>() {
     if constexpr (Decoder::bits == 6) {
-      accumulate_each<Arithmetic, SixBitBlock<quads>>(packed, block, tokens);
+      accumulate_each<SixBitBlock<quads>>(packed, block, tokens);
     } else {
-      accumulate_each<Arithmetic, PairedBlock<Decoder::bits, quads>>(packed, block, tokens);
+      accumulate_each<PairedBlock<Decoder::bits, quads>>(packed, block, tokens);
     }
   };
   if (block.steps == Arithmetic::most_steps) return run.template operator()<16>();
@@ -288,7 +314,7 @@ template <class Arithmetic, class Decoder, int tokens>
     const PackedBlock<Arithmetic, Decoder> packed{here.begin + here.bytes - code_bytes, group,
                                                   ahead};
     if constexpr (tokens > 0) {
-      accumulate<Arithmetic, tokens>(packed, group, block);
+      accumulate_few<Arithmetic, tokens>(packed, block);
       ahead.prefetch_rest(code_bytes);
     } else if constexpr (Arithmetic::has_fewer_multiplies) {
       accumulate_many(packed, block, product.tokens);
@@ -302,14 +328,25 @@ template <class Arithmetic, class Decoder, int tokens>
 template <class Arithmetic, class Decoder>
 void multiply_with(const TileProduct& product) {
   constexpr int most = Arithmetic::most_streaming_tokens;
-  if (product.tokens > most) return multiply_tile<Arithmetic, Decoder, 0>(product);
-  with_count<most>(product.tokens,
-                   [&]<int tokens>() { multiply_tile<Arithmetic, Decoder, tokens>(product); });
+  if (product.tokens >= Arithmetic::fewest_decoded_tokens) {
+    return multiply_tile<Arithmetic, Decoder, 0>(product);
+  }
+  TileProduct pass = product;
+  for (int left = product.tokens; left > 0; left -= pass.tokens) {
+    const int passes = (left + most - 1) / most;
+    pass.tokens = passes == 1 ? left : left / passes;
+    pass.next_tile = passes == 1 ? product.next_tile : product.tile;
+    with_count<most>(pass.tokens,
+                     [&]<int tokens>() { multiply_tile<Arithmetic, Decoder, tokens>(pass); });
+    pass.activations += pass.tokens;
+    pass.sums += pass.tokens;
+  }
 }
 
 template <class Decoder>
 void multiply_integers(const TileProduct& product) {
-  using Arithmetic = IntegerArithmetic<Decoder::bits>;
+  using Arithmetic = std::conditional_t<saves_multiplies && Decoder::bits == 6, SixBitArithmetic,
+                                        IntegerArithmetic<Decoder::bits>>;
   if (product.block_columns) return multiply_with<Arithmetic, Decoder>(product);
   multiply_with<FloatArithmetic<>, Decoder>(product);
 }
