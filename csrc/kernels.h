@@ -16,9 +16,9 @@ constexpr int largest_activation = 120;
 struct BlockHeader {
   static constexpr int pairs_may_saturate = 1, sixes_may_wrap = 2;
 
-  float scale;                // NaN if the block held a value that is not finite
-  std::int16_t negative_sum;  // of the values, to apply a zero point
-  std::int16_t flags;
+  float scale;         // NaN if the block held a value that is not finite
+  float negative_sum;  // of the values, to apply a zero point
+  std::int32_t flags;
   std::int16_t centring[2];  // -8 times the values' sums
   // These and `flags` are for simd/few_multiplies.h, and are only set where it is used.
   std::int16_t pairing[2];

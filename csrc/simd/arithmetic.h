@@ -14,7 +14,7 @@ constexpr int tile_vectors = tile_rows / lanes;
 // A tile's scales and zero points for one group.
 struct Group {
   Floats scales[tile_vectors];
-  Ints zeros[tile_vectors];
+  Floats zeros[tile_vectors];  // less the arithmetic's `centre`
 };
 
 // One block of columns, from some token onwards.
@@ -29,17 +29,26 @@ struct Block {
   MOEFUSE_INLINE Ints word(int token, Index place) const {
     return splat(load<std::int32_t>(of(token) + place));
   }
-  // Of integer activations.
-  MOEFUSE_INLINE Floats scale(int token) const {
-    return as<Floats>(word(token, offsetof(BlockHeader, scale)));
-  }
   MOEFUSE_INLINE int flags(int token) const {
-    return load<std::int16_t>(of(token) + offsetof(BlockHeader, flags));
+    return load<std::int32_t>(of(token) + offsetof(BlockHeader, flags));
   }
 
   MOEFUSE_INLINE void add(int token, int vector, Floats values, Floats scales) const {
     float* sum = sums[token] + vector * lanes;
     store(sum, multiply_add(values, scales, load<Floats>(sum)));
+  }
+
+  // Integer sums of a token. They and the zero points' terms are below 2^24, so exact as floats.
+  template <bool has_zeros, int vectors>
+  MOEFUSE_INLINE void add_exact(int token, int first, const Ints (&totals)[vectors],
+                                const Group& group) const {
+    const float scale = load<float>(of(token) + offsetof(BlockHeader, scale));
+    const Floats sum = splat(load<float>(of(token) + offsetof(BlockHeader, negative_sum)));
+    unrolled<vectors>([&](int v) {
+      Floats exact = to_floats(totals[v]);
+      if (has_zeros) exact = multiply_add(group.zeros[first + v], sum, exact);
+      add(token, first + v, exact, group.scales[first + v] * scale);
+    });
   }
 };
 
@@ -49,6 +58,7 @@ struct FloatArithmetic {
   using Weights = Floats;
   static constexpr bool has_fewer_multiplies = false;
   static constexpr int widest_bits = 32;
+  static constexpr int centre = 0;
   static constexpr int most_streaming_tokens = 2;  // more are bound by arithmetic either way
   static constexpr int fewest_decoded_tokens = most_streaming_tokens + 1;
   static constexpr int step_vectors = step_columns;
@@ -56,10 +66,9 @@ struct FloatArithmetic {
 
   MOEFUSE_INLINE static int block_columns(const TileProduct&) { return most_steps * step_columns; }
   MOEFUSE_INLINE static int block_bytes(int columns) { return columns * sizeof(float); }
-  MOEFUSE_INLINE static Ints prepare_zeros(Ints zeros) { return zeros; }
 
   template <class Decoder>
-  MOEFUSE_INLINE static Weights decode(const Byte* step, int row, int index, Ints zeros) {
+  MOEFUSE_INLINE static Weights decode(const Byte* step, int row, int index, Floats zeros) {
     return Decoder::column(step, row, index, zeros);
   }
 
@@ -117,11 +126,9 @@ struct IntegerArithmetic {
     return product.block_columns;
   }
   MOEFUSE_INLINE static int block_bytes(int columns) { return sizeof(BlockHeader) + columns; }
-  // The high half is cleared, so that `dot_shorts` makes one product.
-  MOEFUSE_INLINE static Ints prepare_zeros(Ints zeros) { return (zeros - centre) & 0xFFFF; }
 
   template <class Decoder>
-  MOEFUSE_INLINE static Weights decode(const Byte* step, int row, int index, Ints) {
+  MOEFUSE_INLINE static Weights decode(const Byte* step, int row, int index, Floats) {
     const Words codes = Decoder::quad(step, row, index % quads);
     return digits == 1 ? codes ^ flip * 0x01010101 : codes >> (index / quads * 4) & 0x0F0F0F0F;
   }
@@ -161,14 +168,7 @@ struct IntegerArithmetic {
         });
       });
     });
-    unrolled<tokens>([&](int t) {
-      const Ints sum = block.word(t, offsetof(BlockHeader, negative_sum));
-      const Floats scale = block.scale(t);
-      unrolled<vectors>([&](int v) {
-        const Ints exact = dot_shorts(totals[t][v], group.zeros[first + v], sum);
-        block.add(t, first + v, to_floats(exact), group.scales[first + v] * scale);
-      });
-    });
+    unrolled<tokens>([&](int t) { block.add_exact<true>(t, first, totals[t], group); });
   }
 
  protected:

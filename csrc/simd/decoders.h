@@ -22,8 +22,8 @@ struct IntegerDecoder {
     return shifted_word(step, row, index, 0) & mask * 0x01010101;
   }
 
-  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints zeros) {
-    return to_floats(as<Ints>(shifted_word(step, row, index / 4, index % 4) & mask) - zeros);
+  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Floats zeros) {
+    return to_floats(as<Ints>(shifted_word(step, row, index / 4, index % 4) & mask)) - zeros;
   }
 
  private:
@@ -48,8 +48,8 @@ struct Int6Decoder {
     return last;
   }
 
-  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints zeros) {
-    return to_floats(as<Ints>(quad(step, row, index / 4) >> 8 * (index % 4) & 0xFF) - zeros);
+  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Floats zeros) {
+    return to_floats(as<Ints>(quad(step, row, index / 4) >> 8 * (index % 4) & 0xFF)) - zeros;
   }
 };
 
@@ -59,7 +59,7 @@ struct FloatDecoder {
   static constexpr bool has_scales = false;
   static constexpr int middle_code = 0;
 
-  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints) {
+  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Floats) {
     return load_floats(step + (index * panel_rows + row) * (bits / 8), type);
   }
 };

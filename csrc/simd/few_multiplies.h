@@ -63,9 +63,7 @@ struct PairedBlock {
     }
   }
 
-  MOEFUSE_INLINE void multiply(const Byte* block, const Group& group,
-                               Ints (&totals)[tile_vectors]) const {
-    const Ints negative_sum = header_word(block, offsetof(BlockHeader, negative_sum));
+  MOEFUSE_INLINE void multiply(const Byte* block, Ints (&totals)[tile_vectors]) const {
     unrolled<digits>([&](int digit) {
       const Ints start = header_word(block, offsetof(BlockHeader, pairing));
       Ints sums[tile_vectors];
@@ -78,8 +76,7 @@ struct PairedBlock {
         });
       });
       unrolled<tile_vectors>([&](int v) {
-        const Ints before = digit ? totals[v] : dot_shorts(Ints{}, group.zeros[v], negative_sum);
-        totals[v] = dot_shorts(before, sums[v], splat(0x00010001 << 4 * digit));
+        totals[v] = dot_shorts(digit ? totals[v] : Ints{}, sums[v], splat(0x00010001 << 4 * digit));
       });
     });
   }
@@ -116,12 +113,7 @@ struct SixBitArithmetic : IntegerArithmetic<6> {
     };
     run(0);
     if (block.steps == most_steps) run(1);
-    unrolled<tokens>([&](int t) {
-      const Floats scale = block.scale(t);
-      unrolled<vectors>([&](int v) {
-        block.add(t, first + v, to_floats(totals[t][v]), group.scales[first + v] * scale);
-      });
-    });
+    unrolled<tokens>([&](int t) { block.add_exact<false>(t, first, totals[t], group); });
   }
 };
 
@@ -141,8 +133,7 @@ struct SixBitBlock {
     }
   }
 
-  MOEFUSE_INLINE void multiply(const Byte* block, const Group&,
-                               Ints (&totals)[tile_vectors]) const {
+  MOEFUSE_INLINE void multiply(const Byte* block, Ints (&totals)[tile_vectors]) const {
     unrolled<quads / 8>([&](int run) {
       const Ints start = header_word(block, offsetof(BlockHeader, six_centring) + 4 * run);
       Ints sums[tile_vectors];

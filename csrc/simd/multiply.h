@@ -241,10 +241,8 @@ MOEFUSE_INLINE void accumulate_each(const PackedBlock<Arithmetic, Decoder>& sour
     }
     asm("" : : "r"(&decoded) : "memory");  // or GCC would hoist its loads, only to spill them
     Ints totals[tile_vectors];
-    decoded.multiply(values, group, totals);
-    const Floats scale = block.scale(0);
-    unrolled<tile_vectors>(
-        [&](int v) { block.add(0, v, to_floats(totals[v]), group.scales[v] * scale); });
+    decoded.multiply(values, totals);
+    block.add_exact<Decoder::bits != 6>(0, 0, totals, group);
   }
   ahead.prefetch_rest(prefetched);
 }
@@ -282,7 +280,7 @@ MOEFUSE_INLINE void read_group(const Layout& layout, const Byte* header, Group& 
     const Byte* zeros = header + panel_rows * layout.scale_bytes;
     unrolled<tile_vectors>([&](int vector) {
       const Byte* source = zeros + panel_of(vector) * stream_bytes + row_of(vector);
-      group.zeros[vector] = Arithmetic::prepare_zeros(load_bytes(source));
+      group.zeros[vector] = to_floats(load_bytes(source) - Arithmetic::centre);
     });
   }
 }
@@ -306,7 +304,7 @@ template <class Arithmetic, class Decoder, int tokens>
   Group group;
   unrolled<tile_vectors>([&](int vector) {
     group.scales[vector] = splat(1.0f);
-    group.zeros[vector] = Arithmetic::prepare_zeros(splat(Decoder::middle_code));
+    group.zeros[vector] = to_floats(splat(Decoder::middle_code - Arithmetic::centre));
   });
   for (Index column = 0; column < layout.padded_columns; column += columns) {
     const Stretch here = walk.next(), ahead = scout.next();

@@ -27,8 +27,8 @@ MOEFUSE_INLINE int round_block(const float* __restrict values, float factor,
     }
     for (int lane = 0; lane < lanes; ++lane) sums[lane / 2 % 2] += lane_sums[lane];
   }
-  store_short(block + offsetof(BlockHeader, negative_sum), -(sums[0] + sums[1]));
-  store_short(block + offsetof(BlockHeader, flags), flags);
+  store<float>(block + offsetof(BlockHeader, negative_sum), -(sums[0] + sums[1]));
+  store<std::int32_t>(block + offsetof(BlockHeader, flags), flags);
   unrolled<2>([&](int half) {
     store_short(block + offsetof(BlockHeader, centring) + 2 * half, -8 * sums[half]);
   });

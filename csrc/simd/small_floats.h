@@ -23,7 +23,7 @@ struct Fp8Decoder {
   static constexpr int middle_code = 0;
   static constexpr float unit = 256;
 
-  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints) {
+  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Floats) {
     const auto pairs = load<Halves>(step + (index / 2 * panel_rows + row) * 2);
     return from_e4m3(index % 2 ? pairs : pairs << 8);
   }
@@ -47,7 +47,7 @@ struct Fp4Decoder {
   static constexpr int middle_code = 0;
   static constexpr float unit = scale_type == Element::fp8 ? 0.5f * 256 / (1 << e2m1_excess) : 0.5f;
 
-  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Ints) {
+  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Floats) {
     return twice_e2m1(load<Words>(step + (index / 8 * panel_rows + row) * 4), index % 4,
                       index / 4 % 2);
   }
