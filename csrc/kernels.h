@@ -85,6 +85,15 @@ struct RoundedGroup {
   Byte zero;
 };
 
+// A second way to multiply by FP4, which takes activations in a form of its own.
+struct DigitKernels {
+  Index most_tokens;  // for each tile, up to which it is the faster
+  Index run_bytes;
+  // Turns `column_alignment` values into a run, for weights with groups of this size.
+  void (*write)(const float* values, int group_columns, Byte* run);
+  void (*multiply)(const TileProduct& product);
+};
+
 struct Kernels {
   void (*widen)(const Byte* source, Element type, Index count, float* target);
   void (*narrow)(const float* source, Index count, Byte* target, Element type);
@@ -93,6 +102,7 @@ struct Kernels {
   // In place on `gate`. `up` may be null, and `count` is a multiple of `width_alignment`.
   void (*activate)(const Activation& activation, float* gate, const float* up, Index count);
   void (*multiply)(const TileProduct& product);
+  const DigitKernels* digits;  // or null
 
   // Root-mean-square normalization. `out` may be `x`.
   void (*normalize)(const float* x, Input weight, float epsilon, Index width, float* out);

@@ -1,4 +1,4 @@
-// Activations in the form that a matrix's kernel reads: padded float32, or blocks of int8.
+// Activations in the form that a matrix's kernel reads: padded float32, blocks of int8, or digits.
 #pragma once
 
 #include <algorithm>
@@ -8,26 +8,46 @@
 
 namespace moefuse {
 
-class Operand {
- public:
-  Operand(const Processor& processor, const Matrix& matrix, Index rows)
-      : kernels_(processor.kernels),
-        columns_(matrix.layout.columns),
-        block_columns_(block_columns(matrix)),
-        run_bytes_(run_bytes(matrix)),
-        row_bytes_(row_bytes(matrix)),
-        data_(processor.scratch.take<Byte>(rows * row_bytes_)) {}
-
-  // A block never crosses a group, so that one scale of each kind covers its integer sum.
-  static int block_columns(const Matrix& matrix) {
-    if (!matrix.int8_activations) return 0;
-    return static_cast<int>(std::min<Index>(matrix.layout.group_columns, column_alignment));
+struct Form {
+  // `tokens` is about how many meet each tile.
+  Form(const Kernels& kernels, const Matrix& matrix, Index tokens) {
+    const Layout& layout = matrix.layout;
+    const bool may_use_digits = layout.format.element == Element::fp4 && !layout.batch_invariant;
+    if (may_use_digits && kernels.digits && tokens <= kernels.digits->most_tokens)
+      digits = kernels.digits;
+    // A block never crosses a group, so that one scale of each kind covers its integer sum.
+    if (digits || matrix.int8_activations)
+      block_columns = std::min<Index>(layout.group_columns, column_alignment);
   }
+
+  bool operator==(const Form&) const = default;
 
   // The extra cache line keeps rows of a power of two from all falling in the same cache sets.
-  static Index row_bytes(const Matrix& matrix) {
-    return matrix.layout.padded_columns / column_alignment * run_bytes(matrix) + 64;
+  Index row_bytes(const Layout& layout) const {
+    return layout.padded_columns / column_alignment * run_bytes() + cache_line;
   }
+
+  Index run_bytes() const {
+    if (digits) return digits->run_bytes;
+    if (!block_columns) return column_alignment * sizeof(float);
+    return column_alignment / block_columns * (sizeof(BlockHeader) + block_columns);
+  }
+
+  const DigitKernels* digits = nullptr;
+  int block_columns = 0;  // as it stays for floats
+};
+
+class Operand {
+ public:
+  Operand(const Processor& processor, const Matrix& matrix, Index rows, Index tokens_per_tile)
+      : form(processor.kernels, matrix, tokens_per_tile),
+        kernels_(processor.kernels),
+        columns_(matrix.layout.columns),
+        run_bytes_(form.run_bytes()),
+        row_bytes_(form.row_bytes(matrix.layout)),
+        data_(processor.scratch.take<Byte>(rows * row_bytes_)) {}
+
+  const Form form;
 
   const Byte* row(Index index) const { return data_.get() + index * row_bytes_; }
 
@@ -36,8 +56,8 @@ class Operand {
     const Index used = std::min<Index>(columns_ - run * column_alignment, column_alignment);
     std::fill(values + used, values + column_alignment, 0.0f);
     Byte* target = data_.get() + row * row_bytes_ + run * run_bytes_;
-    if (block_columns_) {
-      kernels_.quantize(values, block_columns_, target);
+    if (form.block_columns) {
+      (form.digits ? form.digits->write : kernels_.quantize)(values, form.block_columns, target);
     } else {
       std::memcpy(target, values, column_alignment * sizeof(float));
     }
@@ -74,15 +94,8 @@ class Operand {
     kernels_.widen(reinterpret_cast<const Byte*>(picked), row.type, count, values);
   }
 
-  static Index run_bytes(const Matrix& matrix) {
-    const int block = block_columns(matrix);
-    return block ? column_alignment / block * (sizeof(BlockHeader) + block)
-                 : column_alignment * sizeof(float);
-  }
-
   const Kernels& kernels_;
   Index columns_;
-  int block_columns_;
   Index run_bytes_, row_bytes_;
   Scratch::Buffer<Byte> data_;
 };

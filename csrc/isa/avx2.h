@@ -14,6 +14,8 @@ constexpr int streaming_tokens = 6;
 constexpr bool has_narrow_sums = true;
 constexpr bool has_signed_codes = false;
 constexpr bool saves_multiplies = true;  // Zen 2 has one multiplier beside three adders
+extern const DigitKernels fp4_digits;
+constexpr const DigitKernels* digit_kernels = &fp4_digits;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);

@@ -21,6 +21,7 @@ constexpr int streaming_tokens = 5;
 constexpr bool has_narrow_sums = false;
 constexpr bool has_signed_codes = false;
 constexpr bool saves_multiplies = false;
+constexpr const DigitKernels* digit_kernels = nullptr;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);

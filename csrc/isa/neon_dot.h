@@ -14,6 +14,7 @@ constexpr int streaming_tokens = 4;
 constexpr bool has_narrow_sums = false;
 constexpr bool has_signed_codes = true;
 constexpr bool saves_multiplies = false;
+constexpr const DigitKernels* digit_kernels = nullptr;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return as<Floats>(vfmaq_f32(as<float32x4_t>(c), as<float32x4_t>(a), as<float32x4_t>(b)));

@@ -19,6 +19,8 @@ constexpr bool has_narrow_sums = true;
 constexpr bool has_signed_codes = false;
 // Whether many tokens use simd/few_multiplies.h, which needs narrow sums and 8 lanes.
 constexpr bool saves_multiplies = false;
+// What a few tokens times FP4 use in place of floats, if anything.
+constexpr const DigitKernels* digit_kernels = nullptr;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 

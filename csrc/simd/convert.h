@@ -2,7 +2,6 @@
 #pragma once
 
 #include MOEFUSE_ISA_HEADER
-#include "kernels.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
@@ -10,6 +9,16 @@ namespace moefuse::MOEFUSE_ISA {
 constexpr float rounding_shift = 0x1.8p23f;
 
 MOEFUSE_INLINE int float_bytes(Element type) { return type == Element::float32 ? 4 : 2; }
+
+// Its bits. Compared as integers, NaN is the largest, where a float maximum would drop it.
+template <int count>
+MOEFUSE_INLINE std::int32_t largest_magnitude(const float* values) {
+  std::int32_t largest = 0;
+  for (int index = 0; index < count; ++index) {
+    largest = larger(largest, as<std::int32_t>(values[index]) & 0x7FFFFFFF);
+  }
+  return largest;
+}
 
 // Calls `body.operator()<type>()`, so that its loops need not test the type.
 template <class Body>

@@ -264,10 +264,10 @@ MOEFUSE_INLINE void accumulate_many(const PackedBlock<Arithmetic, Decoder>& pack
 template <class Arithmetic, class Decoder>
 MOEFUSE_INLINE void read_group(const Layout& layout, const Byte* header, Group& group) {
   const Index stream_bytes = layout.stream_bytes;
-  if constexpr (requires { Decoder::byte_scales(header); }) {
-    unrolled<tile_vectors>([&](int vector) {
-      const Byte* scales = header + panel_of(vector) * stream_bytes;
-      group.scales[vector] = Decoder::byte_scales(scales + row_of(vector));
+  if constexpr (requires { Decoder::panel_scales; }) {
+    unrolled<tile_panels>([&](int panel) {
+      Decoder::panel_scales(header + panel * stream_bytes,
+                            group.scales + panel * panel_rows / lanes);
     });
   } else if constexpr (Decoder::has_scales) {
     with_float_type(layout.format.scale_type, [&]<Element type>() {
@@ -349,24 +349,12 @@ void multiply_integers(const TileProduct& product) {
   multiply_with<FloatArithmetic<>, Decoder>(product);
 }
 
-// The decoder's unit and the global scales apply to finished sums, and so the bias comes last.
 template <class Decoder, class Arithmetic = FloatArithmetic<>>
 void multiply_small_floats(const TileProduct& product) {
-  const Layout& layout = product.layout;
   TileProduct unbiased = product;
   unbiased.bias = nullptr;
   multiply_with<Arithmetic, Decoder>(unbiased);
-  for (int token = 0; token < product.tokens; ++token) {
-    for (int row = 0; row < tile_rows; row += lanes) {
-      Floats sums = load<Floats>(product.sums[token] + row) * Decoder::unit;
-      if (layout.format.has_global_scale) {
-        const Byte* panel = product.tile + row / panel_rows * layout.stream_bytes;
-        sums *= load<Floats>(panel + layout.panel_bytes + row % panel_rows * sizeof(float));
-      }
-      if (product.bias) sums += load<Floats>(product.bias + row);
-      store(product.sums[token] + row, sums);
-    }
-  }
+  finish_sums(product, Decoder::unit);
 }
 
 inline void multiply_fp4(const TileProduct& product) {

@@ -37,11 +37,7 @@ MOEFUSE_INLINE int round_block(const float* __restrict values, float factor,
 
 template <int columns>
 MOEFUSE_INLINE void quantize_block(const float* values, Byte* block) {
-  // Compared as integers, NaN is the largest magnitude, where a float maximum would drop it.
-  std::int32_t largest_bits = 0;
-  for (int column = 0; column < columns; ++column) {
-    largest_bits = larger(largest_bits, as<std::int32_t>(values[column]) & 0x7FFFFFFF);
-  }
+  const std::int32_t largest_bits = largest_magnitude<columns>(values);
   const float largest = as<float>(largest_bits);
   const float factor = largest < 0x1p-120f ? 0 : largest_activation / largest;
   float scale = largest_bits < 0x7F800000 ? largest / largest_activation : __builtin_nanf("");

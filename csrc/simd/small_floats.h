@@ -45,21 +45,46 @@ struct Fp4Decoder {
   static constexpr int bits = 4;
   static constexpr bool has_scales = true;
   static constexpr int middle_code = 0;
-  static constexpr float unit = scale_type == Element::fp8 ? 0.5f * 256 / (1 << e2m1_excess) : 0.5f;
+  static constexpr float scale_unit = scale_type == Element::fp8 ? 256 : 1;
+  static constexpr float unit =
+      scale_unit / 2 / (scale_type == Element::fp8 ? 1 << e2m1_excess : 1);
 
   MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Floats) {
     return twice_e2m1(load<Words>(step + (index / 8 * panel_rows + row) * 4), index % 4,
                       index / 4 % 2);
   }
 
-  MOEFUSE_INLINE static Floats byte_scales(const Byte* source) {
+  MOEFUSE_INLINE static void panel_scales(const Byte* source, Floats* scales) {
     if constexpr (scale_type == Element::fp8) {
-      using Codes [[gnu::vector_size(lanes)]] = Byte;
-      return from_e4m3(__builtin_convertvector(load<Codes>(source), Halves) << 8);
+      std::uint16_t halves[panel_rows];
+      for (int row = 0; row < panel_rows; ++row)
+        halves[row] = as<std::int8_t>(source[row]) * 128 & 0xBF80;
+      unrolled<panel_rows / lanes>([&](int v) {
+        scales[v] = load_float16(reinterpret_cast<const Byte*>(halves + v * lanes));
+      });
     } else {
-      return as<Floats>(larger(load_bytes(source) << 23, splat(as<std::int32_t>(0x1p-127f))));
+      unrolled<panel_rows / lanes>([&](int v) {
+        scales[v] = as<Floats>(
+            larger(load_bytes(source + v * lanes) << 23, splat(as<std::int32_t>(0x1p-127f))));
+      });
     }
   }
 };
+
+// A unit and the global scales apply to finished sums, and so the bias comes last.
+inline void finish_sums(const TileProduct& product, float unit) {
+  const Layout& layout = product.layout;
+  for (int token = 0; token < product.tokens; ++token) {
+    for (int row = 0; row < tile_rows; row += lanes) {
+      Floats sums = load<Floats>(product.sums[token] + row) * unit;
+      if (layout.format.has_global_scale) {
+        const Byte* panel = product.tile + row / panel_rows * layout.stream_bytes;
+        sums *= load<Floats>(panel + layout.panel_bytes + row % panel_rows * sizeof(float));
+      }
+      if (product.bias) sums += load<Floats>(product.bias + row);
+      store(product.sums[token] + row, sums);
+    }
+  }
+}
 
 }  // namespace moefuse::MOEFUSE_ISA

@@ -10,8 +10,8 @@
 
 namespace moefuse::MOEFUSE_ISA {
 
-extern constexpr Kernels kernels{widen,    narrow,       quantize,      activate,
-                                 multiply, normalize,    add_scaled,    rotate,
-                                 dot_rows, attend_token, attend_prompt, round_group};
+extern constexpr Kernels kernels{widen,         narrow,        quantize,   activate, multiply,
+                                 digit_kernels, normalize,     add_scaled, rotate,   dot_rows,
+                                 attend_token,  attend_prompt, round_group};
 
 }  // namespace moefuse::MOEFUSE_ISA

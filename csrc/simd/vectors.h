@@ -5,7 +5,7 @@
 // keeps one copy of such a function, and might keep the one that this CPU cannot run.
 #pragma once
 
-#include "types.h"
+#include "kernels.h"
 
 #define MOEFUSE_INLINE [[gnu::always_inline]] inline
 

@@ -1,0 +1,177 @@
+// A few tokens times FP4 weights, in integers. With AVX2, turning each code into a float takes
+// longer than reading it from memory.
+//
+// Activations are rounded to 21 bits below the power of two above their run's largest, about what
+// a float32 sum would keep of them, and written as three digits. A group's sum is then exact.
+#include "isa/avx2.h"
+#include "simd/small_floats.h"
+
+namespace moefuse::avx2 {
+namespace {
+
+// A code counts as 12 plus twice its value, so at most 24. Sixteen products of that with signed
+// digits of this base fit 16 bits, and so does the base's square.
+constexpr int code_offset = 12, digit_base = 170, digit_count = 3, fixed_point_bits = 21;
+constexpr int panel_vectors = panel_rows / lanes;
+
+struct Run {
+  float scale;              // NaN if a value was not finite
+  std::uint32_t starts[4];  // of each group's sum: these take the codes' offset off again
+  Byte digits[digit_count][column_alignment];  // the lowest first
+};
+
+void write(const float* __restrict values, int group_columns, Byte* __restrict target) {
+  const std::int32_t largest_bits = largest_magnitude<column_alignment>(values);
+  const int exponent = larger((largest_bits >> 23) + 1 - fixed_point_bits, 1);
+  const float factor = as<float>((2 * 127 - exponent) << 23);
+  std::uint32_t wholes[column_alignment], digits[digit_count][column_alignment];
+  for (int column = 0; column < column_alignment; column += lanes) {
+    Floats shifted = load<Floats>(values + column) * factor + rounding_shift;
+    store(wholes + column, as<Words>(shifted) - as<std::uint32_t>(rounding_shift));
+    unrolled<digit_count - 1>([&](int digit) {
+      const Floats rest = shifted - rounding_shift;
+      shifted = multiply_add(rest, splat(1.0f / digit_base), splat(rounding_shift));
+      const Floats remainder =
+          multiply_add(rounding_shift - shifted, splat(float{digit_base}), rest);
+      store(digits[digit] + column, remainder + rounding_shift);
+    });
+    store(digits[digit_count - 1] + column, shifted);
+  }
+
+  Run run{largest_bits < 0x7F800000 ? as<float>(exponent << 23) : __builtin_nanf(""), {}, {}};
+  for (int digit = 0; digit < digit_count; ++digit) {
+    for (int column = 0; column < column_alignment; ++column) {
+      run.digits[digit][column] = static_cast<Byte>(digits[digit][column]);
+    }
+  }
+  for (int first = 0; first < column_alignment; first += step_columns) {
+    std::uint32_t sum = 0;
+    for (int column = first; column < first + step_columns; ++column) sum += wholes[column];
+    run.starts[first / group_columns] -= code_offset * sum;
+  }
+  store(target, run);
+}
+
+MOEFUSE_INLINE Words offset_values(Words codes) {
+  constexpr long long positive = 0x181412100F0E0D0C, negative = 0x00040608090A0B0C;
+  const __m256i table = _mm256_set_epi64x(negative, positive, negative, positive);
+  return as<Words>(_mm256_shuffle_epi8(table, as<__m256i>(codes & 0x0F0F0F0F)));
+}
+
+// Twice the products of one group of a panel with each token, in the units of its run.
+template <int columns, int tokens>
+MOEFUSE_INLINE void multiply_group(const Byte* codes, const Byte* const (&runs)[tokens], int group,
+                                   Ints (&totals)[tokens][panel_vectors]) {
+  const auto word = [&](int t, Index offset) {
+    return splat(load<std::int32_t>(runs[t] + offset));
+  };
+  Ints sums[tokens][digit_count][panel_vectors];
+  unrolled<columns / 4>([&](int quad) {
+    Words weights[panel_vectors];
+    unrolled<panel_vectors>([&](int v) {
+      const auto words = load<Words>(codes + (quad / 2 * panel_rows + v * lanes) * 4);
+      weights[v] = offset_values(words >> quad % 2 * 4);
+    });
+    unrolled<tokens * digit_count>([&](int turn) {
+      const int t = turn / digit_count, digit = turn % digit_count;
+      const Ints x =
+          word(t, offsetof(Run, digits) + digit * column_alignment + group * columns + 4 * quad);
+      unrolled<panel_vectors>([&](int v) {
+        Ints& sum = sums[t][digit][v];
+        sum = quad ? dot_bytes(sum, weights[v], x)
+                   : as<Ints>(_mm256_maddubs_epi16(as<__m256i>(weights[v]), as<__m256i>(x)));
+      });
+    });
+  });
+  unrolled<tokens * panel_vectors>([&](int turn) {
+    const int t = turn / panel_vectors, v = turn % panel_vectors;
+    constexpr int places[] = {1, digit_base, digit_base * digit_base};
+    totals[t][v] = word(t, offsetof(Run, starts) + 4 * group);
+    unrolled<digit_count>([&](int digit) {
+      totals[t][v] = dot_shorts(totals[t][v], sums[t][digit][v], splat(0x00010001 * places[digit]));
+    });
+  });
+}
+
+template <Element scale_type>
+struct Panel {
+  using Decoder = Fp4Decoder<scale_type>;
+  static constexpr int columns = scale_type == Element::fp8 ? 16 : 32;
+  static constexpr int groups = column_alignment / columns;
+  static constexpr int group_bytes = panel_rows * (1 + columns / 2);
+
+  // Adds one run of columns to `sums`, and prefetches the one that is `lead` bytes on.
+  template <int tokens>
+  MOEFUSE_INLINE static void add_run(const Byte* bytes, Index lead,
+                                     const Byte* const (&runs)[tokens], float* sums) {
+    // An E8M0 scale may be so large that the run's must come first. Otherwise that waits for the
+    // end.
+    constexpr bool scales_early = scale_type == Element::e8m0;
+    const auto run_scale = [&](int t) {
+      return splat(load<float>(runs[t] + offsetof(Run, scale)));
+    };
+    Floats scaled[tokens][panel_vectors] = {};
+#pragma GCC unroll 1
+    for (int group = 0; group < groups; ++group, bytes += group_bytes) {
+      unrolled<divide_up(group_bytes, cache_line)>(
+          [&](int line) { prefetch(bytes + lead + line * cache_line); });
+      Ints totals[tokens][panel_vectors];
+      multiply_group<columns>(bytes + panel_rows, runs, group, totals);
+      Floats scales[panel_vectors];
+      Decoder::panel_scales(bytes, scales);
+      unrolled<tokens * panel_vectors>([&](int turn) {
+        const int t = turn / panel_vectors, v = turn % panel_vectors;
+        Floats total = to_floats(totals[t][v]);
+        if (scales_early) total *= run_scale(t);
+        scaled[t][v] = multiply_add(total, scales[v], scaled[t][v]);
+      });
+    }
+    unrolled<tokens * panel_vectors>([&](int turn) {
+      const int t = turn / panel_vectors, v = turn % panel_vectors;
+      float* place = sums + t * tile_rows + v * lanes;
+      const auto before = load<Floats>(place);
+      store(place, scales_early ? before + scaled[t][v]
+                                : multiply_add(scaled[t][v], run_scale(t), before));
+    });
+  }
+};
+
+template <Element scale_type, int tokens>
+[[gnu::noinline, gnu::flatten]] void multiply_tile(const TileProduct& product, int first) {
+  constexpr int run_bytes = Panel<scale_type>::groups * Panel<scale_type>::group_bytes;
+  const Index stream_bytes = product.layout.stream_bytes;
+  const Byte* const end = product.tile + product.layout.panel_bytes;
+  const Byte* const next_tile = first + tokens < product.tokens ? product.tile : product.next_tile;
+  float* const sums = reinterpret_cast<float*>(product.sums + first);
+  const Byte* runs[tokens];
+  unrolled<tokens>([&](int t) { runs[t] = product.activations[first + t]; });
+  __builtin_memset(sums, 0, tokens * tile_rows * sizeof(float));
+  for (const Byte* at = product.tile; at < end; at += run_bytes) {
+    const Index lead = at + run_bytes < end ? run_bytes : next_tile - at;
+#pragma GCC unroll 1
+    for (int panel = 0; panel < tile_panels; ++panel) {
+      Panel<scale_type>::add_run(at + panel * stream_bytes, lead, runs, sums + panel * panel_rows);
+    }
+    unrolled<tokens>([&](int t) { runs[t] += sizeof(Run); });
+  }
+}
+
+template <Element scale_type>
+void multiply_with(const TileProduct& product) {
+  int first = 0;
+  for (; first + 2 <= product.tokens; first += 2) multiply_tile<scale_type, 2>(product, first);
+  if (first < product.tokens) multiply_tile<scale_type, 1>(product, first);
+  finish_sums(product, Fp4Decoder<scale_type>::scale_unit / 2);
+}
+
+void multiply(const TileProduct& product) {
+  if (product.layout.format.scale_type == Element::fp8) return multiply_with<Element::fp8>(product);
+  multiply_with<Element::e8m0>(product);
+}
+
+}  // namespace
+
+// On Zen 2, floats overtake these at about 10 tokens.
+constexpr DigitKernels fp4_digits{8, sizeof(Run), write, multiply};
+
+}  // namespace moefuse::avx2
