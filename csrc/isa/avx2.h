@@ -26,8 +26,13 @@ MOEFUSE_INLINE Floats add_pairs(Floats a, Floats b) {
   return as<Floats>(_mm256_permute4x64_pd(as<__m256d>(sums), 0xD8));
 }
 
+// `dot_bytes` from sums of zero, for the code that only AVX2 compiles.
+MOEFUSE_INLINE Ints byte_products(Words codes, Ints values) {
+  return as<Ints>(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(values)));
+}
+
 MOEFUSE_INLINE Ints dot_bytes(Ints sums, Words codes, Ints values) {
-  const __m256i products = _mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(values));
+  const Ints products = byte_products(codes, values);
   // Given an intrinsic, GCC regroups the sums into trees and copies them, and runs out of
   // registers.
   asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(products));

@@ -78,8 +78,7 @@ MOEFUSE_INLINE void multiply_group(const Byte* codes, const Byte* const (&runs)[
           word(t, offsetof(Run, digits) + digit * column_alignment + group * columns + 4 * quad);
       unrolled<panel_vectors>([&](int v) {
         Ints& sum = sums[t][digit][v];
-        sum = quad ? dot_bytes(sum, weights[v], x)
-                   : as<Ints>(_mm256_maddubs_epi16(as<__m256i>(weights[v]), as<__m256i>(x)));
+        sum = quad ? dot_bytes(sum, weights[v], x) : byte_products(weights[v], x);
       });
     });
   });

@@ -75,7 +75,12 @@ struct FloatArithmetic {
   template <int tokens, int vectors, class Source>
   MOEFUSE_INLINE static void accumulate(const Source& source, const Group& group,
                                         const Block& block, int first) {
-    Floats sums[tokens][vectors] = {};
+    Floats sums[tokens][vectors];  // given an initializer, GCC clears them in memory
+    const Byte* values[tokens];
+    unrolled<tokens>([&](int t) {
+      values[t] = block.of(t);
+      unrolled<vectors>([&](int v) { sums[t][v] = Floats{}; });
+    });
 #pragma GCC unroll 1
     for (int step = 0; step < most_steps; ++step) {
       unrolled<vectors>([&](int v) { source.start_step(step, first + v); });
@@ -83,7 +88,7 @@ struct FloatArithmetic {
         Floats weights[vectors];
         source.fill(step, column, first, weights);
         unrolled<tokens>([&](int t) {
-          const Floats x = splat(load<float>(block.of(t) + (step * step_columns + column) * 4));
+          const Floats x = splat(load<float>(values[t] + (step * step_columns + column) * 4));
           unrolled<vectors>([&](int v) { sums[t][v] = multiply_add(weights[v], x, sums[t][v]); });
         });
       });

@@ -91,7 +91,7 @@ struct PackedBlock {
 
   template <class Weights, int vectors>
   MOEFUSE_INLINE void fill(int step, int index, int first, Weights (&weights)[vectors]) const {
-    if constexpr (2 * lanes == panel_rows && requires { Decoder::panel_column; }) {
+    if constexpr (2 * lanes == panel_rows && std::is_same_v<Decoder, Fp8Decoder>) {
       unrolled<vectors / 2>([&](int panel) {
         const Byte* bytes = codes + (panel_of(first) + panel) * ahead.stream_bytes;
         Decoder::panel_column(bytes + step * step_bytes, index, weights + 2 * panel);
@@ -150,9 +150,9 @@ MOEFUSE_INLINE void accumulate(const Source& source, const Group& group, const B
   const auto run = [&](int pass) {
     Arithmetic::template accumulate<tokens, vectors>(source, group, block, pass * vectors);
   };
-  if constexpr (passes <= 2) {
+  if constexpr (passes * Arithmetic::step_vectors <= step_columns) {
     unrolled<passes>(run);
-  } else {  // unrolling more would only slow the build
+  } else {  // unrolling more would only slow the build, and FP8
 #pragma GCC unroll 1
     for (int pass = 0; pass < passes; ++pass) run(pass);
   }
