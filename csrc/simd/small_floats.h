@@ -28,18 +28,19 @@ struct Fp8Decoder {
     return from_e4m3(index % 2 ? pairs : pairs << 8);
   }
 
-  // For AVX2, where a panel is two vectors. Shifting both at once and converting them from memory
-  // is 1.4 times as fast on Zen 2. Its one shifter also stores, so half the shifts are products.
+  // For AVX2, where a panel is two vectors. Shifting both at once and converting the second from
+  // memory is 1.4 times as fast on Zen 2. Its one shifter also stores, so half the shifts are
+  // products.
   template <class Vector = Ints>
   MOEFUSE_INLINE static void panel_column(const Byte* step, int index, Floats* vectors) {
     const auto pairs = load<Vector>(step + index / 2 * panel_rows * 2);
     const auto shifted =
         index % 2 ? as<Vector>(as<Shorts>(pairs) >> 1) : byte_products(Words{} + 0x00800080, pairs);
     auto halves = as<UnsignedShorts>(shifted) & 0xBF80;
+    const auto* const bytes = reinterpret_cast<const Byte*>(&halves);
+    vectors[0] = load_float16(bytes);
     asm("" : "+m"(halves));
-    unrolled<2>([&](int half) {
-      vectors[half] = load_float16(reinterpret_cast<const Byte*>(&halves) + half * sizeof(Halves));
-    });
+    vectors[1] = load_float16(bytes + sizeof(Halves));
   }
 };
 
