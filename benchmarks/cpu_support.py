@@ -1,53 +1,16 @@
 """What the CPU benchmarks share: the machine's read bandwidth, and a timed `generate`."""
 
-import ctypes
-import functools
 import mmap
-import subprocess
-import tempfile
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moefuse.bench.machine import read_on_cpu
+
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-_READER = """
-#if defined(__AVX512F__)
-typedef long Vector __attribute__((vector_size(64)));
-#elif defined(__AVX2__)
-typedef long Vector __attribute__((vector_size(32)));
-#else
-typedef long Vector __attribute__((vector_size(16)));
-#endif
-
-long read_all(const Vector* data, long bytes, int threads) {
-  long total = 0, stream = bytes / sizeof(Vector) / threads / 4;
-#pragma omp parallel for num_threads(threads) reduction(+ : total)
-  for (int thread = 0; thread < threads; ++thread) {
-    const Vector* first = data + 4 * stream * thread;
-    Vector a = {}, b = {}, c = {}, d = {};
-    for (const Vector* at = first; at < first + stream; ++at) {
-      a += at[0], b += at[stream], c += at[2 * stream], d += at[3 * stream];
-    }
-    a += b + c + d;
-    for (int lane = 0; lane < sizeof a / sizeof(long); ++lane) total += a[lane];
-  }
-  return total;
-}
-"""
-
-
-@functools.cache
-def _reader() -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "reader.so")
-        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", "-x", "c", "-"]
-        subprocess.run(["cc", *flags, "-o", library], input=_READER, text=True, check=True)
-        return ctypes.CDLL(str(library)).read_all
 
 
 class Bandwidth:
@@ -57,14 +20,12 @@ class Bandwidth:
         mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         if huge_pages:
             mapping.madvise(mmap.MADV_HUGEPAGE)
-        self._buffer = torch.frombuffer(mapping, dtype=torch.uint8).fill_(1)
+        self._buffer = torch.frombuffer(mapping, dtype=torch.int32).fill_(1)
 
     def bytes_per_second(self) -> float:
-        read, buffer = _reader(), self._buffer
-        span = ctypes.c_void_p(buffer.data_ptr()), ctypes.c_long(len(buffer))
         start = time.perf_counter()
-        read(*span, torch.get_num_threads())
-        return len(buffer) / (time.perf_counter() - start)
+        read_on_cpu(self._buffer)
+        return self._buffer.nbytes / (time.perf_counter() - start)
 
 
 @dataclass(frozen=True)

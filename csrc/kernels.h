@@ -94,6 +94,8 @@ struct DigitKernels {
   void (*multiply)(const TileProduct& product);
 };
 
+constexpr int read_streams = 4;
+
 struct Kernels {
   void (*widen)(const Byte* source, Element type, Index count, float* target);
   void (*narrow)(const float* source, Index count, Byte* target, Element type);
@@ -119,6 +121,9 @@ struct Kernels {
   void (*attend_prompt)(const CachedHead& head, const PromptQueries& queries, float* scratch);
 
   RoundedGroup (*round_group)(const Rounding& rule, const float* values, Index count, Byte* codes);
+
+  // Of `read_streams` runs of whole cache lines, read side by side. It wraps around.
+  std::uint32_t (*sum_words)(const Byte* data, Index stream_bytes);
 };
 
 // Throws std::invalid_argument, with the reason, if this CPU or build cannot run them.

@@ -64,10 +64,37 @@ def test_each_row_has_its_own_global_scale_which_spares_the_bias(cpu_target, kin
     assert worst_row_error(y, expected) < tolerance(x.dtype)
 
 
+@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 9])
+@pytest.mark.parametrize("kind", [NVFP4, MXFP4], ids=str)
+def test_a_few_tokens_times_fp4_are_as_precise_as_float32(cpu_target, kind, tokens):
+    weight, values = random_weight(kind, (75, 336), "cpu")
+    linear = moefuse.Linear.from_quantized(weight)
+    for size in 1e-25, 1, 1e20:
+        x = torch.randn(tokens, 336) * size
+        assert worst_row_error(linear(x) / size, x.double() @ values.T / size) < 2e-6
+    for bad in torch.nan, torch.inf:
+        x[-1, 70] = bad
+        assert linear(x).isfinite().any(1).tolist() == [True] * (tokens - 1) + [False]
+
+
+@pytest.mark.parametrize("kind", [NVFP4, MXFP4], ids=str)
+def test_the_largest_digits_times_the_largest_fp4_codes_do_not_overflow(cpu_target, kind):
+    """With AVX2, an activation is three digits from -85 to 85, and each digit has a 16-bit sum."""
+    codes = torch.tensor([7, 15, 0], dtype=torch.uint8)[:, None].expand(3, 64)
+    one = 0x38 if kind is NVFP4 else 127
+    scales = torch.full((3, 64 // kind.group_size), one, dtype=torch.uint8).view(kind.scale_type)
+    weight = moefuse.QuantizedWeight(codes, scales, element="fp4", group_size=kind.group_size)
+    linear = moefuse.Linear.from_quantized(weight)
+    digits = itertools.product([-85, 84, 85], [-85, 84, 85], [-72, 37, 72])
+    for value in [2**21 - 1, 1 - 2**21, *(a + 170 * b + 170**2 * c for a, b, c in digits)]:
+        expected = 64 * value * torch.tensor([[6.0, -6.0, 0.0]], dtype=torch.float64)
+        assert worst_row_error(linear(torch.full((1, 64), float(value))), expected) < 1e-6
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", [FP8, NVFP4, MXFP4, ACT_ORDER], ids=str)
 def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, dtype):
-    layer = Layer(kind, (3, 200, 136), "cpu", biased=True)
+    layer = Layer(kind, (3, 200, 136), "cpu", biased=True, batch_invariant=kind.element == "fp4")
     inputs = layer.inputs(1100, 2, dtype)
 
     def run(tokens):

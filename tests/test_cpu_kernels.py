@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import moefuse
+from moefuse.backends.cpu import core
 from moefuse.layers import packing
 from tests.cases import (
     INTEGER_KINDS,
@@ -58,7 +59,11 @@ def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(
     x = sizes * signs
     x[:, ::32] = 120  # so that rounding changes nothing
     expected = x @ (codes - (8 if element == "int4" else 128)).T
-    assert torch.equal(moefuse.Linear.from_quantized(weight)(x.float()), expected.float())
+    linear = moefuse.Linear.from_quantized(weight)
+    for batch in 1, 4, 8, len(x):
+        assert torch.equal(
+            torch.cat([linear(each) for each in x.float().split(batch)]), expected.float()
+        )
 
 
 @pytest.mark.parametrize("activation_dtype", ["int8", "float"])
@@ -92,7 +97,14 @@ def test_int8_codes_that_fit_six_bits_take_six(cpu_target, group_size, activatio
 
     narrow, wide = pack(31), pack(32)
     assert narrow._data.nbytes < 0.8 * wide._data.nbytes == 0.8 * pack(-33)._data.nbytes
-    for tokens in 1, 4, 30:
+    for tokens in *range(1, 18), 30:
         x = torch.randn(tokens, 328)
         x[0] = -1
         assert torch.equal(narrow(x)[:, :-1], wide(x)[:, :-1])
+
+
+@pytest.mark.parametrize("rows", [1, 1001])
+def test_the_read_that_sets_the_floor_reads_every_word(cpu_target, rows):
+    words = torch.randint(1 << 31, (rows, 64), dtype=torch.int32)
+    kernels = core._core.kernels_named(cpu_target.name)
+    assert kernels.sum_words(words) == words.sum().item() % 2**32

@@ -96,6 +96,22 @@ void call_moe(const Kernels& kernels, nb::handle x, nb::handle fields, nb::handl
                tokens, Tensor("out", out).output(tokens, width));
 }
 
+// One stretch of the words for each thread.
+std::uint32_t call_sum_words(const Kernels& kernels, nb::handle words) {
+  constexpr Index row_bytes = read_streams * cache_line, row_words = row_bytes / 4;
+  const Tensor input("words", words);
+  const Range rows{0, input.rows_of(row_words)};
+  const auto* data = reinterpret_cast<const Byte*>(input.int32(rows.size(), row_words));
+  std::atomic<std::uint32_t> total = 0;
+  on_team(torch_threads(), [&](Team& team) {
+    team.for_each(team.size(), [&](Index task, int) {
+      const Range own = rows.piece(task, team.size());
+      total += kernels.sum_words(data + own.begin * row_bytes, own.size() * cache_line);
+    });
+  });
+  return total;
+}
+
 }  // namespace
 
 void bind_products(nb::module_& module) {
@@ -105,6 +121,7 @@ void bind_products(nb::module_& module) {
            "codes"_a, "scales"_a, "zeros"_a.none())
       .def("route", call_route, "logits"_a, "experts"_a, "routing"_a, "bias"_a.none(), "weights"_a,
            "ids"_a)
+      .def("sum_words", call_sum_words)
       .def("linear", call_linear)
       .def("products", call_products)
       .def("experts", call_experts)

@@ -5,13 +5,14 @@
 #include "simd/convert.h"
 #include "simd/multiply.h"
 #include "simd/quantize.h"
+#include "simd/read.h"
 #include "simd/round_group.h"
 #include "simd/rows.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
-extern constexpr Kernels kernels{widen,         narrow,        quantize,   activate, multiply,
-                                 digit_kernels, normalize,     add_scaled, rotate,   dot_rows,
-                                 attend_token,  attend_prompt, round_group};
+extern constexpr Kernels kernels{widen,         narrow,        quantize,    activate, multiply,
+                                 digit_kernels, normalize,     add_scaled,  rotate,   dot_rows,
+                                 attend_token,  attend_prompt, round_group, sum_words};
 
 }  // namespace moefuse::MOEFUSE_ISA

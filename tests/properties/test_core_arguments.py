@@ -161,6 +161,10 @@ def test_unpacking(core):
     assert_survives(core._core.take_columns, codes, order, 40, codes.clone(), written=[3])
 
 
+def test_reading(kernels):
+    assert_survives(kernels.sum_words, torch.ones(3, 64, dtype=torch.int32))
+
+
 def test_rounding(kernels):
     codes, zeros = (torch.zeros(3, width, dtype=torch.uint8) for width in (144, 2))
     results = codes, torch.ones(3, 2, dtype=torch.bfloat16), zeros
@@ -214,7 +218,7 @@ def test_any_layout_runs_on_any_bytes(core, kernels):
         layout, (*_, rows, columns, _) = core._core.Layout(*fields), fields
         assert layout.groups > 0
         data = torch.randint(256, (layout.expert_bytes,), dtype=torch.uint8)
-        for int8 in False, True:
+        for layout.batch_invariant, int8 in (False, False), (True, False), (False, True):
             kernels.linear(torch.ones(columns), (layout, data, None, int8, None), torch.empty(rows))
 
     assert_survives(run, 0, 64, 3, True, 1, 3, 144, False)

@@ -45,9 +45,16 @@ def _gpu(device: torch.device) -> Machine:
     )
 
 
+def read_on_cpu(words: torch.Tensor) -> int:
+    """The sum of int32 words, in four streams a thread. PyTorch's sum is 30% slower on Zen 2."""
+    from moefuse.backends.cpu.core import _core  # an install for a GPU may lack it
+
+    return _core.kernels_named(_core.fastest_kernels()).sum_words(words)
+
+
 def _cpu(device: torch.device) -> Machine:
-    """The best of several ways, since none is the fastest on every processor."""
-    values = torch.ones(1 << 27)
+    """Products are the best of several ways, since none is the fastest on every processor."""
+    words = torch.ones(1 << 27, dtype=torch.int32)
     size = 1024
     floats = torch.randn(size, size)
     products = [lambda: floats @ floats.T]
@@ -57,11 +64,10 @@ def _cpu(device: torch.device) -> Machine:
     if backends.select(device).offers_int8_activations:
         packed = layers.Linear.from_dense(floats, quantize="int4-g128")
         products.append(lambda: packed(floats))
-    reads = values.sum, lambda: torch.dot(*values.view(2, -1))
     threads = torch.get_num_threads()
     return Machine(
         f"{_cpu_name()}, {threads} thread{'s' * (threads > 1)}",
-        max(_rate(values.nbytes, read, device) for read in reads),
+        _rate(words.nbytes, lambda: read_on_cpu(words), device),
         max(_rate(2 * size**3, product, device) for product in products),
     )
 
