@@ -71,6 +71,10 @@ class Backend(ABC):
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
         """Lay a [E, parts, rows, columns] weight out as uint8 [E, bytes], losing nothing."""
 
+    def pack_into(self, weight: Weight, layout: Layout, data: Tensor) -> None:
+        """`pack`, which a backend overrides to save the copy."""
+        data.copy_(self.pack(weight, layout))
+
     @abstractmethod
     def unpack(self, data: Tensor, layout: Layout) -> Weight:
         """Undo `pack`."""

@@ -102,6 +102,7 @@ def _places(index: Path) -> dict[str, str]:
     for name in places.values():
         if not isinstance(name, str) or not name.lower().endswith(".safetensors"):
             raise CheckpointError(f"{index} names {name!r}, which is not a safetensors file")
+    for name in dict.fromkeys(places.values()):
         if PurePath(name).anchor or ".." in PurePath(name).parts:
             raise CheckpointError(f"{index} names {name}, which is outside its folder")
     return {tensor: name.removeprefix("./") for tensor, name in places.items()}

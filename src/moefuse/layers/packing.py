@@ -82,22 +82,24 @@ class Packer:
                 f"experts of one kind must be alike, but there are {first.format} "
                 f"[{first.rows}, {first.columns}] and {format} [{layout.rows}, {layout.columns}]"
             )
-        data = self._backend.pack(formats.to_device(weight, self._device), layout)
+        weight = formats.to_device(weight, self._device)
         if self._packed is None:
-            whole = self._final_buffer(data)
+            whole = self._final_buffer(run, self._backend.pack(weight, layout))
             self._packed = Packed(layout, whole, None, self._wants_int8 and format.is_integer)
-        if self._packed.data is not data:
-            self._packed.data[run] = data
+        else:
+            self._backend.pack_into(weight, layout, self._packed.data[run])
         if order is not None:
             self._order = with_order(self._order, self._experts, run, order.to(self._device))
 
-    def _final_buffer(self, first: Tensor) -> Tensor:
+    def _final_buffer(self, run: slice, first: Tensor) -> Tensor:
         """Never an inference tensor, which could not enter a traced or differentiated call."""
         owns_storage = first.untyped_storage().nbytes() == first.nbytes
         if len(first) == self._experts and owns_storage and not first.is_inference():
             return first  # a third copy of a model's head would be the peak of loading
         with torch.inference_mode(False):
-            return first.new_empty(self._experts, first.shape[1])
+            whole = first.new_empty(self._experts, first.shape[1])
+        whole[run] = first
+        return whole
 
     def finish(self, bias: Tensor | None = None) -> Packed:
         assert self._packed is not None

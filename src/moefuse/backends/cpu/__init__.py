@@ -72,10 +72,13 @@ class Native(Backend):
         return dataclasses.replace(layout, stored_bits=6) if fits else layout
 
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
-        native = native_layout(layout)
-        data = _empty(formats.shape_of(weight)[0], native.expert_bytes, dtype=torch.uint8)
-        native.pack(*_tensors(formats.map_tensors(weight, Tensor.contiguous)), data)
+        expert_bytes = native_layout(layout).expert_bytes
+        data = _empty(formats.shape_of(weight)[0], expert_bytes, dtype=torch.uint8)
+        self.pack_into(weight, layout, data)
         return data
+
+    def pack_into(self, weight: Weight, layout: Layout, data: Tensor) -> None:
+        native_layout(layout).pack(*_tensors(formats.map_tensors(weight, Tensor.contiguous)), data)
 
     def unpack(self, data: Tensor, layout: Layout) -> Weight:
         native, format = native_layout(layout), layout.format
