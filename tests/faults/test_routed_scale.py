@@ -11,7 +11,6 @@ from moefuse import Routing, formats
 from moefuse.engines.modules import MoEBlock
 from moefuse.layers import sharding
 from moefuse.spec import Shard
-from tests.conftest import CPU_BACKENDS
 from tests.faults.support import (
     SIZE,
     constant_experts,
@@ -92,16 +91,15 @@ def test_float16_survives_an_activation_of_90000(target):
     assert (y / (300 * 300 / 1024) - 1).abs().max() < 2**-8
 
 
-def opposed_experts(target):
+def test_float16_survives_a_routed_scale_of_16(target):
     """Outputs of 10000 and -9000, each weighted by 8."""
     gate, up, down = constant_projections(torch.tensor([[80.0], [-72.0]]), target.device)
-    return in_float16(target, (gate, 125 * up, down), Routing(2, routed_scale=16))
+    assert_all(in_float16(target, (gate, 125 * up, down), Routing(2, routed_scale=16)), 8000)
 
 
-def test_float16_survives_a_routed_scale_of_16(target):
-    y = opposed_experts(target)
-    if target.name in ("reference", *CPU_BACKENDS):
-        assert_all(y, 8000)
-    else:  # in a large batch each output is a bfloat16 before the sum, and those are 64 apart
-        assert_all(y[: token_counts(target)[0]], 8000)
-        assert (y - 8000).abs().max() <= 2 * 8 * 32
+@pytest.mark.parametrize("power", [12, 13, 14, 15, 16, 17, 22, 29])
+def test_float16_survives_an_output_that_fits_only_with_its_weight(target, power):
+    sign = (-1) ** power
+    gate, up, down = constant_projections(torch.full((2, 1), sign * 255 * 2.0**7), target.device)
+    routing = Routing(2, routed_scale=2.0 ** (7 - power))
+    assert_all(in_float16(target, (gate, 2.0 ** (power - 14) * up, down), routing), sign * 255)

@@ -41,12 +41,6 @@ def _chunks(values_per_token: int, *tensors: Tensor) -> Iterable[Any]:
     return zip(*(tensor.split(step) for tensor in tensors), strict=True)
 
 
-def _values_per_slot(bank: Bank) -> int:
-    """A slot is one token's visit to one expert; it keeps a hidden and an output vector."""
-    copies = 1 if bank.gate_up.order is None else 2  # the second: its input, reordered
-    return bank.down.layout.columns + copies * bank.down.layout.rows + 2 * gpu_layout.BLOCK_COLUMNS
-
-
 class GpuBackend(Backend):
     widest_activations = torch.bfloat16
 
@@ -69,7 +63,7 @@ class GpuBackend(Backend):
         expert_map: Tensor | None,
         out: Tensor,
     ) -> None:
-        size = ids.shape[1] * _values_per_slot(bank)
+        size = ids.shape[1] * self._values_per_slot(bank, x.dtype)
         for rows, result, *chosen in _chunks(size, x, out, weights, ids):
             self._layer(rows, bank, Chosen(*chosen), expert_map, result)
 
@@ -83,13 +77,24 @@ class GpuBackend(Backend):
         expert_map: Tensor | None,
         out: Tensor,
     ) -> None:
-        size = routing.top_k * _values_per_slot(bank)
+        size = routing.top_k * self._values_per_slot(bank, x.dtype)
         for rows, result, scores in _chunks(size, x, out, logits):
             self._layer(rows, bank, Unrouted(scores, routing, bias), expert_map, result)
 
     def linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
         for rows, result in _chunks(max(weight.layout.rows, weight.layout.columns), x, out):
             self._linear(rows, weight, result)
+
+    def _slot_type(self, token_type: torch.dtype) -> torch.dtype:
+        """What a slot's result is kept in, or a type of that size."""
+        return token_type
+
+    def _values_per_slot(self, bank: Bank, token_type: torch.dtype) -> int:
+        """A slot is one token's visit to one expert; it keeps this many 16-bit values."""
+        copies = self._slot_type(token_type).itemsize // 2
+        copies += bank.gate_up.order is not None  # its input, reordered
+        down = bank.down.layout
+        return down.columns + copies * down.rows + 2 * gpu_layout.BLOCK_COLUMNS
 
     @abstractmethod
     def _layer(

@@ -3,7 +3,6 @@
 Sizes of matrices and batches are left to run time, so they never cause a compilation.
 """
 
-import dataclasses
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +22,8 @@ _TYPES = {
     torch.int32: "int",
     torch.int64: "int64",
 }
+# What the wide kernel keeps a slot's result in, for each type of token.
+_SLOT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "StretchedFloat16"}
 
 
 @dataclass(frozen=True)
@@ -111,18 +112,18 @@ def _source(layer: Layer) -> str:
     return f"{_rule(layer.choices)} using Source = Routed<Rule, {_TYPES[layer.map_type]}>;"
 
 
-def _product(role: str, product: Product, activation: str = "Absent") -> str:
+def _product(role: str, product: Product, activation: str = "Absent", output: str = "") -> str:
     layout, format = product.layout, product.layout.format
     stored = _TYPES[getattr(torch, format.scale_type or format.element)]
     element = "float16" if format.bits == 16 else format.element
     extras = f"{int(format.has_zeros)}, {int(format.has_global_scale)}"
     decoding = f"Format<Element::{element}, {geometry(layout).groups}, {stored}, {extras}>"
-    types = f"{_TYPES[product.token_type]}, {_TYPES[product.bias_type]}"
+    types = f"{output or _TYPES[product.token_type]}, {_TYPES[product.bias_type]}"
     options = f"{activation}, {layout.parts}, {int(layout.batch_invariant)}"
     return f"Product<Role::{role}, {decoding}, {types}, {options}>"
 
 
-def _products(layer: Layer) -> str:
+def _products(layer: Layer, output: str = "") -> str:
     activation = _constants(
         "Activation",
         KIND=f"Kind::{layer.activation.kind}",
@@ -133,7 +134,7 @@ def _products(layer: Layer) -> str:
     )
     return f"""{activation}
 using GateUp = {_product("gate_up", layer.gate_up, "Activation")};
-using Down = {_product("down", layer.down)};"""
+using Down = {_product("down", layer.down, output=output)};"""
 
 
 def _kernel(name: str, function: str, structure: arguments.Record, bounds: str) -> str:
@@ -190,15 +191,11 @@ def _narrow_kernels(layer: Layer) -> dict[str, str]:
 
 def layer_kernels(layer: Layer) -> dict[str, str]:
     """Each kernel's source. Those that depend on different things stay apart, to be shared."""
-    given = layer.given
-    combine = (
-        f"combine<{given.top_k}, {_TYPES[given.weight_type]}, {_TYPES[layer.down.token_type]}>"
-    )
-    # A slot's result has yet to meet its routing weight, so it too may be beyond float16's range.
-    unweighted = dataclasses.replace(layer.down, token_type=torch.bfloat16)
-    products = _products(dataclasses.replace(layer, down=unweighted))
+    given, token_type = layer.given, layer.down.token_type
+    slot = _SLOT_TYPES[token_type]
+    combine = f"combine<{given.top_k}, {_TYPES[given.weight_type]}, {slot}, {_TYPES[token_type]}>"
     kernels = {
-        "wide": _unit("wide", products, _wide_kernel("GateUp", "Down")),
+        "wide": _unit("wide", _products(layer, slot), _wide_kernel("GateUp", "Down")),
         "combine": _unit("combine", _kernel("combine", combine, arguments.COMBINE, "256")),
         **_slot_kernels("", f"using Source = {_given(given, layer.map_type)};", layer.reordered),
     }

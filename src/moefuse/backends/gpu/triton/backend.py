@@ -76,6 +76,9 @@ class TritonBackend(GpuBackend):
         launch(route_kernel, (tokens,), *arguments, Rule.of(routing, experts), num_warps=1)
         return weights, ids
 
+    def _slot_type(self, token_type: torch.dtype) -> torch.dtype:
+        return torch.bfloat16 if token_type == torch.bfloat16 else torch.float32
+
     def _layer(
         self,
         x: Tensor,
@@ -87,10 +90,10 @@ class TritonBackend(GpuBackend):
         if isinstance(choices, Unrouted):
             choices = Chosen(*self.route(choices.logits, choices.routing, choices.bias))
         slots = _assign(choices.ids, expert_map, len(bank.down.data))
-        # bfloat16 even for float16 input: hidden and y can pass 65504 while the result fits.
+        # Never float16: hidden and y can pass 65504 while the result fits.
         hidden = x.new_empty((slots.count, bank.gate_up.layout.rows), dtype=torch.bfloat16)
         _multiply(*_in_order(x, bank.gate_up, slots), bank.activation, hidden)
-        y = _multiply(hidden, bank.down, slots, None, torch.bfloat16)
+        y = _multiply(hidden, bank.down, slots, None, self._slot_type(x.dtype))
         _combine(y, choices.weights, slots, out)
 
     def products(self, x: Tensor, weight: Packed, ids: Tensor, out: Tensor) -> None:

@@ -4,7 +4,7 @@
 #include "numbers.cuh"
 
 struct CombineArguments {
-  const uint4* y;  // bfloat16 [sorted slots, vectors]
+  const uint4* y;  // [sorted slots, vectors]
   const int* positions;
   const void* weights;
   uint4* out;
@@ -12,7 +12,22 @@ struct CombineArguments {
   int tokens;
 };
 
-template <int TOP_K, class Weight, class Type>
+template <class Slot>
+inline void widen_vector(uint4 vector, float (&values)[8]) {
+  const uint32 pairs[4] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair) {
+    const float2 both = Slot::widen(pairs[pair]);
+    values[2 * pair] = both.x, values[2 * pair + 1] = both.y;
+  }
+  if constexpr (same_type<Slot, StretchedFloat16>) {
+    if (!Slot::needs_stretching(pairs)) return;
+#pragma unroll
+    for (float& value : values) value = Slot::stretch(value);
+  }
+}
+
+template <int TOP_K, class Weight, class Slot, class Type>
 inline void combine(const CombineArguments& arguments) {
   constexpr int BATCH = TOP_K <= 12 ? TOP_K : 8;  // loads in flight
   const uint32 index = blockIdx.x * blockDim.x + threadIdx.x;
@@ -40,12 +55,10 @@ inline void combine(const CombineArguments& arguments) {
 #pragma unroll
     for (int each = 0; each < BATCH; ++each) {
       const float weight = positions[each] < 0 ? 0 : weights[each];  // which may be NaN there
-      const uint32 pairs[4] = {values[each].x, values[each].y, values[each].z, values[each].w};
+      float wide[8];
+      widen_vector<Slot>(values[each], wide);
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        const float2 value = BFloat16::widen(pairs[pair]);
-        sums[2 * pair] += weight * value.x, sums[2 * pair + 1] += weight * value.y;
-      }
+      for (int place = 0; place < 8; ++place) sums[place] += weight * wide[place];
     }
   }
   arguments.out[index] = {Type::pair(sums[0], sums[1]), Type::pair(sums[2], sums[3]),

@@ -65,6 +65,42 @@ struct Float16 {
   }
 };
 
+// For a slot's result, which has yet to meet its routing weight and so may pass 65504 while the
+// layer's result fits. Below 2^14 it is a float16. The two octaves above stand for sixteen, up to
+// 2^30, with bfloat16's precision. Such values are rare, so both conversions branch around them.
+struct StretchedFloat16 : Float16 {
+  static constexpr uint32 KNEE_BITS = 0x46800000, KNEE_PAIR = 0x74007400, SIGNS = 0x80008000;
+
+  // Before `pair`. Each value becomes the smaller of itself and the flatter line through the knee.
+  template <int COUNT>
+  static void squeeze(float (&values)[COUNT]) {
+    float largest = 0;
+#pragma unroll
+    for (const float value : values) largest = fmaxf(largest, fabsf(value));
+    if (largest <= __uint_as_float(KNEE_BITS)) return;
+#pragma unroll
+    for (float& value : values) {
+      const uint32 squeezed = (__float_as_uint(value) & 0x7fffffff) / 8 + KNEE_BITS / 8 * 7;
+      asm volatile("min.NaN.xorsign.abs.f32 %0, %0, %1;"
+                   : "+f"(value)
+                   : "f"(__uint_as_float(squeezed)));
+    }
+  }
+
+  // After `widen`, if these pairs need it.
+  static bool needs_stretching(const uint32 (&pairs)[4]) {
+    uint32 carries = 0;
+#pragma unroll
+    for (const uint32 pair : pairs) carries |= (pair & ~SIGNS) + (SIGNS - KNEE_PAIR);
+    return carries & SIGNS;
+  }
+  static float stretch(float value) {
+    const uint32 steps = __float_as_uint(fabsf(value)) - KNEE_BITS;
+    const bool is_beyond = steps < 0x7f800000 - KNEE_BITS;  // and finite
+    return is_beyond ? copysignf(__uint_as_float(KNEE_BITS + 8 * steps), value) : value;
+  }
+};
+
 inline float to_float(float value) { return value; }
 inline float to_float(BFloat16 value) { return BFloat16::widen(value.bits).x; }
 inline float to_float(Float16 value) { return Float16::widen(value.bits).x; }

@@ -227,6 +227,9 @@ inline void multiply_item(Pipeline& pipeline, const WideArguments& arguments, co
 #pragma unroll
       for (int index = 0; index < WIDTH / 2; ++index) sums[index] += biases[index / 2 % 2];
     }
+    if constexpr (same_type<typename Product::Output, StretchedFloat16>) {
+      StretchedFloat16::squeeze(sums);
+    }
     if constexpr (Product::ROLE == Role::gate_up) {
       store_hidden<Product, WIDTH>(sums, arguments, item, quarter);
     } else {
