@@ -11,6 +11,7 @@ namespace moefuse::neon_dot {
 constexpr int sum_registers = 24;
 constexpr int register_tokens = 5;
 constexpr int streaming_tokens = 4;
+constexpr int prefetch_distance = 2048;
 constexpr bool has_narrow_sums = false;
 constexpr bool has_signed_codes = true;
 constexpr bool saves_multiplies = false;

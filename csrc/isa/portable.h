@@ -12,6 +12,8 @@ constexpr int sum_registers = 8;
 constexpr int register_tokens = 2;
 // For at most how many tokens there are also registers left to decode the weights in.
 constexpr int streaming_tokens = 2;
+// At least how many bytes ahead each panel is prefetched.
+constexpr int prefetch_distance = 2048;
 
 // Whether `dot_bytes` sums in 16 bits, and so takes codes four bits at a time.
 constexpr bool has_narrow_sums = true;

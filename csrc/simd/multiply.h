@@ -15,8 +15,6 @@
 
 namespace moefuse::MOEFUSE_ISA {
 
-constexpr Index prefetch_distance = 512;  // in each panel, at least
-
 MOEFUSE_INLINE int panel_of(int vector) { return vector / (panel_rows / lanes); }
 MOEFUSE_INLINE int row_of(int vector) { return vector % (panel_rows / lanes) * lanes; }
 
