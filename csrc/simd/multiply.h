@@ -148,9 +148,9 @@ MOEFUSE_INLINE void accumulate(const Source& source, const Group& group, const B
   const auto run = [&](int pass) {
     Arithmetic::template accumulate<tokens, vectors>(source, group, block, pass * vectors);
   };
-  if constexpr (passes * Arithmetic::step_vectors <= step_columns) {
+  if constexpr (passes == 1 || (passes == 2 && Arithmetic::step_vectors < step_columns)) {
     unrolled<passes>(run);
-  } else {  // unrolling more would only slow the build, and FP8
+  } else {  // unrolling longer code made it slower
 #pragma GCC unroll 1
     for (int pass = 0; pass < passes; ++pass) run(pass);
   }
