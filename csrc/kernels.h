@@ -31,7 +31,7 @@ struct TileProduct {
   const Byte* tile;       // in the first stream
   const Byte* next_tile;  // only prefetched, so it may be any address
   const float* bias;      // [tile_rows] or null
-  int block_columns;      // of int8 activations, or 0 for float32 ones
+  int block_columns;      // that share a scale in integer activations, or 0 for float32
   int tokens;
   const Byte* const* activations;  // of each token
   float (*sums)[tile_rows];        // of each token

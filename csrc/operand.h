@@ -34,7 +34,7 @@ struct Form {
   }
 
   const DigitKernels* digits = nullptr;
-  int block_columns = 0;  // as it stays for floats
+  int block_columns = 0;  // 0 for floats
 };
 
 class Operand {
@@ -49,6 +49,7 @@ class Operand {
 
   const Form form;
 
+  Index runs() const { return divide_up(columns_, column_alignment); }
   const Byte* row(Index index) const { return data_.get() + index * row_bytes_; }
 
   // Sets one run of `column_alignment` columns. Any of `values` beyond the row's end become zero.
@@ -65,8 +66,13 @@ class Operand {
 
   // Sets a row from row `token` of `x`, whose columns are taken in `order` unless that is null.
   void fill(Index row, Input x, Index token, const std::int32_t* order) {
+    fill(row, x, token, order, {0, runs()});
+  }
+
+  void fill(Index row, Input x, Index token, const std::int32_t* order, Range part) {
     x = x + token * columns_;
-    for (Index column = 0; column < columns_; column += column_alignment) {
+    for (Index run = part.begin; run < part.end; ++run) {
+      const Index column = run * column_alignment;
       alignas(64) float values[column_alignment];
       const Index count = std::min<Index>(columns_ - column, column_alignment);
       if (!order) {
@@ -76,7 +82,7 @@ class Operand {
       } else {
         gather<std::uint16_t>(x, order + column, count, values);
       }
-      set(row, column / column_alignment, values);
+      set(row, run, values);
     }
   }
 

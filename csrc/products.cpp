@@ -17,6 +17,8 @@ namespace {
 constexpr Index batch_tokens = 64;
 // Up to here memory sets the speed, and a result for each slot fits in the L2 cache.
 constexpr Index few_slots = 128;
+// Fewer runs of a row than this take less time than handing them to another thread.
+constexpr Index fewest_shared_runs = 16;
 // A long prompt runs in chunks that keep within both of these.
 constexpr Index chunk_tokens = 1024;
 constexpr Index chunk_bytes = Index{32} << 20;
@@ -148,7 +150,9 @@ Operand slot_inputs(const Processor& processor, const Matrix& matrix, const Sche
 Operand token_inputs(const Processor& processor, const Matrix& matrix, const Schedule& schedule,
                      Input x, Index tokens) {
   Operand rows(processor, matrix, tokens, schedule.tokens_per_expert());
-  processor.team.for_each_token(tokens, [&](Index token) { rows.fill(token, x, token, nullptr); });
+  processor.team.for_each_part(
+      tokens, rows.runs(), fewest_shared_runs,
+      [&](Index token, Range part) { rows.fill(token, x, token, nullptr, part); });
   return rows;
 }
 
@@ -200,12 +204,12 @@ void project_down_by_expert(const Processor& processor, const Matrix& down,
                &results[tile.index * slots + batch.begin]);
     });
   });
-  processor.team.for_each_token(tokens, [&](Index token) {
+  processor.team.for_each_part(tokens, tiles, fewest_shared_runs, [&](Index token, Range part) {
     Index own[few_slots], count = 0;
     for (Index slot = 0; slot < slots; ++slot) {
       if (schedule.slots[slot].token == token) own[count++] = slot;
     }
-    for (Index index = 0; index < tiles; ++index) {
+    for (Index index = part.begin; index < part.end; ++index) {
       alignas(64) TileRow total = {};
       for (const Index slot : std::span(own, count)) {
         kernels.add_scaled(results[index * slots + slot], schedule.slots[slot].weight, tile_rows,

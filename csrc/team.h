@@ -55,6 +55,17 @@ class Team {
     });
   }
 
+  // Calls `body(token, part)` for parts of `length` that cover each token. A token is cut up only
+  // if threads would idle otherwise, and each part still has `least` in it.
+  template <class Body>
+  void for_each_part(Index tokens, Index length, Index least, const Body& body) {
+    const Index parts =
+        std::max<Index>(std::min(size_ / std::max<Index>(tokens, 1), length / least), 1);
+    for_each_token(tokens * parts, [&](Index task) {
+      body(task / parts, Range{0, length}.piece(task % parts, parts));
+    });
+  }
+
  private:
   using Run = void (*)(const void* context, Index index, int worker);
 

@@ -77,6 +77,19 @@ def test_a_few_tokens_times_fp4_are_as_precise_as_float32(cpu_target, kind, toke
         assert linear(x).isfinite().any(1).tolist() == [True] * (tokens - 1) + [False]
 
 
+@pytest.mark.parametrize("tokens", [1, 2, 5])
+@pytest.mark.parametrize("kind", [NVFP4, MXFP4], ids=str)
+def test_an_outlier_that_meets_zeros_spares_its_neighbours(cpu_target, kind, tokens):
+    weight, values = random_weight(kind, (75, 336), "cpu")
+    columns = [3, 200, 335]
+    weight.codes[:, columns], values[:, columns] = 0, 0
+    linear = moefuse.Linear.from_quantized(weight)
+    for size in 1e4, 1e7, 1e20:
+        x = torch.randn(tokens, 336)
+        x[0, 3], x[-1, 200], x[:, 335] = size, -size, size
+        assert worst_row_error(linear(x), x.double() @ values.T) < 2e-6
+
+
 @pytest.mark.parametrize("kind", [NVFP4, MXFP4], ids=str)
 def test_the_largest_digits_times_the_largest_fp4_codes_do_not_overflow(cpu_target, kind):
     """With AVX2, an activation is three digits from -85 to 85, and each digit has a 16-bit sum."""

@@ -23,9 +23,11 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("tokens", [1, 9, 300])
-def test_a_layer_gives_the_same_bits_on_any_number_of_threads(cpu_target, tokens):
-    layer = Layer(INT4, (6, 328, 200), "cpu")
+@pytest.mark.parametrize(
+    ("tokens", "hidden"), [(1, 328), (9, 328), (300, 328), (1, 3400), (2, 3400)]
+)
+def test_a_layer_gives_the_same_bits_on_any_number_of_threads(cpu_target, tokens, hidden):
+    layer = Layer(INT4, (6, hidden, 200), "cpu")
     x, weights, ids = layer.inputs(tokens, 3, torch.float32)
     results = []
     for count in 1, 2, 5, 19:

@@ -1,8 +1,9 @@
 // A few tokens times FP4 weights, in integers. With AVX2, turning each code into a float takes
 // longer than reading it from memory.
 //
-// Activations are rounded to 21 bits below the power of two above their run's largest, about what
-// a float32 sum would keep of them, and written as three digits. A group's sum is then exact.
+// Each run of activations is rounded to 21 bits below the power of two above its largest, and
+// written as three digits. A group's sum is then exact. A run with an outlier stays as floats,
+// since the outlier's weight may be zero, and then its neighbours are all that counts.
 #include "isa/avx2.h"
 #include "simd/small_floats.h"
 
@@ -20,10 +21,35 @@ struct Run {
   Byte digits[digit_count][column_alignment];  // the lowest first
 };
 
+// In a run's place, and marked by a scale of zero.
+struct FloatRun {
+  float scale, values[column_alignment];
+};
+constexpr Index run_size = sizeof(FloatRun);
+
+MOEFUSE_INLINE bool holds_floats(const Byte* run) { return load<std::int32_t>(run) == 0; }
+
+// Whether over a quarter of the values, zeros aside, would keep fewer bits than a float16 has.
+MOEFUSE_INLINE bool has_outlier(const float* values, float factor) {
+  int present = 0, coarse = 0;
+  for (int column = 0; column < column_alignment; ++column) {
+    const float size = __builtin_fabsf(values[column]);
+    present += size > 0;
+    coarse += (size > 0) & (size * factor < 1024);
+  }
+  return 4 * coarse > present;
+}
+
 void write(const float* __restrict values, int group_columns, Byte* __restrict target) {
   const std::int32_t largest_bits = largest_magnitude<column_alignment>(values);
   const int exponent = larger((largest_bits >> 23) + 1 - fixed_point_bits, 1);
   const float factor = as<float>((2 * 127 - exponent) << 23);
+  if (largest_bits < 0x7F800000 && has_outlier(values, factor)) {
+    store(target, 0.0f);
+    __builtin_memcpy(target + offsetof(FloatRun, values), values, sizeof(FloatRun::values));
+    return;
+  }
+
   std::uint32_t wholes[column_alignment], digits[digit_count][column_alignment];
   for (int column = 0; column < column_alignment; column += lanes) {
     Floats shifted = load<Floats>(values + column) * factor + rounding_shift;
@@ -103,8 +129,7 @@ struct Panel {
   template <int tokens>
   MOEFUSE_INLINE static void add_run(const Byte* bytes, Index lead,
                                      const Byte* const (&runs)[tokens], float* sums) {
-    // An E8M0 scale may be so large that the run's must come first. Otherwise that waits for the
-    // end.
+    // An E8M0 scale may be so large that the run's must come first, and cannot wait for the end.
     constexpr bool scales_early = scale_type == Element::e8m0;
     const auto run_scale = [&](int t) {
       return splat(load<float>(runs[t] + offsetof(Run, scale)));
@@ -133,10 +158,32 @@ struct Panel {
                                 : multiply_add(scaled[t][v], run_scale(t), before));
     });
   }
+
+  // The same for one token, whose run may hold floats.
+  [[gnu::noinline, gnu::flatten]] static void add_any_run(const Byte* bytes, const Byte* run,
+                                                          float* sums) {
+    if (!holds_floats(run)) return add_run<1>(bytes, 0, {run}, sums);
+    const Byte* values = run + offsetof(FloatRun, values);
+    for (int group = 0; group < groups; ++group, bytes += group_bytes) {
+      Floats totals[panel_vectors] = {}, scales[panel_vectors];
+      unrolled<columns>([&](int column) {
+        const Floats x = splat(load<float>(values + (group * columns + column) * sizeof(float)));
+        unrolled<panel_vectors>([&](int v) {
+          const Floats weights = Decoder::column(bytes + panel_rows, v * lanes, column, Floats{});
+          totals[v] = multiply_add(weights * (1.0f / (1 << e2m1_excess)), x, totals[v]);
+        });
+      });
+      Decoder::panel_scales(bytes, scales);
+      unrolled<panel_vectors>([&](int v) {
+        store(sums + v * lanes, multiply_add(totals[v], scales[v], load<Floats>(sums + v * lanes)));
+      });
+    }
+  }
 };
 
 template <Element scale_type, int tokens>
 [[gnu::noinline, gnu::flatten]] void multiply_tile(const TileProduct& product, int first) {
+  static_assert(tokens <= 2);
   constexpr int run_bytes = Panel<scale_type>::groups * Panel<scale_type>::group_bytes;
   const Index stream_bytes = product.layout.stream_bytes;
   const Byte* const end = product.tile + product.layout.panel_bytes;
@@ -144,14 +191,23 @@ template <Element scale_type, int tokens>
   float* const sums = reinterpret_cast<float*>(product.sums + first);
   const Byte* runs[tokens];
   unrolled<tokens>([&](int t) { runs[t] = product.activations[first + t]; });
-  __builtin_memset(sums, 0, tokens * tile_rows * sizeof(float));
+  unrolled<tokens * tile_rows / lanes>([&](int v) { store(sums + v * lanes, Floats{}); });
   for (const Byte* at = product.tile; at < end; at += run_bytes) {
     const Index lead = at + run_bytes < end ? run_bytes : next_tile - at;
+    if (holds_floats(runs[0]) || holds_floats(runs[tokens - 1])) [[unlikely]] {
+      for (int turn = 0; turn < tokens * tile_panels; ++turn) {
+        const Byte* run = turn < tile_panels ? runs[0] : runs[tokens - 1];
+        Panel<scale_type>::add_any_run(at + turn % tile_panels * stream_bytes, run,
+                                       sums + turn * panel_rows);
+      }
+    } else {
 #pragma GCC unroll 1
-    for (int panel = 0; panel < tile_panels; ++panel) {
-      Panel<scale_type>::add_run(at + panel * stream_bytes, lead, runs, sums + panel * panel_rows);
+      for (int panel = 0; panel < tile_panels; ++panel) {
+        Panel<scale_type>::add_run(at + panel * stream_bytes, lead, runs,
+                                   sums + panel * panel_rows);
+      }
     }
-    unrolled<tokens>([&](int t) { runs[t] += sizeof(Run); });
+    unrolled<tokens>([&](int t) { runs[t] += run_size; });
   }
 }
 
@@ -171,6 +227,6 @@ void multiply(const TileProduct& product) {
 }  // namespace
 
 // On Zen 2, floats overtake these at about 10 tokens.
-constexpr DigitKernels fp4_digits{8, sizeof(Run), write, multiply};
+constexpr DigitKernels fp4_digits{8, run_size, write, multiply};
 
 }  // namespace moefuse::avx2

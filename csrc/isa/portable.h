@@ -19,7 +19,8 @@ constexpr int prefetch_distance = 2048;
 constexpr bool has_narrow_sums = true;
 // Whether it reads the bytes of `codes` as signed.
 constexpr bool has_signed_codes = false;
-// Whether many tokens use simd/few_multiplies.h, which needs narrow sums and 8 lanes.
+// Whether to spare the multiplier as simd/few_multiplies.h does. That needs narrow sums, 8 lanes
+// and `byte_products`, as AVX2 has them.
 constexpr bool saves_multiplies = false;
 // What a few tokens times FP4 use in place of floats, if anything.
 constexpr const DigitKernels* digit_kernels = nullptr;

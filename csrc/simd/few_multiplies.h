@@ -1,6 +1,6 @@
-// Many tokens times a block of integers, where the instruction that multiplies is the scarce one.
+// Products of integers where the instruction that multiplies is the scarce one.
 //
-// Both kinds of block reach the same exact sums as `IntegerArithmetic`, with fewer multiplications.
+// Each way here reaches the same exact sums as `IntegerArithmetic`, with fewer multiplications.
 // Each has a few inputs that it cannot take, which a block's header flags.
 #pragma once
 

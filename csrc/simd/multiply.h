@@ -89,7 +89,7 @@ struct PackedBlock {
 
   template <class Weights, int vectors>
   MOEFUSE_INLINE void fill(int step, int index, int first, Weights (&weights)[vectors]) const {
-    if constexpr (2 * lanes == panel_rows && std::is_same_v<Decoder, Fp8Decoder>) {
+    if constexpr (saves_multiplies && std::is_same_v<Decoder, Fp8Decoder>) {
       unrolled<vectors / 2>([&](int panel) {
         const Byte* bytes = codes + (panel_of(first) + panel) * ahead.stream_bytes;
         Decoder::panel_column(bytes + step * step_bytes, index, weights + 2 * panel);
@@ -182,8 +182,7 @@ template <class Arithmetic>
   ahead.prefetch_rest(prefetched);
 }
 
-// Few tokens come here. It is not inlined and takes plain values, to leave the others' registers
-// be.
+// Refusals are rare. Not inlined and given plain values, this leaves the others' registers be.
 template <class Decoder>
 [[gnu::noinline, gnu::flatten]] void accumulate_refused(const Byte* codes, const Group& group,
                                                         Index stream_bytes, int steps,
