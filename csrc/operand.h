@@ -13,11 +13,13 @@ struct Form {
   Form(const Kernels& kernels, const Matrix& matrix, Index tokens) {
     const Layout& layout = matrix.layout;
     const bool may_use_digits = layout.format.element == Element::fp4 && !layout.batch_invariant;
-    if (may_use_digits && kernels.digits && tokens <= kernels.digits->most_tokens)
+    if (may_use_digits && kernels.digits && tokens <= kernels.digits->most_tokens) {
       digits = kernels.digits;
+    }
     // A block never crosses a group, so that one scale of each kind covers its integer sum.
-    if (digits || matrix.int8_activations)
+    if (digits || matrix.int8_activations) {
       block_columns = std::min<Index>(layout.group_columns, column_alignment);
+    }
   }
 
   bool operator==(const Form&) const = default;

@@ -25,6 +25,7 @@ constexpr Index chunk_bytes = Index{32} << 20;
 
 using TileRow = float[tile_rows];
 
+// In a long prompt.
 Index row_bytes(const Processor& processor, const Matrix& matrix) {
   return Form(processor.kernels, matrix, chunk_tokens).row_bytes(matrix.layout);
 }

@@ -15,9 +15,8 @@ MOEFUSE_INLINE Floats polynomial(Floats x, const float (&highest_first)[count]) 
   return sum;
 }
 
-// In place, as 2^n * e^r with |r| <= ln(2) / 2. Saturates to 0 below -88 and to infinity
-// above 88.4. The vectors take each step together, since one alone is a chain too long to overlap
-// with the next.
+// In place: 2^n * e^r, with |r| <= ln(2) / 2. It gives 0 below -88 and infinity above 88.4.
+// The vectors take each step together, since one's chain is too long to overlap with the next.
 template <int count>
 MOEFUSE_INLINE void exponentiate(Floats (&x)[count]) {
   constexpr float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
@@ -86,9 +85,9 @@ MOEFUSE_INLINE void activate_from(Index first, const Activation& activation, flo
         [&](int v) { x[v] = at_most(load<Floats>(gate + first + v * lanes), limit); });
     apply_nonlinearity(activation, x);
     unrolled<vectors>([&](int v) {
-      if (up)
-        x[v] *= at_least(at_most(load<Floats>(up + first + v * lanes), limit), -limit) + up_offset;
-      store(gate + first + v * lanes, x[v]);
+      const Index place = first + v * lanes;
+      if (up) x[v] *= at_least(at_most(load<Floats>(up + place), limit), -limit) + up_offset;
+      store(gate + place, x[v]);
     });
   }
   if constexpr (vectors > 1) activate_from<1>(first, activation, gate, up, count);
@@ -96,7 +95,7 @@ MOEFUSE_INLINE void activate_from(Index first, const Activation& activation, flo
 
 [[gnu::flatten]] inline void activate(const Activation& activation, float* gate, const float* up,
                                       Index count) {
-  activate_from<lanes == 8 ? 8 : 4>(0, activation, gate, up, count);
+  activate_from<lanes == 4 ? 4 : tile_rows / lanes>(0, activation, gate, up, count);
 }
 
 }  // namespace moefuse::MOEFUSE_ISA

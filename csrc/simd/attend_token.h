@@ -33,7 +33,7 @@ class Scout {
         columns_per_row_(2 * head.width * passes),
         position_(smaller<Index>(head.length, attention_keys)) {}
 
-  // Hears that this many more columns of keys or values have been multiplied.
+  // After this many more columns of keys or values have been multiplied.
   MOEFUSE_INLINE void advance(Index columns) {
     for (owed_ += columns; owed_ >= columns_per_row_; owed_ -= columns_per_row_, ++position_) {
       const bool is_own = position_ < head_.length;

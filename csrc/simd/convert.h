@@ -10,7 +10,7 @@ constexpr float rounding_shift = 0x1.8p23f;
 
 MOEFUSE_INLINE int float_bytes(Element type) { return type == Element::float32 ? 4 : 2; }
 
-// Its bits. Compared as integers, NaN is the largest, where a float maximum would drop it.
+// As a float's bits. Compared as integers NaN is the largest, where a float maximum would drop it.
 template <int count>
 MOEFUSE_INLINE std::int32_t largest_magnitude(const float* values) {
   std::int32_t largest = 0;
