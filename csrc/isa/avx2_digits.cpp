@@ -16,7 +16,7 @@ constexpr int code_offset = 12, digit_base = 170, digit_count = 3, fixed_point_b
 constexpr int panel_vectors = panel_rows / lanes;
 
 struct Run {
-  float scale;              // NaN if a value was not finite
+  float scale;
   std::uint32_t starts[4];  // of each group's sum: these take the codes' offset off again
   Byte digits[digit_count][column_alignment];  // the lowest first
 };
@@ -44,7 +44,8 @@ void write(const float* __restrict values, int group_columns, Byte* __restrict t
   const std::int32_t largest_bits = largest_magnitude<column_alignment>(values);
   const int exponent = larger((largest_bits >> 23) + 1 - fixed_point_bits, 1);
   const float factor = as<float>((2 * 127 - exponent) << 23);
-  if (largest_bits < 0x7F800000 && has_outlier(values, factor)) {
+  const bool is_finite = largest_bits < 0x7F800000;
+  if (!is_finite || has_outlier(values, factor)) {
     store(target, 0.0f);
     __builtin_memcpy(target + offsetof(FloatRun, values), values, sizeof(FloatRun::values));
     return;
@@ -64,7 +65,7 @@ void write(const float* __restrict values, int group_columns, Byte* __restrict t
     store(digits[digit_count - 1] + column, shifted);
   }
 
-  Run run{largest_bits < 0x7F800000 ? as<float>(exponent << 23) : __builtin_nanf(""), {}, {}};
+  Run run{as<float>(exponent << 23), {}, {}};
   for (int digit = 0; digit < digit_count; ++digit) {
     for (int column = 0; column < column_alignment; ++column) {
       run.digits[digit][column] = static_cast<Byte>(digits[digit][column]);
