@@ -17,7 +17,7 @@ namespace {
 constexpr Index batch_tokens = 64;
 // Up to here memory sets the speed, and a result for each slot fits in the L2 cache.
 constexpr Index few_slots = 128;
-// Fewer runs of a row than this take less time than handing them to another thread.
+// The least of a row that is handed to another thread: about a microsecond of work. Not swept.
 constexpr Index fewest_shared_runs = 16;
 // A long prompt runs in chunks that keep within both of these.
 constexpr Index chunk_tokens = 1024;

@@ -13,7 +13,7 @@ using Bytes [[gnu::vector_size(side)]] = Byte;
 using Words [[gnu::vector_size(side)]] = std::uint32_t;
 
 // Rows are often a power of two apart and share cache sets, so work goes in blocks of whole lines.
-constexpr Index line = 64;
+constexpr Index line = cache_line;
 
 // How many of `size` things lie before an edge that is `left` away. Inside a matrix that is all of
 // them, and knowing it while compiling keeps a square in registers.

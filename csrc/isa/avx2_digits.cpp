@@ -89,9 +89,6 @@ MOEFUSE_INLINE Words offset_values(Words codes) {
 template <int columns, int tokens>
 MOEFUSE_INLINE void multiply_group(const Byte* codes, const Byte* const (&runs)[tokens], int group,
                                    Ints (&totals)[tokens][panel_vectors]) {
-  const auto word = [&](int t, Index offset) {
-    return splat(load<std::int32_t>(runs[t] + offset));
-  };
   Ints sums[tokens][digit_count][panel_vectors];
   unrolled<columns / 4>([&](int quad) {
     Words weights[panel_vectors];
@@ -101,8 +98,8 @@ MOEFUSE_INLINE void multiply_group(const Byte* codes, const Byte* const (&runs)[
     });
     unrolled<tokens * digit_count>([&](int turn) {
       const int t = turn / digit_count, digit = turn % digit_count;
-      const Ints x =
-          word(t, offsetof(Run, digits) + digit * column_alignment + group * columns + 4 * quad);
+      const Ints x = splat_word(runs[t] + offsetof(Run, digits) + digit * column_alignment +
+                                group * columns + 4 * quad);
       unrolled<panel_vectors>([&](int v) {
         Ints& sum = sums[t][digit][v];
         sum = quad ? dot_bytes(sum, weights[v], x) : byte_products(weights[v], x);
@@ -112,7 +109,7 @@ MOEFUSE_INLINE void multiply_group(const Byte* codes, const Byte* const (&runs)[
   unrolled<tokens * panel_vectors>([&](int turn) {
     const int t = turn / panel_vectors, v = turn % panel_vectors;
     constexpr int places[] = {1, digit_base, digit_base * digit_base};
-    totals[t][v] = word(t, offsetof(Run, starts) + 4 * group);
+    totals[t][v] = splat_word(runs[t] + offsetof(Run, starts) + 4 * group);
     unrolled<digit_count>([&](int digit) {
       totals[t][v] = dot_shorts(totals[t][v], sums[t][digit][v], splat(0x00010001 * places[digit]));
     });
@@ -227,7 +224,7 @@ void multiply(const TileProduct& product) {
 
 }  // namespace
 
-// On Zen 2, floats overtake these at about 10 tokens.
+// On Zen 2, floats were level with these at 8 tokens, and half as fast again at 32.
 constexpr DigitKernels fp4_digits{8, run_size, write, multiply};
 
 }  // namespace moefuse::avx2

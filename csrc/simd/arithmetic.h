@@ -26,9 +26,6 @@ struct Block {
 
   MOEFUSE_INLINE const Byte* of(int token) const { return activations[token] + offset; }
 
-  MOEFUSE_INLINE Ints word(int token, Index place) const {
-    return splat(load<std::int32_t>(of(token) + place));
-  }
   MOEFUSE_INLINE int flags(int token) const {
     return load<std::int32_t>(of(token) + offsetof(BlockHeader, flags));
   }
@@ -145,7 +142,8 @@ struct IntegerArithmetic {
     unrolled<digits>([&](int digit) {
       Ints sums[tokens][vectors];
       unrolled<tokens>([&](int t) {
-        const Ints start = sums_digits ? block.word(t, offsetof(BlockHeader, centring)) : Ints{};
+        const Ints start =
+            sums_digits ? splat_word(block.of(t) + offsetof(BlockHeader, centring)) : Ints{};
         unrolled<vectors>([&](int v) { sums[t][v] = start; });
       });
       int step = 0;
@@ -178,7 +176,7 @@ struct IntegerArithmetic {
 
  protected:
   MOEFUSE_INLINE static Ints values(const Block& block, int token, int step, int quad) {
-    return block.word(token, sizeof(BlockHeader) + step * step_columns + quad * 4);
+    return splat_word(block.of(token) + sizeof(BlockHeader) + step * step_columns + quad * 4);
   }
 
   template <int tokens, int vectors, class Source>

@@ -20,12 +20,8 @@ MOEFUSE_INLINE void store_short(Byte* target, int value) {
   store(target, static_cast<std::int16_t>(value));
 }
 
-MOEFUSE_INLINE Ints header_word(const Byte* block, Index offset) {
-  return splat(load<std::int32_t>(block + offset));
-}
-
 MOEFUSE_INLINE Words values_of(const Byte* block, int quad) {
-  return as<Words>(header_word(block, sizeof(BlockHeader) + 4 * quad));
+  return as<Words>(splat_word(block + sizeof(BlockHeader) + 4 * quad));
 }
 
 // Winograd's inner product (1968). Column p of the block's first half pairs with column q of its
@@ -65,7 +61,7 @@ struct PairedBlock {
 
   MOEFUSE_INLINE void multiply(const Byte* block, Ints (&totals)[tile_vectors]) const {
     unrolled<digits>([&](int digit) {
-      const Ints start = header_word(block, offsetof(BlockHeader, pairing));
+      const Ints start = splat_word(block + offsetof(BlockHeader, pairing));
       Ints sums[tile_vectors];
       unrolled<tile_vectors>([&](int v) { sums[v] = add_shorts(start, starts[digit][v]); });
       unrolled<pairs>([&](int pair) {
@@ -96,7 +92,8 @@ struct SixBitArithmetic : IntegerArithmetic<6> {
     const auto run = [&](int number) {
       Ints sums[tokens][vectors];
       unrolled<tokens>([&](int t) {
-        const Ints start = block.word(t, offsetof(BlockHeader, six_centring) + 4 * number);
+        const Ints start =
+            splat_word(block.of(t) + offsetof(BlockHeader, six_centring) + 4 * number);
         unrolled<vectors>([&](int v) { sums[t][v] = start; });
       });
       int step = 2 * number;
@@ -135,7 +132,7 @@ struct SixBitBlock {
 
   MOEFUSE_INLINE void multiply(const Byte* block, Ints (&totals)[tile_vectors]) const {
     unrolled<quads / 8>([&](int run) {
-      const Ints start = header_word(block, offsetof(BlockHeader, six_centring) + 4 * run);
+      const Ints start = splat_word(block + offsetof(BlockHeader, six_centring) + 4 * run);
       Ints sums[tile_vectors];
       unrolled<tile_vectors>([&](int v) { sums[v] = start; });
       unrolled<8>([&](int turn) {

@@ -42,6 +42,7 @@ MOEFUSE_INLINE void store(void* target, Value value) {
 
 MOEFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
 MOEFUSE_INLINE Ints splat(std::int32_t value) { return value - Ints{}; }
+MOEFUSE_INLINE Ints splat_word(const Byte* source) { return splat(load<std::int32_t>(source)); }
 MOEFUSE_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
 // Byte `index` of each lane, which is signed.
