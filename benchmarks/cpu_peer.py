@@ -19,7 +19,7 @@ import torch
 from cpu_support import GRANITE, Bandwidth, random_prompts, time_generate
 
 import moefuse
-from moefuse import engines
+from moefuse.loading import describe_kernels
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def main() -> None:
     arguments = parser.parse_args()
     model = moefuse.load(GRANITE, device="cpu", quantize="int4")
     buffers = [Bandwidth(huge_pages=False), Bandwidth(huge_pages=True)]
-    print(engines.describe_kernels(model))
+    print(describe_kernels(model))
     print("| Job | Threads | moefuse | llama.cpp | Ratio | Read, GB/s: small / huge pages |")
     print("| --- " + "| ---: " * 5 + "|")
     for threads in arguments.threads:

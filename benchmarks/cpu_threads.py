@@ -21,8 +21,8 @@ from typing import Any
 import torch
 from cpu_support import Bandwidth, random_prompts, time_generate
 
-from moefuse import engines
 from moefuse.checkpoints import Checkpoint
+from moefuse.loading import Options, describe_kernels, load_checkpoint
 
 CONFIG = {
     "model_type": "granitemoe",
@@ -45,8 +45,8 @@ CONFIG = {
 def random_model() -> Any:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        options = engines.Options(device="cpu", quantize="int4")
-        return engines.load_checkpoint(Checkpoint(folder, None), options, random_weights=True)
+        options = Options(device="cpu", quantize="int4")
+        return load_checkpoint(Checkpoint(folder, None), options, random_weights=True)
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     model, bandwidth = random_model(), Bandwidth()
-    print(f"{engines.describe_kernels(model)}; {len(os.sched_getaffinity(0))} CPUs")
+    print(f"{describe_kernels(model)}; {len(os.sched_getaffinity(0))} CPUs")
     print("| Threads | Read, GB/s | Prompt of 512 | Decode | Decode, 8 sequences |")
     print("| ---: " * 5 + "|")
     with busy_neighbours(arguments.neighbours):

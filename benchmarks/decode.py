@@ -10,9 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from moefuse import engines
 from moefuse.checkpoints import Checkpoint
 from moefuse.cli.flags import use_device
+from moefuse.hf.generation import Completer
+from moefuse.hf.tokenizer import encode_prompt, load_tokenizer
+from moefuse.loading import Options, describe_kernels, load_checkpoint
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -29,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def time_rounds(
-    name: str, completer: engines.Completer, prompt: list[int], tokens: int, rounds: int
+    name: str, completer: Completer, prompt: list[int], tokens: int, rounds: int
 ) -> list[float]:
     answers = [completer.complete(prompt, tokens, to_limit=True) for _ in range(1 + rounds)]
     speeds = [1 / statistics.mean(answer.gaps) for answer in answers[1:]]  # the first warms up
@@ -43,14 +45,12 @@ def main() -> None:
     logging.disable_progress_bar()
     device = use_device(arguments.device, arguments.threads)
     checkpoint = Checkpoint(arguments.model, None)
-    prompt = engines.encode_prompt(engines.load_tokenizer(checkpoint), arguments.prompt)
+    prompt = encode_prompt(load_tokenizer(checkpoint), arguments.prompt)
     work = prompt, arguments.tokens, arguments.rounds
 
-    model = engines.load_checkpoint(
-        checkpoint, engines.Options(device=device, quantize=arguments.quantize)
-    )
-    print(f"{engines.describe_kernels(model)}, {torch.get_num_threads()} CPU threads")
-    completer = engines.Completer(model, len(prompt) + arguments.tokens)
+    model = load_checkpoint(checkpoint, Options(device=device, quantize=arguments.quantize))
+    print(f"{describe_kernels(model)}, {torch.get_num_threads()} CPU threads")
+    completer = Completer(model, len(prompt) + arguments.tokens)
     ours = statistics.median(time_rounds(f"moefuse {arguments.quantize}", completer, *work))
     best = 0.0
     for dtype in arguments.stock_dtypes:
@@ -58,7 +58,7 @@ def main() -> None:
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device)
         for parameter in model.parameters():  # out of the mapped file, whose pages can be dropped
             parameter.data = parameter.data.clone()
-        completer = engines.Completer(model, None)
+        completer = Completer(model, None)
         best = max(best, *time_rounds(f"transformers {dtype}", completer, *work))
     print(f"moefuse's median is {ours / best:.2f}x transformers' best round")
 

@@ -25,13 +25,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import moefuse
-from moefuse import engines
 from moefuse.bench.latency import measure_latency
 from moefuse.bench.machine import measure_machine
 from moefuse.checkpoints import Checkpoint
 from moefuse.cli.bench_latency import format_latency
 from moefuse.cli.flags import use_device
-from moefuse.engines import configs, internals
+from moefuse.hf import configs, internals
+from moefuse.loading import describe_kernels
 
 SHARD_BYTES = 2 << 30
 
@@ -262,7 +262,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     peak = report["peak_gpu_bytes"] if on_gpu else report["peak_host_bytes"] - host_before
     report["extra_bytes"] = peak - report["resident_bytes"]
     report["layer_bytes"] = max(map(held_bytes, model.model.layers))
-    show_load(report, engines.describe_kernels(model))
+    show_load(report, describe_kernels(model))
     if arguments.load_only:
         report["read_seconds"] = time_plain_read(folder)
         print(f"  only reading the files into new memory: {report['read_seconds']:.1f} s")

@@ -17,9 +17,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.checkpoint_files import add_tokenizer
 from tests.clients import run_guidellm
-from tests.serving import metric, server_process
+from tests.support.checkpoint_files import add_tokenizer
+from tests.support.serving import metric, server_process
 
 
 def parse() -> argparse.Namespace:

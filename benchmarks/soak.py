@@ -17,7 +17,7 @@ import openai
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.serving import metric, server_process, wait_until
+from tests.support.serving import metric, server_process, wait_until
 
 TOPICS = "rain", "prime numbers", "bread", "the moon", "chess", "Tokyo", "whales", "glass"
 FAULTS = (

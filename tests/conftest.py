@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
 from moefuse import backends
 from moefuse.cli.outcome import run_command
 from moefuse.dependencies import DependencyError
-from tests.interpreter import mend_interpreter
+from tests.support.interpreter import mend_interpreter
 
 mend_interpreter()
 

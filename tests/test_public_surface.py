@@ -18,7 +18,7 @@ import moefuse
 from moefuse import vllm_plugin
 from moefuse.bench import machine
 from moefuse.cli import app
-from tests.checkpoint_files import FIXTURES
+from tests.support.checkpoint_files import FIXTURES
 
 ROOT = Path(__file__).parents[1]
 RECORD = Path(__file__).with_name("public_surface.txt")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from moefuse.checkpoints import CheckpointError
-    from moefuse.engines import load
     from moefuse.formats import QuantizedWeight
     from moefuse.layers import Experts, FusedMoE, Linear, fused_experts
+    from moefuse.loading import load
     from moefuse.ops import fused_topk, grouped_topk
     from moefuse.spec import Activation, Routing
 
@@ -39,7 +39,7 @@ _HOMES = {
     "fused_experts": "layers",
     "fused_topk": "ops",
     "grouped_topk": "ops",
-    "load": "engines",
+    "load": "loading",
 }
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.clients import run_guidellm, run_offline
-from tests.models import greedy_tokens
-from tests.serving import save_chat_model, server_process
+from tests.support.models import greedy_tokens
+from tests.support.serving import save_chat_model, server_process
 
 QUESTIONS = ["Two and two make", "The sky is", "Grüße aus", "One more question:"]
 CHOICES = [" four", " blue", " Köln"]

@@ -7,8 +7,8 @@ import torch
 
 import moefuse
 from moefuse import Routing
-from tests.cases import ACT_ORDER, INT4, Layer, tolerance, worst_row_error
 from tests.faults.support import expected_top_k, poisoned_memory, random_call, token_counts
+from tests.support.cases import ACT_ORDER, INT4, Layer, tolerance, worst_row_error
 
 SIZES = (8, 384, 320)
 STALE_IDS = [[-1, 3], [8, 2**31 - 1], [0, 0], [-1, -1], [-(2**31), 7], [1 << 21, 1024]]

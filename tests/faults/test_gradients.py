@@ -7,9 +7,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import moefuse
 from moefuse import Routing
-from moefuse.engines.parallel import group
-from tests.cases import INT4, Layer, random_weight
-from tests.models import save_random_model
+from moefuse.distributed import group
+from tests.support.cases import INT4, Layer, random_weight
+from tests.support.models import save_random_model
 
 REFUSAL = "moefuse is for inference only"
 GROUPED = {"groups": 1, "top_groups": 1, "group_score": "max", "scoring": "sigmoid"}

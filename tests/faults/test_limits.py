@@ -5,7 +5,8 @@ import torch
 
 import moefuse
 from moefuse import Routing
-from tests.cases import (
+from tests.faults.support import expected_top_k, large, random_call
+from tests.support.cases import (
     ACT_ORDER,
     INT4,
     Layer,
@@ -14,7 +15,6 @@ from tests.cases import (
     tolerance,
     worst_row_error,
 )
-from tests.faults.support import expected_top_k, large, random_call
 
 LARGEST_SIDE = 1_048_576
 

@@ -5,10 +5,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import moefuse
-from moefuse import engines
-from moefuse.engines import context
-from moefuse.engines.graph.cache import read_prompt
-from tests.models import save_random_model
+from moefuse.hf import context
+from moefuse.hf.generation import Completer
+from moefuse.runtime.graph.cache import read_prompt
+from tests.support.models import save_random_model
 
 # Each has its own reason to take a square: a window's mask, plain attention, a latent, an indexer.
 SQUARED = ["mixtral", "gpt_oss", "deepseek_v3", "deepseek_v32", "deepseek_v4"]
@@ -26,7 +26,7 @@ def small_pieces(monkeypatch, cpu_kernels):
 
 def largest_tensor(model, tokens):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
-        engines.Completer(model, None).complete([5] * tokens, 1)
+        Completer(model, None).complete([5] * tokens, 1)
     return max(event.nbytes() for event in record.profiler.kineto_results.events())
 
 
@@ -43,7 +43,7 @@ def test_a_prompt_in_pieces_gives_the_logits_of_the_whole(tmp_path, monkeypatch,
     model, prompt, logits = load(tmp_path, family), torch.randint(3, 96, (45,)), []
     expected = model(prompt[None]).logits[0, -1]
     model.get_output_embeddings().register_forward_hook(lambda *call: logits.append(call[-1]))
-    engines.Completer(model, None).complete(prompt.tolist(), 1)
+    Completer(model, None).complete(prompt.tolist(), 1)
     assert len(logits) == 3
     torch.testing.assert_close(logits[-1][0, -1], expected, rtol=0, atol=1e-4)
 

@@ -10,16 +10,17 @@ import pytest
 import torch
 
 import moefuse
-from moefuse import engines
 from moefuse.checkpoints import Checkpoint
 from moefuse.checkpoints.index import Index
-from moefuse.engines import batching, footprint, memory
-from moefuse.engines.inspection import Survey
-from moefuse.engines.outline import Outline
-from tests.cases import gpu_if_any
-from tests.checkpoint_files import FIXTURES, all_checkpoints, change_config, copy_of
-from tests.models import save_random_model
-from tests.ranks import run_ranks, slow
+from moefuse.hf.generation import Completer
+from moefuse.loading import Options, footprint, load_checkpoint
+from moefuse.loading.inspection import Survey
+from moefuse.loading.outline import Outline
+from moefuse.runtime import batching, memory
+from tests.support.cases import gpu_if_any
+from tests.support.checkpoint_files import FIXTURES, all_checkpoints, change_config, copy_of
+from tests.support.models import save_random_model
+from tests.support.ranks import run_ranks, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:the checkpoint asks")
 
@@ -73,9 +74,9 @@ def test_a_model_larger_than_any_machine(tmp_path):
     shutil.copy(MIXTRAL, tmp_path)
     sizes = {"num_local_experts": 1024, "hidden_size": 1 << 16, "intermediate_size": 1 << 20}
     change_config(tmp_path, lambda config: config.update(sizes, num_hidden_layers=1))
-    options = engines.Options()
+    options = Options()
     with pytest.raises(MemoryError, match=r"needs at least 422\.\d\d TB of memory, but only"):
-        engines.load_checkpoint(Checkpoint(tmp_path, None), options, random_weights=True)
+        load_checkpoint(Checkpoint(tmp_path, None), options, random_weights=True)
 
 
 @pytest.fixture
@@ -114,11 +115,11 @@ def test_so_does_one_that_is_quantized_or_made_up(
     save_random_model(tmp_path, "granitemoe").bfloat16().save_pretrained(tmp_path)
     checkpoint, options = (
         Checkpoint(tmp_path, None),
-        engines.Options(device="cpu", quantize=quantize),
+        Options(device="cpu", quantize=quantize),
     )
 
     def load():
-        return engines.load_checkpoint(checkpoint, options, random_weights=random_weights)
+        return load_checkpoint(checkpoint, options, random_weights=random_weights)
 
     check_threshold(load, leave, monkeypatch)
 
@@ -153,10 +154,10 @@ def shares_and_verdicts(folder):
     """For each way to split: the estimate, the truth, and whether 3 kinds of machine refuse."""
     results = []
     for by_expert in False, True:
-        options = engines.Options(device="cpu", tensor_parallel_size=2, expert_parallel=by_expert)
+        options = Options(device="cpu", tensor_parallel_size=2, expert_parallel=by_expert)
         checkpoint, real_pools = Checkpoint(folder, None), memory.pools
         held, outline = (
-            held_bytes(engines.load_checkpoint(checkpoint, options)),
+            held_bytes(load_checkpoint(checkpoint, options)),
             Outline(checkpoint),
         )
         least = footprint.least_bytes(
@@ -193,7 +194,7 @@ CACHES = {
 @pytest.mark.parametrize(("family", "needed"), CACHES.items())
 def test_a_context_that_cannot_fit(leave, tmp_path, family, needed):
     save_random_model(tmp_path, family)
-    completer = engines.Completer(moefuse.load(tmp_path, device="cpu", quantize="int8"), None)
+    completer = Completer(moefuse.load(tmp_path, device="cpu", quantize="int8"), None)
     leave(needed)
     assert completer.complete([5] * 400, 2).ids  # its answer might have ended at once
     with pytest.raises(MemoryError, match="cache of 402 tokens"):
@@ -220,5 +221,5 @@ def test_a_gpu_decodes_without_a_graph_if_its_whole_cache_cannot_fit(tmp_path):
     save_random_model(tmp_path, "granitemoe")
     model = moefuse.load(tmp_path, device="cuda")
     with pytest.warns(UserWarning, match=r"without a CUDA graph.*needs at least .* TB .* on cuda"):
-        completer = engines.Completer(model, 10**10)
+        completer = Completer(model, 10**10)
     assert len(completer.complete([5] * 8, 2, to_limit=True).ids) == 2

@@ -1,13 +1,11 @@
-"""Skip lists and prefixes that mislead. tests/test_stored_experts.py has the other spellings."""
+"""Skip lists and prefixes that mislead. test_stored_experts.py has the other spellings."""
 
 import pytest
 import torch
 
 import moefuse
 from moefuse.checkpoints.experts import ExpertsShape
-from tests import stored_formats as stored
-from tests.models import relative_error
-from tests.test_stored_experts import (
+from tests.checkpoints.test_stored_experts import (
     COUNT,
     IDS,
     SPELLINGS,
@@ -16,6 +14,8 @@ from tests.test_stored_experts import (
     read_experts,
     where,
 )
+from tests.support import stored_formats as stored
+from tests.support.models import relative_error
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 

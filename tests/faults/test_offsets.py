@@ -6,9 +6,9 @@ import torch
 import moefuse
 from moefuse import Routing
 from moefuse.backends.gpu import base
-from tests.cases import INT4, Layer, tolerance, worst_row_error
 from tests.conftest import Target
 from tests.faults.support import expected_top_k, large, random_call
+from tests.support.cases import INT4, Layer, tolerance, worst_row_error
 
 # Tokens, top-k, hidden and width. Tokens times top-k times a row passes 2^31 in each.
 BATCHES = [(56_000, 8, 7168, 256), (100_000, 6, 256, 2048), (65_536, 10, 4096, 256)]

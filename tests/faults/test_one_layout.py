@@ -9,8 +9,8 @@ import torch
 import moefuse
 from moefuse import Routing, formats, layers
 from moefuse.backends.gpu import base
-from tests.cases import INT4, MXFP4, Kind, Layer, tolerance, worst_row_error
 from tests.faults.support import random_call, token_counts
+from tests.support.cases import INT4, MXFP4, Kind, Layer, tolerance, worst_row_error
 
 DISTINCT = 3  # the experts repeat, which keeps their exact values small
 

@@ -8,9 +8,9 @@ import torch
 
 import moefuse
 from moefuse import Routing, backends
-from tests.cases import INT4, Layer, random_weight, tolerance, worst_row_error
 from tests.conftest import CPU_BACKENDS
 from tests.faults.support import expected_top_k, random_call
+from tests.support.cases import INT4, Layer, random_weight, tolerance, worst_row_error
 
 
 @pytest.fixture

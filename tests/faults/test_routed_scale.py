@@ -8,8 +8,8 @@ from torch import nn
 
 import moefuse
 from moefuse import Routing, formats
-from moefuse.engines.modules import MoEBlock
 from moefuse.layers import sharding
+from moefuse.models.modules import MoEBlock
 from moefuse.spec import Shard
 from tests.faults.support import (
     SIZE,

@@ -7,9 +7,9 @@ import moefuse
 from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.layers import sharding
 from moefuse.spec import Shard
-from tests import stored_formats as stored
-from tests.cases import ACT_ORDER, INT4, Kind, Layer, tolerance, worst_row_error
-from tests.test_sharding import parts_of
+from tests.layers.test_sharding import parts_of
+from tests.support import stored_formats as stored
+from tests.support.cases import ACT_ORDER, INT4, Kind, Layer, tolerance, worst_row_error
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.checkpoints.store import Store
 from moefuse.layers import sharding
 from moefuse.spec import Shard
-from tests import stored_formats as stored
+from tests.support import stored_formats as stored
 
 CPU = torch.device("cpu")
 

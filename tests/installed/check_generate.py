@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import moefuse
-from tests.checkpoint_files import FIXTURES, add_tokenizer, copy_of, expected
+from tests.support.checkpoint_files import FIXTURES, add_tokenizer, copy_of, expected
 
 
 def check_package():

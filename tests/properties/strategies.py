@@ -4,7 +4,7 @@ import torch
 from hypothesis import strategies as st
 
 from moefuse import Activation, Routing
-from tests.cases import MXFP4, NVFP4, Kind
+from tests.support.cases import MXFP4, NVFP4, Kind
 
 seeds = st.integers(0, 2**32)
 floats = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])

@@ -16,7 +16,7 @@ import torch
 import moefuse
 from moefuse import Activation, Routing
 from moefuse.layers import packing
-from tests.cases import ACT_ORDER, FP8, INT4, MXFP4, NVFP4, Kind, Layer
+from tests.support.cases import ACT_ORDER, FP8, INT4, MXFP4, NVFP4, Kind, Layer
 
 # RuntimeError is PyTorch's own, for a tensor that has no address or strides.
 REFUSALS = TypeError, ValueError, RuntimeError

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moefuse
-from tests.cases import ACT_ORDER, INT4, Layer, random_weight
+from tests.support.cases import ACT_ORDER, INT4, Layer, random_weight
 
 OPERATIONS = ["route", "experts", "moe", "linear"]
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moefuse
-from tests.cases import expected_route
 from tests.properties.strategies import floats, routings, seeds, sizes, strides
+from tests.support.cases import expected_route
 
 
 def draw_scores(draw, tokens, experts):

@@ -9,10 +9,10 @@ from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
 import moefuse
-from moefuse import engines
 from moefuse.checkpoints import Checkpoint
-from tests.checkpoint_files import FIXTURES, change_config, copy_of, expected
-from tests.models import relative_error, save_random_model
+from moefuse.loading import Options, write_quantized
+from tests.support.checkpoint_files import FIXTURES, change_config, copy_of, expected
+from tests.support.models import relative_error, save_random_model
 
 NEW_TOKENS = 12
 # The published configs have these and vLLM needs them, but transformers does not write them.
@@ -118,6 +118,6 @@ def check_same_as_load(llm, folder):
 def quantized_model(parent, family, scheme, **changes):
     """A random model, as `moefuse quantize` writes it."""
     save_random_model(parent / "floats", family, **changes)
-    options = engines.Options(device="cpu", quantize=scheme)
-    engines.write_quantized(Checkpoint(parent / "floats", None), parent / family, options, False)
+    options = Options(device="cpu", quantize=scheme)
+    write_quantized(Checkpoint(parent / "floats", None), parent / family, options, False)
     return parent / family

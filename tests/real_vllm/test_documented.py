@@ -3,7 +3,7 @@
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from tests.documents import PAGES, blocks_of
+from tests.support.documents import PAGES, blocks_of
 
 
 def test_vllm_serve_takes_the_documented_flags():

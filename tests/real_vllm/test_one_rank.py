@@ -12,9 +12,7 @@ from vllm.lora.request import LoRARequest
 import moefuse
 from moefuse import CheckpointError
 from moefuse.vllm_plugin import support
-from tests import stored_formats
-from tests.checkpoint_files import all_checkpoints, change_config, change_tensors
-from tests.models import relative_error, save_random_model
+from tests.checkpoints.test_checkpoints import float32_limit
 from tests.real_vllm.engine import (
     DEEPSEEK_ROUTING,
     answers,
@@ -28,7 +26,9 @@ from tests.real_vllm.engine import (
     served_copy,
     started,
 )
-from tests.test_checkpoints import float32_limit
+from tests.support import stored_formats
+from tests.support.checkpoint_files import all_checkpoints, change_config, change_tensors
+from tests.support.models import relative_error, save_random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:the checkpoint asks for quantized activations")
 FUSED, UNFUSED, DENSE = (

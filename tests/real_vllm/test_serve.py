@@ -12,9 +12,9 @@ import psutil
 import requests
 
 import moefuse
-from tests.checkpoint_files import add_tokenizer
-from tests.models import greedy_tokens
 from tests.real_vllm.engine import prompts, served_copy
+from tests.support.checkpoint_files import add_tokenizer
+from tests.support.models import greedy_tokens
 
 PATIENCE = 900  # seconds
 

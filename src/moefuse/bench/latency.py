@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from moefuse import engines, layers
+from moefuse import layers
 from moefuse.bench.machine import Machine
 from moefuse.bench.timing import percentiles
+from moefuse.hf.generation import Completer
+from moefuse.loading import describe_kernels
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def measure_latency(
 ) -> dict[str, Any]:
     """One row of results for (tokens in, tokens out). Every run has a new random prompt."""
     tokens_in, tokens_out = lengths
-    completer = engines.Completer(model, tokens_in + tokens_out)
+    completer = Completer(model, tokens_in + tokens_out)
     vocabulary = model.get_input_embeddings().num_embeddings
     generator = torch.Generator().manual_seed(0)
     prompts = torch.randint(vocabulary, (warm_ups + runs, tokens_in), generator=generator).tolist()
@@ -71,7 +73,7 @@ def measure_latency(
     return {
         "input_len": tokens_in,
         "output_len": tokens_out,
-        "backend": f"{engines.describe_kernels(model)}; {completer.description}",
+        "backend": f"{describe_kernels(model)}; {completer.description}",
         "seconds": percentiles(totals),
         "first_token_seconds": percentiles(firsts),
         "output_token_seconds": percentiles(gaps) if gaps else None,

@@ -175,7 +175,7 @@ def _check_memory(shape: LayerShape, storage: Storage, tokens: int, device: torc
     values = 3 * shape.experts * shape.hidden * shape.width
     needed = int(values * (made + 2 * packed)) + 4 * 2 * tokens * shape.hidden * size
     if needed > _SURELY_FITS:
-        from moefuse.engines import memory  # imports transformers, which takes seconds
+        from moefuse.runtime import memory
 
         if shortage := memory.shortage(needed, device):
             raise memory.NotEnoughMemory(shortage.describe("timing this layer"))

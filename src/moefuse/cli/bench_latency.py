@@ -36,9 +36,9 @@ def latency(
     output = Output(as_json, plot)
     pairs = _pair(parse_counts("--input-len", input_len), parse_counts("--output-len", output_len))
     rank = loading.start_ranks()
-    from moefuse import engines
     from moefuse.bench.latency import measure_latency
     from moefuse.bench.machine import measure_machine
+    from moefuse.loading import load_checkpoint
 
     checkpoint, options = loading.open()
     longest, limit = max(map(sum, pairs)), loading.token_limit(checkpoint)
@@ -46,7 +46,7 @@ def latency(
         raise ValueError(f"{longest} tokens are more than {limit}; raise --max-model-len")
     machine = measure_machine(options.device)
     output.show_machine(machine)
-    loaded = engines.load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
+    loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
     for pair in pairs:
         row = measure_latency(loaded, pair, machine, warm_ups=num_iters_warmup, runs=num_iters)
         output.rows.append(row)

@@ -111,12 +111,12 @@ def _parse_shape(text: str) -> spec.LayerShape:
 def _read_shapes(models: list[str]) -> dict[str, spec.LayerShape]:
     if not models:
         return {}  # spares the seconds that importing transformers takes
-    from moefuse import engines
     from moefuse.checkpoints import Checkpoint
+    from moefuse.loading import describe_layer
 
     short = len({Path(model).name for model in models}) == len(models)
     return {
-        (short and Path(model).name) or model: engines.describe_layer(Checkpoint(model, None))
+        (short and Path(model).name) or model: describe_layer(Checkpoint(model, None))
         for model in models
     }
 

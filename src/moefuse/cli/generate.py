@@ -17,18 +17,20 @@ def generate(
 ) -> None:
     """Stream the model's answer to stdout, and the backend and speed to stderr."""
     loading.start_ranks()
-    from moefuse import engines
+    from moefuse.hf.generation import Completer
+    from moefuse.hf.tokenizer import TextStream, encode_prompt, load_tokenizer
+    from moefuse.loading import describe_kernels, load_checkpoint
 
     checkpoint, options = loading.open()
-    tokenizer = engines.load_tokenizer(checkpoint)
-    prompt_ids = engines.encode_prompt(tokenizer, prompt)
+    tokenizer = load_tokenizer(checkpoint)
+    prompt_ids = encode_prompt(tokenizer, prompt)
     total = loading.token_limit(checkpoint)
     limit = _answer_limit(len(prompt_ids), max_new_tokens, total)
-    loaded = engines.load_checkpoint(checkpoint, options)
-    completer = engines.Completer(loaded, len(prompt_ids) + limit)
-    report(f"Backend: {engines.describe_kernels(loaded)}; {completer.description}")
+    loaded = load_checkpoint(checkpoint, options)
+    completer = Completer(loaded, len(prompt_ids) + limit)
+    report(f"Backend: {describe_kernels(loaded)}; {completer.description}")
 
-    text = engines.TextStream(tokenizer, _write)
+    text = TextStream(tokenizer, _write)
     completion = completer.complete(prompt_ids, limit, take=text.take)
     text.end()
     _write("\n")

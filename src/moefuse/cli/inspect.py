@@ -23,11 +23,11 @@ def inspect(
     revision: flags.Revision = None,
 ) -> None:
     """Show a model's routing, formats and memory, without reading or downloading its weights."""
-    from moefuse import engines
     from moefuse.checkpoints import Checkpoint
+    from moefuse.loading import Options, inspect_checkpoint
 
-    options = engines.Options(device=device, dtype=dtype, quantize=quantize)
-    report = engines.inspect_checkpoint(Checkpoint(model, revision), options)
+    options = Options(device=device, dtype=dtype, quantize=quantize)
+    report = inspect_checkpoint(Checkpoint(model, revision), options)
     if as_json:
         print(json.dumps(report))
         return

@@ -10,7 +10,7 @@ from moefuse.cli import flags, ranks
 
 if TYPE_CHECKING:
     from moefuse.checkpoints import Checkpoint
-    from moefuse.engines import Options
+    from moefuse.loading import Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Loading:
 
     def open(self) -> "tuple[Checkpoint, Options]":
         from moefuse.checkpoints import Checkpoint
-        from moefuse.engines import Options
+        from moefuse.loading import Options
 
         options = Options(
             device=flags.use_device(self.device, self.threads, self.tensor_parallel_size),
@@ -47,7 +47,7 @@ class Loading:
         return Checkpoint(self.model, self.revision), options
 
     def token_limit(self, checkpoint: "Checkpoint") -> int | None:
-        from moefuse.engines import longest_context
+        from moefuse.hf.configs import longest_context
 
         return self.max_model_len or longest_context(checkpoint)
 

@@ -22,11 +22,11 @@ def quantize(
     threads: flags.Threads = None,
 ) -> None:
     """Write an unquantized model as a compressed-tensors checkpoint, without calibration."""
-    from moefuse import engines
     from moefuse.checkpoints import Checkpoint
+    from moefuse.loading import Options, write_quantized
 
-    options = engines.Options(device=flags.use_device(device, threads), quantize=quantize)
+    options = Options(device=flags.use_device(device, threads), quantize=quantize)
     checkpoint = Checkpoint(model, revision)
     with interruption.unwinding():
-        size = engines.write_quantized(checkpoint, out.expanduser(), options, overwrite)
+        size = write_quantized(checkpoint, out.expanduser(), options, overwrite)
     report(f"Wrote {format_bytes(size)} of weights to {out}")

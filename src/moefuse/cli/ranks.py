@@ -56,7 +56,7 @@ def finish(outcome: str | int | None) -> None:
         _failure_file(Path(os.environ[RENDEZVOUS]), _rank).write_text(failure)
     elif failure is not None:
         print(f"moefuse: error: {failure}", file=error_stream(), flush=True)
-    if group := sys.modules.get("moefuse.engines.parallel.group"):
+    if group := sys.modules.get("moefuse.distributed.group"):
         # Or Ctrl-C would pass for an orderly end, and other machines would go on waiting.
         group.leave(failure or (f"it exited with status {status}" if status else None))
     with contextlib.suppress(OSError):

@@ -47,15 +47,17 @@ def serve(
     if api_key == "":
         raise ValueError("--api-key is empty")
     rank = loading.start_ranks(grace=math.inf)  # to finish its requests
-    from moefuse import engines, server
-    from moefuse.engines import batching
+    from moefuse import server
+    from moefuse.hf.tokenizer import load_tokenizer
+    from moefuse.loading import describe_kernels, load_checkpoint
+    from moefuse.runtime import batching
 
     listener = server.bind(host, port) if rank == 0 else None
     if listener and not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         warnings.warn(f"anyone who can reach {host} can use the model; set --api-key", stacklevel=1)
     checkpoint, options = loading.open()
-    tokenizer = engines.load_tokenizer(checkpoint)
-    loaded = engines.load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
+    tokenizer = load_tokenizer(checkpoint)
+    loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
     limits = batching.Limits(
         loading.max_model_len,
         max_num_seqs,
@@ -66,7 +68,7 @@ def serve(
     engine = batching.Engine(loaded, limits)
     if listener is None:
         return engine.run()
-    report(f"Backend: {engines.describe_kernels(loaded)}; {engine.plan.description}")
+    report(f"Backend: {describe_kernels(loaded)}; {engine.plan.description}")
     names = served_model_name or [loading.model]
     settings = server.Settings(names, api_key, max_body_bytes, max_queued_seqs)
     server.run(

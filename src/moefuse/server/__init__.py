@@ -1,4 +1,4 @@
-"""An OpenAI-compatible HTTP server in front of `engines.batching`."""
+"""An OpenAI-compatible HTTP server in front of the engine."""
 
 from moefuse.dependencies import require
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from moefuse.engines.batching import Engine, Failure, Update
+from moefuse.runtime.batching import Engine, Failure, Update
 from moefuse.server.choices import Choice, Delta
 from moefuse.server.errors import ApiError
 from moefuse.server.jobs import Job

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from moefuse.engines.batching import Score, Token
+from moefuse.runtime.batching import Score, Token
 from moefuse.server.jobs import Job
 from moefuse.server.schemas import CompletionBody
 from moefuse.server.text import CONTEXT_TOKENS, Detokenizer, StopFilter

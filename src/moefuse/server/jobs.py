@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from moefuse.engines.batching import Plan, Request, Sampling
+from moefuse.runtime.batching import Plan, Request, Sampling
 from moefuse.server import prompts, settings
 from moefuse.server.errors import ApiError
 from moefuse.server.prompts import Prompt

@@ -10,7 +10,7 @@ from typing import Any
 
 import uvicorn
 
-from moefuse.engines.batching import Engine
+from moefuse.runtime.batching import Engine
 from moefuse.server.app import make_app
 from moefuse.server.broker import Broker
 from moefuse.server.exchange import Service

@@ -1,5 +1,0 @@
-"""One model on several ranks. Every rank makes the same calls, and gets the same logits."""
-
-from moefuse.engines.parallel.group import share
-
-__all__ = ["share"]

@@ -1,0 +1,158 @@
+"""One call of a causal language model, answered by the native decoder."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast
+
+from moefuse.backends.cpu.decoder import NativeDecoder, Weights
+from moefuse.hf import internals
+from moefuse.hf.native import dense_cache, paged_cache
+from moefuse.hf.native.obstacle import Obstacle
+from moefuse.ops.gradients import is_transformed
+from moefuse.spec import Decoder
+
+RECORDINGS = ("output_hidden_states", "output_attentions", "output_router_logits")
+_UNDERSTOOD = frozenset(
+    {
+        *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels"),
+        *("cache", "past_key_values", "use_cache", "logits_to_keep", "return_dict", *RECORDINGS),
+    }
+)
+_STOCK_ATTENTION = ("sdpa", "eager", "paged|sdpa", "paged|eager")
+
+
+class Step:
+    def __init__(self, model: Any, spec: Decoder, weights: Weights) -> None:
+        try:
+            self.decoder = NativeDecoder(spec, weights)
+        except ValueError as error:
+            raise Obstacle(str(error)) from None
+        self._cache_keyword = internals.cache_keyword(model)
+        self._window = getattr(model.config, "sliding_window", None)
+        # Beside int8 activations, float16 keys and values lose little, and halve a long read.
+        self._narrows_cache = weights.layers[0].projections[0].int8_activations
+
+    def cache_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float16 if self._narrows_cache and dtype == torch.float32 else dtype
+
+    def __call__(self, model: Any, given: dict[str, Any]) -> Any:
+        """`given` holds the arguments of `forward` that are not None."""
+        config, cache = model.config, given.get("cache", given.get("past_key_values"))
+        is_paged = "write_index" in given and internals.is_paged(cache)
+        _check_request(model, given, is_paged)
+        embeddings = _embeddings(model, given)
+        batch, tokens, _ = embeddings.shape
+        kept, order = _kept_tokens(given.get("logits_to_keep", 0), batch, tokens)
+        if is_paged:
+            logits = self._run_paged(embeddings, given, cache, kept)
+        else:
+            if cache is None and _setting(config, given, "use_cache"):
+                cache = DynamicCache(config=config)
+            logits = self._run_dense(embeddings, given, cache, kept)
+        logits = logits.view(batch, len(kept) // batch, logits.shape[1])
+        logits, loss = logits if order is None else logits[:, order], None
+        if "labels" in given:
+            loss = model.loss_function(logits, given["labels"], vocab_size=config.vocab_size)
+        output = MoeCausalLMOutputWithPast(loss=loss, logits=logits, **{self._cache_keyword: cache})
+        return output if _setting(config, given, "return_dict") else output.to_tuple()
+
+    def _run_paged(
+        self, embeddings: Tensor, given: dict[str, Any], cache: Any, kept: Tensor
+    ) -> Tensor:
+        if self._window:
+            raise Obstacle("the paged cache has a sliding window")
+        places = paged_cache.places(given, embeddings.shape[1])
+        view = paged_cache.view_of(cache, self.decoder)
+        return self.decoder.step(embeddings, given["position_ids"].contiguous(), view, places, kept)
+
+    def _run_dense(
+        self, embeddings: Tensor, given: dict[str, Any], cache: Any, kept: Tensor
+    ) -> Tensor:
+        batch, tokens, _ = embeddings.shape
+        past = 0 if cache is None else dense_cache.length_of(cache)
+        total = past + tokens
+        if self._window and total >= self._window:
+            raise Obstacle("the sequence has outgrown the model's sliding window")
+        mask = _padding_mask(given.get("attention_mask"), batch, total)
+        positions = _positions(given, batch, range(past, total), cache)
+        dtypes = dense_cache.Types(self.cache_dtype(embeddings.dtype), embeddings.dtype)
+        if cache is None:
+            store = dense_cache.Store(batch, dtypes)
+        else:
+            store = dense_cache.store_behind(cache, self.decoder, batch, dtypes)
+        view = store.reserve(self.decoder, tokens)
+        logits = self.decoder.step(embeddings, positions, view, store.places(tokens, mask), kept)
+        store.length = total
+        return logits
+
+
+def _setting(config: Any, given: dict[str, Any], name: str) -> Any:
+    return given[name] if name in given else getattr(config, name, None)
+
+
+def _check_request(model: Any, given: dict[str, Any], is_paged: bool) -> None:
+    config = model.config
+    if unknown := given.keys() - _UNDERSTOOD - (paged_cache.ARGUMENTS if is_paged else set()):
+        raise Obstacle(f"it does not take the argument {min(unknown)}")
+    for name in RECORDINGS:
+        if _setting(config, given, name):
+            raise Obstacle(f"{name} is set")
+    if model.training:
+        raise Obstacle("the model is in training mode")
+    # The stock layers then refuse a derivative, where the step would leave it out silently.
+    if torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters()):
+        raise Obstacle("a parameter needs gradients")
+    if is_transformed():
+        raise Obstacle("forward-mode AD or torch.func is at work")
+    if (attention := internals.attention_name(config)) not in _STOCK_ATTENTION:
+        raise Obstacle(f"attn_implementation is {attention!r}")
+    if getattr(config, "is_causal", None) is False:
+        raise Obstacle("the config turns causal attention off")
+
+
+def _embeddings(model: Any, given: dict[str, Any]) -> Tensor:
+    if ("input_ids" in given) == ("inputs_embeds" in given):
+        raise ValueError("pass exactly one of input_ids and inputs_embeds")
+    embeddings = given.get("inputs_embeds")
+    if embeddings is None:
+        embeddings = model.base_model.embed_tokens(given["input_ids"])
+    if embeddings.requires_grad and torch.is_grad_enabled():
+        raise Obstacle("the embeddings need gradients")
+    if embeddings.ndim != 3 or 0 in embeddings.shape:
+        raise Obstacle("the input is not a batch of sequences")
+    return embeddings.contiguous()
+
+
+def _kept_tokens(wanted: int | Tensor, batch: int, tokens: int) -> tuple[Tensor, Tensor | None]:
+    """The rising numbers of the tokens that need logits, and their order in each sequence."""
+    if isinstance(wanted, int):
+        kept = range(tokens)[-wanted:]
+        numbers = [first + token for first in range(0, batch * tokens, tokens) for token in kept]
+        return torch.tensor(numbers, dtype=torch.int64, device="cpu"), None
+    if wanted.ndim != 1:
+        raise Obstacle("logits_to_keep differs between sequences")
+    every = torch.arange(batch * tokens, device="cpu").view(batch, tokens)
+    rising, order = every[0, wanted].unique(return_inverse=True)
+    return every[:, rising].flatten(), order
+
+
+def _padding_mask(mask: Any, batch: int, total: int) -> Tensor | None:
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor) or mask.shape != (batch, total):
+        raise Obstacle("attention_mask is not one row for each sequence, as long as the sequence")
+    return None if mask.all() else mask.bool()
+
+
+def _positions(given: dict[str, Any], batch: int, default: range, cache: Any) -> Tensor:
+    positions = given.get("position_ids")
+    if positions is None:
+        positions = torch.arange(default.start, default.stop, device="cpu")
+    elif positions.is_floating_point():
+        raise Obstacle("position_ids are not integers")
+    elif cache is None and "attention_mask" not in given and (positions.diff() != 1).any():
+        raise Obstacle("position_ids mark several sequences in one row")
+    return positions.expand(batch, len(default)).contiguous()

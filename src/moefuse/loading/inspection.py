@@ -1,0 +1,210 @@
+"""What loading a checkpoint would give, worked out from its config and its headers."""
+
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from moefuse import backends
+from moefuse.checkpoints import Checkpoint
+from moefuse.checkpoints.dry_run import DryWeights
+from moefuse.checkpoints.encoding import even_group_size
+from moefuse.checkpoints.experts import ExpertsShape
+from moefuse.checkpoints.headers import Headers, StoredMatrix
+from moefuse.formats import Format, Scheme
+from moefuse.hf import configs, internals
+from moefuse.loading.builder import experts_shape
+from moefuse.loading.options import Options
+from moefuse.loading.outline import Outline
+
+Record = dict[str, Any]
+
+
+def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
+    """Plain values, fit for JSON."""
+    quantization = checkpoint.quantization
+    options.refuse_quantizing_again(checkpoint)
+    outline = Outline(checkpoint)
+    survey = Survey(outline, options, checkpoint)
+    configs.generation_config(checkpoint)
+    survey.refuse_as_loading_would()
+    dtype = options.dtype_for(outline.config.dtype)
+    modules = list(survey.modules())
+    small_values = sum(tensor.numel() for tensor in outline.small_tensors().values())
+    return {
+        "model": checkpoint.name,
+        "model_type": outline.config.model_type,
+        "quantization": None if quantization is None else quantization.layout,
+        "moe": _moe(outline),
+        "device": str(options.device),
+        "dtype": str(dtype).removeprefix("torch."),
+        "backend": backends.select(options.device).description,
+        "parameters": small_values + sum(module["parameters"] for module in modules),
+        "bytes": survey.small_bytes() + sum(module["bytes"] for module in modules),
+        "modules": modules,
+    }
+
+
+def _dry_run(outline: Outline, weights: DryWeights) -> None:
+    """Asks for what the loader asks for, in the same order."""
+    cpu, skeleton = torch.device("cpu"), outline.skeleton
+    outline.read_small_tensors(weights)
+    if outline.embedding in outline.large:
+        rows, columns = skeleton.get_input_embeddings().weight.shape
+        weights.matrix(outline.embedding_source(weights), (rows, columns), cpu)
+    for name, stock in {outline.head: skeleton.get_output_embeddings(), **outline.inner}.items():
+        if internals.is_experts(stock):
+            stored = weights.experts(name, sizes := experts_shape(stock), cpu)
+            for expert in range(sizes.count):
+                stored.read(slice(expert, expert + 1))
+            continue
+        if name != outline.head or not outline.head_is_table(weights):
+            weights.matrix(name, (stock.out_features, stock.in_features), cpu)
+        if stock.bias is not None:
+            weights.tensor(f"{name}.bias", stock.bias.shape, cpu)
+    weights.check_all_read(outline.unused_patterns())
+
+
+def _moe(outline: Outline) -> Record | None:
+    blocks = outline.blocks
+    if blocks is None or not blocks.activations:
+        return None
+    name, activation = next(iter(blocks.activations.items()))
+    shape = experts_shape(outline.large[name])
+    routing = None  # the model's own router runs
+    if blocks.routing is not None:
+        routing = dataclasses.asdict(blocks.routing)
+        routing["selection_bias"] = blocks.selection_bias is not None
+    return {
+        "layers": len(blocks.activations),
+        "experts": shape.count,
+        "hidden": shape.hidden,
+        "width": shape.width,
+        "gated": shape.gated,
+        "biases": shape.has_bias,
+        "activation": dataclasses.asdict(activation),
+        "routing": routing,
+    }
+
+
+class _FloatHeaders:
+    """Stands in for the headers of random weights, which are 16-bit until they are quantized."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._absent = outline.head if outline.tied else None
+
+    def has_matrix(self, module: str) -> bool:
+        return module != self._absent
+
+    def matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
+        return StoredMatrix(Format("bfloat16"), shape)
+
+    def experts(self, prefix: str, shape: ExpertsShape) -> Iterator[tuple[str, int, StoredMatrix]]:
+        inner = shape.width, shape.hidden
+        sizes = ({"gate": inner} if shape.gated else {}) | {"up": inner, "down": inner[::-1]}
+        for name, size in sizes.items():
+            matrix = self.matrix(prefix, size)
+            yield from ((f"{name}_proj", expert, matrix) for expert in range(shape.count))
+
+
+class Survey:
+    """A record for each large module, as loading would leave it. No checkpoint: random weights.
+
+    With `at_least`, bytes assume every saving that only the values could rule out.
+    """
+
+    def __init__(
+        self,
+        outline: Outline,
+        options: Options,
+        checkpoint: Checkpoint | None,
+        *,
+        at_least: bool = False,
+    ) -> None:
+        self._at_least = at_least
+        self._outline, self._dtype = outline, options.dtype_for(outline.config.dtype)
+        self._recipe, self._on_gpu = options.recipe, options.device.type == "cuda"
+        self._files = None
+        if checkpoint is not None:
+            rename = functools.cache(internals.renamer(outline.skeleton))
+            index = checkpoint.index(rename, outline.skeleton.state_dict())
+            self._files = index, checkpoint.quantization, rename
+        self._headers: Any = (
+            _FloatHeaders(outline) if self._files is None else Headers(*self._files)
+        )
+
+    def refuse_as_loading_would(self) -> None:
+        if self._files is not None:
+            _dry_run(self._outline, DryWeights(*self._files))
+
+    def small_bytes(self) -> int:
+        """Of all that `modules` leaves out."""
+        tensors = self._outline.small_tensors().values()
+        return sum(tensor.numel() for tensor in tensors) * self._dtype.itemsize
+
+    def modules(self) -> Iterator[Record]:
+        outline, headers, recipe = self._outline, self._headers, self._recipe
+        shape = tuple(outline.skeleton.get_input_embeddings().weight.shape)
+        table = headers.matrix(outline.embedding_source(headers), shape)
+        if outline.embedding in outline.large:
+            yield self._record(outline.embedding, table, None)
+        for name, stock in outline.inner.items():
+            if internals.is_experts(stock):
+                yield from self._experts(name, stock)
+            else:
+                yield self._record(name, self._stored(name, stock), recipe.inner_scheme(name))
+        if not outline.head_is_table(headers):
+            stock = outline.skeleton.get_output_embeddings()
+            yield self._record(outline.head, self._stored(outline.head, stock), recipe.head)
+        elif self._on_gpu and recipe.head is None:
+            yield self._record(outline.head, table, None) | {"parameters": 0, "bytes": 0}
+        else:  # packing makes a copy of the table
+            yield self._record(outline.head, table, recipe.head) | {"parameters": 0}
+
+    def _stored(self, name: str, stock: Any) -> StoredMatrix:
+        return self._headers.matrix(name, (stock.out_features, stock.in_features))
+
+    def _experts(self, name: str, stock: Any) -> Iterator[Record]:
+        """A record for each projection, or several where the experts' formats differ."""
+        alike = defaultdict(list)
+        for projection, expert, matrix in self._headers.experts(name, experts_shape(stock)):
+            alike[projection, matrix].append(expert)
+        for (projection, matrix), experts in alike.items():
+            record = self._record(f"{name}.{projection}", matrix, self._recipe.feed_forward)
+            totals = {key: record[key] * len(experts) for key in ("parameters", "bytes")}
+            yield record | totals | {"experts": experts}
+
+    def _record(self, name: str, matrix: StoredMatrix, scheme: Scheme | None) -> Record:
+        if matrix.format.scale_type is None:
+            matrix = StoredMatrix(self._loaded_format(matrix, scheme), matrix.shape)
+        return {
+            "name": name,
+            "shape": list(matrix.shape),
+            "format": str(matrix),
+            "element": matrix.format.element,
+            "group_size": matrix.format.group_size,
+            "parameters": math.prod(matrix.shape),
+            "bytes": self._least_bytes(name, matrix) if self._at_least else matrix.bytes,
+        }
+
+    def _least_bytes(self, name: str, matrix: StoredMatrix) -> int:
+        """Column orders may be folded away, and a CPU may keep dense codes in six bits."""
+        is_dense = name in self._outline.large
+        narrows = is_dense and matrix.format.element == "int8" and not self._on_gpu
+        saved = math.prod(matrix.shape) // 4 if narrows else 0
+        return dataclasses.replace(matrix, act_order=False).bytes - saved
+
+    def _loaded_format(self, floats: StoredMatrix, scheme: Scheme | None) -> Format:
+        if scheme is None:
+            keeps_type = self._dtype == torch.float32
+            return floats.format if keeps_type else Format(str(self._dtype).removeprefix("torch."))
+        return Format(
+            scheme.element,
+            even_group_size(scheme.group_size, floats.shape[1]),
+            "float16" if floats.format.element == "float16" else "bfloat16",
+            has_zeros=not scheme.symmetric,
+        )

@@ -1,0 +1,276 @@
+"""From a checkpoint to a transformers model with packed weights."""
+
+import contextlib
+import gc
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from moefuse import backends, layers
+from moefuse.checkpoints import Checkpoint, CheckpointError
+from moefuse.distributed import group, lockstep
+from moefuse.hf import configs, internals, native
+from moefuse.hf.native.obstacle import report_once
+from moefuse.loading.builder import Builder, Source
+from moefuse.loading.footprint import check_weights_fit
+from moefuse.loading.options import Options
+from moefuse.loading.outline import Outline
+from moefuse.loading.part_builder import PartBuilder
+from moefuse.loading.random_weights import RandomWeights
+from moefuse.loading.workers import build_each
+from moefuse.models import invariance
+from moefuse.models.families import UNLISTED, refusing_packed_weights
+from moefuse.models.modules import RoutedExperts
+
+
+def load(
+    folder_or_hub_id: str | os.PathLike[str],
+    *,
+    device: str | int | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    quantize: str | None = None,
+    activation_dtype: str | None = None,
+    revision: str | None = None,
+    attn_implementation: str | None = None,
+    tensor_parallel_size: int = 1,
+    expert_parallel: bool = False,
+    batch_invariant: bool = False,
+) -> PreTrainedModel:
+    """A transformers causal language model whose experts and linear layers stay packed.
+
+    `device` defaults to the GPU if there is one. `dtype`, the type of the values between layers,
+    defaults to float32 on a CPU and to the checkpoint's 16-bit type on a GPU. `quantize` ("int4",
+    "int8", or a scheme such as "int4-g128") quantizes an unquantized checkpoint as it loads.
+    `activation_dtype` is "int8" (the default on a CPU, for integer weights) or "float".
+    `batch_invariant` gives a token the same bits whatever else is in its batch, at some cost.
+
+    With a `tensor_parallel_size` of N, each of the N processes that torchrun started holds a part:
+    a slice of every expert or, with `expert_parallel`, some whole ones. All make the same calls.
+    """
+    options = Options(
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        activation_dtype=activation_dtype,
+        attn_implementation=attn_implementation,
+        tensor_parallel_size=tensor_parallel_size,
+        expert_parallel=expert_parallel,
+        batch_invariant=batch_invariant,
+    )
+    model = load_checkpoint(Checkpoint(folder_or_hub_id, revision), options)
+    if not native.is_attached(model):
+        invariance.warn_of_stock_layers(model)
+    return model
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Its passes over all that torch and transformers imported took a tenth of a load."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+# Tensors made in inference mode could not enter a later call outside it.
+@torch.inference_mode(False)
+@torch.no_grad()
+@_collector_paused()
+@group.together()
+def load_checkpoint(
+    checkpoint: Checkpoint, options: Options, *, random_weights: bool = False
+) -> PreTrainedModel:
+    """With `random_weights`, only the config is read."""
+    _check_quantization(checkpoint, options, random_weights)
+    outline = Outline(checkpoint)
+    skeleton, family = outline.skeleton, outline.family
+    dtype = options.dtype_for(outline.config.dtype)
+    is_part = options.shard.ranks > 1
+    if is_part:
+        _agree_with_other_ranks(checkpoint, options, dtype, random_weights)
+    check_weights_fit(checkpoint, outline, options, random_weights)
+
+    weights: Source
+    if random_weights:
+        weights = RandomWeights(skeleton, options, dtype)
+    else:
+        weights = checkpoint.open_weights(internals.renamer(skeleton), skeleton.state_dict())
+    small = outline.read_small_tensors(weights)
+    model = _model_without_large_modules(skeleton, checkpoint, small, dtype, options)
+    part = PartBuilder(weights, options, dtype, outline) if is_part else None
+    builder = part or Builder(weights, options, dtype)
+    _add_embedding_and_head(model, outline, weights, builder)
+    _add_inner_modules(model, outline, builder, options.device)
+    weights.check_all_read(outline.unused_patterns())
+    if outline.blocks is not None:
+        outline.blocks.fuse(model, small)
+    _keep_parameter_count(model, skeleton)
+    model.to(options.device).eval().requires_grad_(False)
+    if options.batch_invariant:
+        invariance.apply(model)
+    if part is not None:
+        part.plan.fit(model)
+        lockstep.attach(model, options.shard)
+        # Also the wait for the slowest rank, which might outlast a collective's timeout.
+        known = () if random_weights else small.values()
+        lockstep.check_same({"the checkpoint's weights": lockstep.fingerprint(known)})
+    if family is None or family is UNLISTED:
+        _check_runs(model)
+    if part is None:
+        native.attach(model, family)
+    elif options.device.type == "cpu" and family is not None and family.decoder is not None:
+        report_once("the model is split among ranks")  # the step cannot stop for their sums
+    return model
+
+
+def describe_kernels(model: PreTrainedModel) -> str:
+    """The backend, and the type of the activations that it multiplies."""
+    packed = [each._packed() for each in model.modules() if isinstance(each, layers.Linear)]
+    experts = (each for each in model.modules() if isinstance(each, layers.Experts))
+    packed += [bank.down for each in experts for bank in each._packed()]
+    int8 = any(each.int8_activations for each in packed)
+    activations = "int8" if int8 else str(model.dtype).removeprefix("torch.")
+    backend = backends.select(model.device).description if packed else "PyTorch (nothing is packed)"
+    step = ", native decoder step" if native.is_attached(model) else ""
+    routed_apart = any(isinstance(each, RoutedExperts) for each in model.modules())
+    if (shard := lockstep.shard_of(model)).ranks > 1:
+        step += f", {shard.ranks} ranks by {'expert' if shard.by_expert else 'tensor'}"
+    return f"{backend}, {activations} activations{step}" + ", the model's own router" * routed_apart
+
+
+def _agree_with_other_ranks(
+    checkpoint: Checkpoint, options: Options, dtype: torch.dtype, random_weights: bool
+) -> None:
+    lockstep.check_same(
+        {
+            "config.json": json.dumps(checkpoint.config),
+            "device": options.device.type,
+            "dtype": dtype,
+            "quantize": options.quantize,
+            "activation_dtype": options.activation_dtype,
+            "batch_invariant": options.batch_invariant,
+            "expert_parallel": options.shard.by_expert,
+            "the load format": random_weights,
+        }
+    )
+    if random_weights:  # so that all draw the same routers
+        lockstep.share_random_state(options.device)
+
+
+def _keep_parameter_count(model: Any, skeleton: Any) -> None:
+    """Packed weights are no parameters, so transformers would leave nearly all of them out."""
+    counts = [skeleton.num_parameters(exclude_embeddings=each) for each in (False, True)]
+
+    def num_parameters(only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        return 0 if only_trainable else counts[exclude_embeddings]
+
+    model.num_parameters = num_parameters
+
+
+def _check_runs(model: Any) -> None:
+    """A family that was never tried may reach for a weight that is now packed."""
+    with refusing_packed_weights(model.config):
+        model(torch.zeros(1, 2, dtype=torch.int64, device=model.device), use_cache=False)
+
+
+def _check_quantization(checkpoint: Checkpoint, options: Options, random_weights: bool) -> None:
+    if checkpoint.quantization is None:
+        return
+    if random_weights:
+        if options.quantize is None:
+            raise ValueError(
+                f"random weights do not follow the quantization_config of {checkpoint.name}; "
+                "name a scheme to quantize to, such as int4-g128"
+            )
+        return
+    options.refuse_quantizing_again(checkpoint)
+    if checkpoint.quantization.quantizes_activations:
+        warnings.warn(
+            "the checkpoint asks for quantized activations or a quantized key-value cache; moefuse "
+            "uses 16-bit ones instead (on a CPU, those that dtype and activation_dtype name)",
+            stacklevel=2,
+        )
+
+
+def _model_without_large_modules(
+    skeleton: Any,
+    checkpoint: Checkpoint,
+    small: dict[str, Tensor],
+    dtype: torch.dtype,
+    options: Options,
+) -> Any:
+    config = configs.model_config(checkpoint).get_text_config()
+    config.tie_word_embeddings = False  # a packed head has no `weight` for transformers to tie
+    config.quantization_config = {
+        "quant_method": internals.QUANT_METHOD,
+        # As text, or transformers would take any "dtype" inside it for its own.
+        "source": json.dumps(checkpoint.quantization_fields),
+    }
+    with internals.without_progress_bar(), refusing_packed_weights(config):
+        model, report = type(skeleton).from_pretrained(
+            None,
+            config=config,
+            state_dict=dict(small),
+            dtype=dtype,
+            generation_config=configs.generation_config(checkpoint),
+            attn_implementation=options.attn_implementation,
+            experts_implementation="eager",  # or `generate` would try to switch it on a GPU
+            use_kernels=False,
+            output_loading_info=True,
+        )
+    if misplaced := [*report["missing_keys"], *report["unexpected_keys"]]:
+        raise CheckpointError(f"transformers could not load {min(misplaced)} into the model")
+    internals.mend_types(model, dtype)
+    model.name_or_path = model.config.name_or_path = checkpoint.name
+    return model
+
+
+def _add_embedding_and_head(
+    model: Any, outline: Outline, weights: Source, builder: Builder
+) -> None:
+    embedding, head = outline.embedding, outline.head
+    if embedding in outline.large:
+        source = outline.embedding_source(weights)
+        model.set_submodule(embedding, builder.embedding(source, outline.large[embedding]))
+    table = model.get_submodule(embedding).weight if outline.head_is_table(weights) else None
+    model.set_submodule(head, builder.head(head, outline.skeleton.get_output_embeddings(), table))
+
+
+def _add_inner_modules(
+    model: Any, outline: Outline, builder: Builder, device: torch.device
+) -> None:
+    inner, blocks = outline.inner, outline.blocks
+
+    def build(name: str) -> nn.Module:
+        if blocks is not None and internals.is_experts(inner[name]):
+            return builder.experts(name, inner[name], blocks.activations[name])
+        return builder.linear(name, inner[name])
+
+    shapes = {name: [each.shape for each in stock.parameters()] for name, stock in inner.items()}
+    sizes = {name: sum(map(math.prod, shapes[name])) for name in inner}
+    largest = max((math.prod(shape[-2:]) for name in inner for shape in shapes[name]), default=1)
+    modules = build_each(build, list(inner), largest, device)
+    with progress_bar() as progress, contextlib.closing(modules):
+        task = progress.add_task("Loading weights", total=sum(sizes.values()))
+        for name, module in zip(inner, modules, strict=True):
+            model.set_submodule(name, module)
+            progress.advance(task, sizes[name])
+
+
+def progress_bar() -> Progress:
+    console = Console(stderr=True)
+    watched = console.is_terminal or console.is_jupyter
+    console.quiet = not watched  # before rich 14.3, even a disabled bar prints an empty line
+    return Progress(console=console, transient=True, redirect_stdout=False, disable=not watched)

@@ -1,0 +1,111 @@
+"""The modules that take the place of stock ones in a transformers model."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from moefuse.distributed import group
+from moefuse.layers import Experts, fused_experts
+from moefuse.layers.sharding import ExpertsPart
+
+
+def _in_wide_range(x: Tensor) -> Tensor:
+    """One rank's part of a sum can overflow float16 while the whole fits."""
+    if x.dtype != torch.float16:
+        return x
+    return x.to(torch.bfloat16 if x.is_cuda else torch.float32)
+
+
+class MoEBlock(nn.Module):
+    """A stock MoE block's router and shared experts, around a `FusedMoE`.
+
+    If it `is_part`, both kinds of experts give this rank's share, and the ranks add those up once.
+    """
+
+    def __init__(
+        self,
+        router: nn.Module,
+        experts: nn.Module,
+        shared_experts: nn.Module | None,
+        shared_gate: nn.Module | None,
+        is_part: bool = False,
+    ) -> None:
+        super().__init__()
+        self.router, self.experts, self.is_part = router, experts, is_part
+        self.shared_experts, self.shared_gate = shared_experts, shared_gate
+
+    def forward(self, hidden_states: Tensor, router_logits: Tensor | None = None) -> Tensor:
+        x = hidden_states.flatten(0, -2)
+        logits = self.router(x) if router_logits is None else router_logits
+        y = self.experts(_in_wide_range(x) if self.is_part else x, logits)
+        if self.shared_experts is not None:
+            shared = self.shared_experts(x)
+            if self.shared_gate is not None:
+                shared = shared * self.shared_gate(x).sigmoid()
+            y = y + (shared.to(y.dtype) if self.is_part else shared)
+        return (group.add_up(y).to(x.dtype) if self.is_part else y).view(hidden_states.shape)
+
+
+class PairMoEBlock(MoEBlock):
+    """For a layer that also takes the routing weights from its block, only to drop them."""
+
+    def forward(self, hidden_states: Tensor, router_logits: Tensor | None = None) -> Any:
+        return super().forward(hidden_states, router_logits), None
+
+
+class RoutedExperts(nn.Module):
+    """Packed experts, called as a stock block calls its own."""
+
+    def __init__(self, experts: Experts | ExpertsPart) -> None:
+        super().__init__()
+        self.experts = experts
+        self.num_experts = experts._count if isinstance(experts, Experts) else experts.num_experts
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if isinstance(self.experts, ExpertsPart):
+            part = self.experts(_in_wide_range(hidden_states), top_k_weights, top_k_index)
+            return group.add_up(part).to(hidden_states.dtype)
+        return fused_experts(hidden_states, self.experts, top_k_weights, top_k_index)
+
+
+class _LogitsOnly(nn.Module):
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        return functional.linear(
+            x if x.dtype == weight.dtype else x.to(weight.dtype), weight, self.bias
+        )
+
+
+@functools.cache
+def _logits_only_class(stock: type) -> type:
+    return type(stock.__name__, (_LogitsOnly, stock), {})
+
+
+def stop_at_logits(router: nn.Module) -> None:
+    """Leave the choice to `FusedMoE`. `output_router_logits` finds a router by its stock class."""
+    if not hasattr(router, "bias"):
+        router.register_parameter("bias", None)
+    stock: type = type(router)
+    router.__class__ = _logits_only_class(stock)
+
+
+class NarrowEmbedding(nn.Embedding):
+    """Keeps a 16-bit table in a float32 model, and widens only the rows that it looks up."""
+
+    _output_like: Tensor
+
+    def __init__(self, table: Tensor, padding_idx: int | None, dtype: torch.dtype) -> None:
+        super().__init__(table.shape[0], table.shape[1], padding_idx, device="meta")
+        # As the first parameter, the table would decide what transformers calls the model's dtype.
+        del self.weight
+        self.register_buffer("weight", table)
+        self.register_buffer("_output_like", table.new_empty(0, dtype=dtype), persistent=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return super().forward(ids).to(self._output_like.dtype)

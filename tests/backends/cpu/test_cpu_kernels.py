@@ -1,0 +1,110 @@
+"""The core's arithmetic."""
+
+import itertools
+
+import pytest
+import torch
+
+import moefuse
+from moefuse.backends.cpu import core
+from moefuse.layers import packing
+from tests.support.cases import (
+    INTEGER_KINDS,
+    KINDS,
+    Kind,
+    Layer,
+    random_weight,
+    rounded_to_int8,
+    worst_row_error,
+)
+
+
+@pytest.mark.parametrize("kind", INTEGER_KINDS, ids=str)
+def test_int8_activations_lose_only_their_rounding(cpu_target, kind):
+    weight, values = random_weight(kind, (75, 328), "cpu")
+    linear, x = moefuse.Linear.from_quantized(weight), torch.randn(60, 328)
+    x[:, 5] *= 1000  # an outlier must coarsen no block but its own
+    expected = rounded_to_int8(x, min(kind.group_size or 64, 64)) @ values.T
+    assert worst_row_error(linear(x), expected) < 1e-6
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize(("element", "top"), [("int4", 15), ("int8", 255)])
+def test_the_largest_products_do_not_overflow(cpu_target, element, top, tokens):
+    ends = torch.tensor(list(itertools.product([0, top], repeat=2)), dtype=torch.uint8)
+    codes, zeros = ends[:, :1].expand(4, 256), ends[:, 1:]
+    weight = moefuse.QuantizedWeight(
+        codes, torch.ones(4, 1), element=element, group_size=None, zeros=zeros
+    )
+    linear = moefuse.Linear.from_quantized(weight)
+    for value in 120.0, -120.0:
+        expected = 256 * value * (codes[:, 0].float() - zeros[:, 0])
+        assert torch.equal(linear(torch.full((tokens, 256), value)), expected.expand(tokens, 4))
+
+
+@pytest.mark.parametrize("group_size", [32, 64])
+@pytest.mark.parametrize(
+    ("element", "low", "high"), [("int4", 0, 15), ("int8", 0, 255), ("int8", 96, 159)]
+)
+def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(
+    cpu_target, element, low, high, group_size
+):
+    """Extreme codes, and values from too small to saturate or wrap a 16-bit sum to sure to."""
+    codes = torch.where(torch.rand(64, 64) < torch.linspace(0, 1, 64)[:, None], high, low)
+    scales = torch.ones(64, 64 // group_size)
+    weight = moefuse.QuantizedWeight(codes.byte(), scales, element=element, group_size=group_size)
+    sizes = torch.arange(40, 121).repeat(12)[:, None]
+    signs = torch.where(torch.rand(len(sizes), 64) < torch.rand(len(sizes), 1), 1, -1)
+    signs[:81], signs[81:162] = 1, -1
+    x = sizes * signs
+    x[:, ::32] = 120  # so that rounding changes nothing
+    expected = x @ (codes - (8 if element == "int4" else 128)).T
+    linear = moefuse.Linear.from_quantized(weight)
+    for batch in 1, 4, 8, len(x):
+        assert torch.equal(
+            torch.cat([linear(each) for each in x.float().split(batch)]), expected.float()
+        )
+
+
+@pytest.mark.parametrize("activation_dtype", ["int8", "float"])
+@pytest.mark.parametrize("kind", [*KINDS[2:5], Kind("int8", 64), Kind("bfloat16")], ids=str)
+def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, activation_dtype):
+    layer = Layer(kind, (2, 200, 136), "cpu", activation_dtype=activation_dtype)
+    inputs = layer.inputs(1100, 2, torch.float32)
+
+    def run(tokens):
+        x, weights, ids = (each[-tokens:] for each in inputs)
+        return moefuse.fused_experts(x, layer.experts, weights, ids)
+
+    whole = run(1100)
+    for tokens in *range(1, 14), 65:
+        assert torch.equal(run(tokens), whole[-tokens:])
+
+
+@pytest.mark.parametrize("group_size", [32, 128, None])
+@pytest.mark.parametrize("activation_dtype", ["int8", "float"])
+def test_int8_codes_that_fit_six_bits_take_six(cpu_target, group_size, activation_dtype):
+    codes = torch.randint(-32, 32, (75, 328), dtype=torch.int8)
+    codes[0], codes[1] = 31, -32  # with the first token, the largest sums
+    scales = torch.rand(75, -(-328 // (group_size or 328))).half()
+
+    def pack(last_code):
+        codes[-1, -1] = last_code
+        weight = moefuse.QuantizedWeight(codes, scales, element="int8", group_size=group_size)
+        linear = moefuse.Linear.from_quantized(weight, activation_dtype=activation_dtype)
+        assert torch.equal(packing.unpack(linear._packed()).codes[0, 0], weight.codes)
+        return linear
+
+    narrow, wide = pack(31), pack(32)
+    assert narrow._data.nbytes < 0.8 * wide._data.nbytes == 0.8 * pack(-33)._data.nbytes
+    for tokens in *range(1, 18), 30:
+        x = torch.randn(tokens, 328)
+        x[0] = -1
+        assert torch.equal(narrow(x)[:, :-1], wide(x)[:, :-1])
+
+
+@pytest.mark.parametrize("rows", [1, 1001])
+def test_the_read_that_sets_the_floor_reads_every_word(cpu_target, rows):
+    words = torch.randint(1 << 31, (rows, 64), dtype=torch.int32)
+    kernels = core._core.kernels_named(cpu_target.name)
+    assert kernels.sum_words(words) == words.sum().item() % 2**32

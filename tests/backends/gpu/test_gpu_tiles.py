@@ -1,0 +1,102 @@
+"""Every tile that a planner can choose, forced in turn on a real GPU."""
+
+import copy
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+import moefuse
+from tests.support.cases import (
+    ACT_ORDER,
+    FP8,
+    INT4,
+    MXFP4,
+    NVFP4,
+    Kind,
+    Layer,
+    tolerance,
+    worst_row_error,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+def uneven_call(layer, counts, dtype=torch.bfloat16):
+    """Expert e gets counts[e] tokens."""
+    ids = torch.repeat_interleave(torch.tensor(counts)).cuda()
+    ids = ids[torch.randperm(len(ids))].int()[:, None]
+    x, weights, _ = layer.inputs(len(ids), 1, dtype)
+    return x, weights, ids
+
+
+# Each width alone, full and not; then two tiles, three uneven ones, and more than one band.
+COUNTS = [1, 8, 9, 16, 17, 33, 41, 49, 57, 64, 65, 73, 81, 97, 113, 128]
+COUNTS += [0, 129, 137, 265, 330, 4500]
+HOPPER_KINDS = [INT4, Kind("int4", 32), Kind("int8", 64, True), Kind("bfloat16"), Kind("float16")]
+HOPPER_KINDS += [FP8, NVFP4, MXFP4, ACT_ORDER]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", HOPPER_KINDS, ids=str)
+def test_each_hopper_width_and_split(force_backend, monkeypatch, kind, dtype):
+    force_backend("hopper")
+    from moefuse.backends.gpu.hopper import backend, plan
+
+    # 9 and 5 blocks deep, and 18 strips for down: no split and no pass divides them evenly.
+    layer = Layer(kind, (len(COUNTS), 1100, 600), "cuda")
+    x, weights, ids = uneven_call(layer, COUNTS, dtype)
+    expected = layer.expected(x, weights, ids)
+    for *splits, team, lead in itertools.product((1, 2, 4), (1, 2, 4), (1, 2), (None, 1)):
+        monkeypatch.setattr(plan, "choose_head_start", lambda *_, lead=lead: lead)
+        monkeypatch.setattr(plan, "choose_team", lambda *_, team=team: team)
+        monkeypatch.setattr(plan, "choose_split", lambda *_, last, splits=splits: splits[last])
+        backend._layer_launcher.cache_clear()
+        experts = copy.deepcopy(layer.experts)  # which has no launcher yet
+        y = moefuse.fused_experts(x, experts, weights, ids)
+        assert worst_row_error(y, expected) < tolerance(dtype), splits
+        assert torch.equal(y, moefuse.fused_experts(x, experts, weights, ids)), splits
+    backend._layer_launcher.cache_clear()
+
+
+@pytest.mark.parametrize("kind", [INT4, ACT_ORDER, Kind("bfloat16"), Kind("float16")], ids=str)
+def test_few_blocks_reuse_every_stage(force_backend, monkeypatch, kind):
+    """Small enough for compute-sanitizer. On a whole card, no block would lap its ring."""
+    force_backend("hopper")
+    from moefuse.backends.gpu.hopper import backend, driver, plan
+
+    device = driver.device(0)
+    monkeypatch.setattr(device, "card", device.card._replace(multiprocessors=8))
+    counts = [1, 9, 33, 49, 0, 137, *[3] * 13]
+    layer = Layer(kind, (len(counts), 328, 392), "cuda")
+    x, weights, ids = uneven_call(layer, counts)
+    expected = layer.expected(x, weights, ids)
+    for split, team, lead in (1, 1, 1), (1, 2, None), (2, 1, None), (4, 2, 1):
+        monkeypatch.setattr(plan, "choose_team", lambda *_, team=team: team)
+        monkeypatch.setattr(plan, "choose_split", lambda *_, last, split=split: split)
+        monkeypatch.setattr(plan, "choose_head_start", lambda *_, lead=lead: lead)
+        backend._layer_launcher.cache_clear()
+        y = moefuse.fused_experts(x, copy.deepcopy(layer.experts), weights, ids)
+        assert worst_row_error(y, expected) < tolerance(x.dtype), (split, team)
+    backend._layer_launcher.cache_clear()
+
+
+@pytest.mark.parametrize("kind", [INT4, NVFP4, Kind("bfloat16")], ids=str)
+@pytest.mark.parametrize("tokens", [16, 32, 64, 128])
+def test_each_triton_tile(force_backend, monkeypatch, kind, tokens):
+    force_backend("triton")
+    from moefuse.backends.gpu.triton import backend, plan
+
+    def forced(sizes, slots, experts, target, *, may_split):
+        chosen = plan.plan_product(sizes, slots, experts, target, may_split=may_split)
+        tiles = dataclasses.replace(chosen.tiles, tokens=tokens)
+        is_small = may_split and tokens <= 32
+        cuts = {"token_tiles": slots // tokens + experts, "splits": 3 if is_small else 1}
+        return dataclasses.replace(chosen, tiles=tiles, is_small=is_small, **cuts)
+
+    monkeypatch.setattr(backend, "plan_product", forced)
+    layer = Layer(kind, (4, 1152, 640), "cuda")
+    x, weights, ids = uneven_call(layer, [1, 0, 70, 300])
+    y = moefuse.fused_experts(x, layer.experts, weights, ids)
+    assert worst_row_error(y, layer.expected(x, weights, ids)) < tolerance(x.dtype)

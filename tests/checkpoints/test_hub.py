@@ -1,0 +1,85 @@
+"""A model on the hub behaves as its folder does, and no more is downloaded than is used."""
+
+import json
+import re
+
+import pytest
+from huggingface_hub import constants
+
+import moefuse
+from tests.checkpoints.test_damaged_checkpoints import DAMAGE, HARMLESS, SHARDED
+from tests.support.checkpoint_files import FIXTURES, copy_of, expected
+from tests.support.mock_hub import COMMIT, HUB_ID, serving
+from tests.support.models import relative_error
+
+pytestmark = pytest.mark.usefixtures("cpu_kernels")
+
+_SHARDS = [f"model-0000{number}-of-00005.safetensors" for number in range(1, 6)]
+DOWNLOADS = {
+    "windows": ["model.safetensors"],
+    "stale-index": ["4bit.safetensors"],
+    "stale-index-beside-one-file": ["model.safetensors"],
+    "stale-index-of-other-shards": _SHARDS,
+    "index-of-one-file-and-another": ["head.safetensors", "model.safetensors"],
+    "unnumbered-parts": ["weights_part0.SAFETENSORS", "weights_part1.SAFETENSORS"],
+    "unrelated-files": ["4bit.safetensors"],
+}
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with serving(monkeypatch, tmp_path / "cache") as server:
+        yield server
+
+
+def published(hub, tmp_path, source, change):
+    folder = copy_of(FIXTURES / source, tmp_path)
+    change(folder)
+    hub.publish(folder)
+    return folder
+
+
+def assert_loads(folder, **options):
+    model = moefuse.load(HUB_ID, device="cpu", activation_dtype="float", **options)
+    ids, logits = expected(folder)
+    assert relative_error(model(ids).logits, logits) < 1e-4
+
+
+@pytest.mark.parametrize(("case", "downloads"), DOWNLOADS.items(), ids=DOWNLOADS)
+def test_only_the_weights_in_use_are_fetched(hub, command, tmp_path, monkeypatch, case, downloads):
+    folder = published(hub, tmp_path, *HARMLESS[case])
+    remote, local = (json.loads(command("inspect", it, "--json")[1]) for it in (HUB_ID, folder))
+    assert remote == local | {"model": HUB_ID}
+    assert hub.downloaded_weights() == []
+    assert_loads(folder)
+    assert hub.downloaded_weights() == downloads
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_loads(folder)
+
+
+def test_everything_comes_from_the_commit_that_the_revision_named_at_first(hub):
+    hub.publish(FIXTURES / SHARDED)
+    assert_loads(FIXTURES / SHARDED, revision="v1")
+    assert [revision for revision in hub.revisions if revision != COMMIT] == ["v1"]
+    assert hub.downloaded_weights() == _SHARDS
+
+
+@pytest.mark.parametrize(
+    "case", ["no-shard", "no-shard-or-index", "no-shards", "two-models", "outside", "gemv"]
+)
+def test_damage_is_named_before_any_weights_are_fetched(hub, tmp_path, case):
+    source, damage, message = DAMAGE[case]
+    published(hub, tmp_path, source, damage)
+    with pytest.raises(moefuse.CheckpointError, match=re.escape(message)):
+        moefuse.load(HUB_ID)
+    assert hub.downloaded_weights() == []
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+@pytest.mark.parametrize(("name", "message"), [("a.gguf", "GGUF"), ("pytorch_model.bin", "pickle")])
+def test_other_kinds_of_file_are_named(hub, name, message, has_config):
+    hub.files = {name: b"other", "tokenizer.json": b"{}"}
+    if has_config:
+        hub.files["config.json"] = (FIXTURES / SHARDED / "config.json").read_bytes()
+    with pytest.raises(moefuse.CheckpointError, match=f"{name} is a {message}"):
+        moefuse.load(HUB_ID)

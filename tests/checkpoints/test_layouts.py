@@ -1,0 +1,312 @@
+"""Each layout on disk gives the values that its writer meant, or an error that names the tensor."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+
+import moefuse
+from moefuse import backends, formats
+from tests.support import stored_formats as stored
+from tests.support.stored_formats import (
+    AWQ,
+    FP8,
+    GPTQ,
+    MODELOPT,
+    compressed,
+    named,
+    open_weights,
+    words,
+)
+
+SHAPE = 192, 320  # the last block of 128 is short both ways
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
+INT8_ROWS = {"num_bits": 8, "type": "int", "strategy": "channel", "symmetric": True}
+FLOAT8 = {"num_bits": 8, "type": "float"}
+FLOAT4 = {"num_bits": 4, "type": "float"}
+V2 = {"checkpoint_format": "gptq_v2"}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": False}
+
+
+def read(folder, parts, scheme, shape=SHAPE):
+    weights = open_weights(folder, named("m", parts), scheme)
+    weight = weights.matrix("m", shape, torch.device("cpu"))
+    weights.check_all_read([])
+    return weight
+
+
+def values_of(folder, parts, scheme, shape=SHAPE):
+    return formats.dequantize(read(folder, parts, scheme, shape))
+
+
+def fp8_scaled(block, **options):
+    return partial(stored.fp8, block=block, name="weight_scale", **options)
+
+
+LAYOUTS = {
+    "awq": (stored.awq, AWQ, "int4"),
+    "awq-old-keys": (
+        partial(stored.awq, group_size=128),
+        {"zero_point": True, "q_group_size": 128, "w_bit": 4, "version": "GEMM"},
+        "int4",
+    ),
+    **{
+        f"gptq-{bits}-bits-{'symmetric' if symmetric else 'zeros'}-{'v2' if v2 else 'v1'}": (
+            partial(stored.gptq, bits=bits, symmetric=symmetric, v2=v2),
+            GPTQ | {"bits": bits, "sym": symmetric} | (V2 if v2 else {}),
+            "int8" if bits == 8 else "int4",
+        )
+        for bits in (2, 3, 4, 8)
+        for symmetric, v2 in ((True, False), (False, False), (False, True))
+    },
+    "gptq-rows": (partial(stored.gptq, group_size=320), GPTQ | {"group_size": -1}, "int4"),
+    "gptq-override": (
+        partial(stored.gptq, group_size=128, bits=8),
+        GPTQ | {"dynamic": {"+:m": {"bits": 8, "group_size": 128}, "-:other": {}}},
+        "int8",
+    ),
+    "gptq-act-order": (
+        partial(stored.gptq, group_size=128, shuffled=True),
+        GPTQ | {"group_size": 128, "desc_act": 1},
+        "int4",
+    ),
+    "auto-round-gptq": (
+        stored.gptq,
+        AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"},
+        "int4",
+    ),
+    "auto-round-awq": (stored.awq, AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}, "int4"),
+    "auto-round-own": (
+        partial(stored.gptq, v2=True),
+        AUTO_ROUND | {"packing_format": "auto_round"},
+        "int4",
+    ),
+    **{
+        f"compressed-{bits}-bits-{'symmetric' if symmetric else 'zeros'}": (
+            partial(stored.packed, bits=bits, symmetric=symmetric),
+            compressed(INT4 | {"num_bits": bits, "symmetric": symmetric}),
+            "int8" if bits == 8 else "int4",
+        )
+        for bits in (2, 3, 4, 8)
+        for symmetric in (True, False)
+    },
+    "compressed-act-order": (
+        partial(stored.packed, shuffled=True),
+        compressed(INT4 | {"actorder": "group"}),
+        "int4",
+    ),
+    "compressed-static-order": (stored.packed, compressed(INT4 | {"actorder": "static"}), "int4"),
+    "compressed-weight-order": (stored.packed, compressed(INT4 | {"actorder": "weight"}), "int4"),
+    "compressed-second-group": (
+        partial(stored.packed, group_size=320, bits=8),
+        compressed(INT4 | {"symmetric": False}, INT8_ROWS, format="mixed-precision"),
+        "int8",
+    ),
+    "compressed-w8a8": (stored.int8, compressed(INT8_ROWS, format="int-quantized"), "int8"),
+    "compressed-rotated": (
+        stored.packed,
+        compressed(
+            INT4,
+            transform_config={"config_groups": {"R1": {"apply": [{"location": "weight_input"}]}}},
+        ),
+        "int4",
+    ),
+    "compressed-fp8-tensor": (fp8_scaled(SHAPE), compressed(FLOAT8), "fp8"),
+    "compressed-fp8-rows": (fp8_scaled((1, 320)), compressed(FLOAT8), "fp8"),
+    "compressed-fp8-blocks": (
+        fp8_scaled((64, 128)),
+        compressed(FLOAT8 | {"strategy": "block", "block_structure": [64, 128]}),
+        "fp8",
+    ),
+    "compressed-mxfp8": (
+        fp8_scaled((1, 32), exponents=True),
+        compressed(FLOAT8 | {"strategy": "group", "group_size": 32}),
+        "fp8",
+    ),
+    "fp8-blocks": (stored.fp8, FP8 | {"fmt": "float8_e4m3fn"}, "fp8"),
+    "fp8-exponents": (partial(stored.fp8, name="scale", exponents=True), FP8, "fp8"),
+    "fp8-tensor": (fp8_scaled(SHAPE), {"quant_method": "FP8"}, "fp8"),
+    "fp8-with-fp4-experts": (partial(stored.mxfp4, names=("weight", "scale")), FP8, "fp4"),
+    "compressed-mxfp4": (stored.mxfp4, compressed(FLOAT4 | {"group_size": 32}), "fp4"),
+    "compressed-nvfp4": (stored.nvfp4, compressed(FLOAT4 | {"group_size": 16}), "fp4"),
+    "modelopt-nvfp4": (partial(stored.nvfp4, modelopt=True), MODELOPT, "fp4"),
+    "modelopt-mixed": (
+        fp8_scaled(SHAPE),
+        {
+            "producer": {"name": "modelopt"},
+            "quantization": {
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {"m": {"quant_algo": "FP8"}},
+            },
+        },
+        "fp8",
+    ),
+    "left-as-floats": (stored.floats, MODELOPT, "bfloat16"),
+}
+
+
+@pytest.fixture(params=["core", "pytorch"])
+def unpacker(request, monkeypatch):
+    """A GPU unpacks with PyTorch."""
+    if request.param == "pytorch":
+        monkeypatch.setattr(backends, "unpacker", lambda device: None)
+
+
+@pytest.mark.parametrize(("write", "scheme", "element"), LAYOUTS.values(), ids=LAYOUTS)
+def test_each_layout_gives_its_values_and_stays_packed(tmp_path, unpacker, write, scheme, element):
+    parts, values = write(*SHAPE)
+    weight = read(tmp_path, parts, scheme)
+    assert formats.format_of(weight).element == element
+    torch.testing.assert_close(formats.dequantize(weight), values, rtol=2e-7, atol=0)
+
+
+def constant(code, zeros, scales, pack=words):
+    """GPTQ's or AWQ's tensors for 8 rows of one code, with a zero point for each group of 32."""
+    codes = torch.full((32 * len(zeros), 8), code)
+    return {
+        "qweight": words(codes.T).T if pack is words else pack(codes),
+        "qzeros": pack(torch.tensor(zeros)[:, None].expand(-1, 8)),
+        "scales": torch.tensor(scales).half()[:, None].expand(-1, 8),
+    }
+
+
+def test_a_zero_point_of_zero_does_not_wrap(tmp_path):
+    parts = constant(3, [0], [0.5], stored.awq_words)
+    assert values_of(tmp_path, parts, AWQ, (8, 32)).unique().tolist() == [1.5]
+
+
+@pytest.mark.parametrize("junk", [7, 8, None])
+def test_symmetric_gptq_ignores_its_stored_zero_points(tmp_path, junk):
+    parts = constant(11, [junk or 0], [1.0])
+    if junk is None:
+        del parts["qzeros"]
+    assert values_of(tmp_path, parts, GPTQ | {"sym": True}, (8, 32)).unique().tolist() == [3]
+
+
+def test_each_group_has_its_own_zero_point(tmp_path):
+    values = values_of(tmp_path, constant(7, [0, 5, 10, 15], [1.0] * 4), GPTQ | V2, (8, 128))
+    assert values[0].tolist() == [7] * 32 + [2] * 32 + [-3] * 32 + [-8] * 32
+
+
+@pytest.mark.parametrize(
+    ("writer", "word"), [("gptqmodel:7.7.0", 0x4444443F), ("gptqmodel:8.0.0", 0x4444444F)]
+)
+def test_a_v1_zero_point_of_zero_is_read_as_its_writer_stored_it(tmp_path, writer, word):
+    parts = constant(5, [0], [1.0]) | {"qzeros": torch.tensor([[word]], dtype=torch.int32)}
+    values = values_of(tmp_path, parts, GPTQ | {"meta": {"quantizer": [writer]}}, (8, 32))
+    assert values[:, 0].tolist() == [5, 0, 0, 0, 0, 0, 0, 0]
+
+
+def test_compressed_tensors_divides_by_the_global_scale_and_modelopt_multiplies(tmp_path):
+    ones = torch.full((8, 8), 0x22, dtype=torch.uint8)
+    scale = {"weight_scale": torch.ones(8, 1).to(torch.float8_e4m3fn)}
+    divided = scale | {"weight_packed": ones, "weight_global_scale": torch.tensor([448.0])}
+    multiplied = scale | {"weight": ones, "weight_scale_2": torch.tensor(448.0)}
+    assert values_of(tmp_path, divided, compressed(FLOAT4), (8, 16))[0, 0] == 1 / 448
+    assert values_of(tmp_path, multiplied, MODELOPT, (8, 16))[0, 0] == 448
+
+
+def test_a_shuffled_g_idx_is_obeyed_whatever_the_config_says(tmp_path, unpacker, cpu_kernels):
+    parts = {
+        "qweight": words(torch.full((8, 256), 9)).T,
+        "scales": torch.tensor([[1.0], [10.0]]).half().expand(-1, 8),
+        "g_idx": torch.arange(256, dtype=torch.int32) % 2,
+    }
+    scheme = GPTQ | {"sym": True, "group_size": 128, "desc_act": False}
+    weight = read(tmp_path, parts, scheme, (8, 256))
+    linear = moefuse.Linear.from_quantized(weight, activation_dtype="float")
+    assert linear(torch.eye(256))[:, 0].tolist() == [1, 10] * 128
+
+
+def test_a_g_idx_that_its_writer_never_filled_in_means_no_reordering(tmp_path):
+    parts, values = stored.packed(*SHAPE)
+    parts["weight_g_idx"] = torch.full((320,), -1, dtype=torch.int32)
+    assert torch.equal(values_of(tmp_path, parts, compressed(INT4 | {"actorder": "group"})), values)
+
+
+def first_is(value):
+    def change(tensor):
+        changed = (tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor).clone()
+        changed[(0,) * changed.ndim] = value
+        return changed.view(tensor.dtype)
+
+    return change
+
+
+def halved(axis):
+    return lambda tensor: tensor.narrow(axis, 0, tensor.shape[axis] // 2)
+
+
+MISSING = None
+DAMAGE = [
+    ("gptq-act-order", "g_idx", MISSING, "is missing"),
+    ("gptq-act-order", "g_idx", first_is(3), "must lie in 0..2"),
+    ("gptq-act-order", "g_idx", torch.zeros_like, "128 inputs to each group"),
+    ("gptq-4-bits-symmetric-v1", "qweight", MISSING, "is missing"),
+    ("gptq-4-bits-symmetric-v1", "qweight", halved(0), "must have the shape"),
+    ("gptq-4-bits-symmetric-v1", "scales", first_is(torch.nan), "finite"),
+    ("compressed-act-order", "weight_g_idx", MISSING, "is missing"),
+    ("compressed-act-order", "weight_g_idx", first_is(-1), "must lie in"),
+    ("compressed-4-bits-symmetric", "weight_packed", halved(1), "must have the shape"),
+    ("compressed-4-bits-symmetric", "weight_scale", halved(1), "fits no scheme"),
+    ("compressed-4-bits-zeros", "weight_zero_point", MISSING, "is missing"),
+    ("fp8-blocks", "weight_scale_inv", MISSING, "is missing"),
+    ("fp8-blocks", "weight_scale_inv", torch.t, "must have the shape [2, 3]"),
+    ("fp8-blocks", "weight_scale_inv", first_is(torch.inf), "finite"),
+    ("fp8-blocks", "weight", first_is(0x7F), "NaN"),
+    ("fp8-blocks", "weight", lambda it: it.float().to(torch.float8_e5m2), "F8_E5M2"),
+    ("fp8-exponents", "scale", first_is(0xFF), "finite"),
+    ("compressed-mxfp4", "weight_scale", first_is(0xFF), "finite"),
+    ("compressed-nvfp4", "weight_scale", first_is(0x7F), "finite"),
+    ("compressed-nvfp4", "weight_global_scale", MISSING, "is missing"),
+    ("compressed-nvfp4", "weight_global_scale", first_is(0), "finite"),
+    ("compressed-nvfp4", "weight_global_scale", first_is(torch.inf), "finite"),
+    ("modelopt-nvfp4", "weight_scale_2", MISSING, "is missing"),
+    ("modelopt-nvfp4", "weight_scale_2", first_is(torch.nan), "finite"),
+]
+
+
+@pytest.mark.parametrize(("layout", "part", "change", "message"), DAMAGE)
+def test_a_damaged_tensor_is_named(tmp_path, layout, part, change, message):
+    write, scheme, _ = LAYOUTS[layout]
+    parts, _ = write(*SHAPE)
+    original = parts.pop(part)
+    if change is not MISSING:
+        parts[part] = change(original)
+    with pytest.raises(moefuse.CheckpointError, match=rf"^m\.{part} .*{re.escape(message)}"):
+        read(tmp_path, parts, scheme)
+
+
+@pytest.mark.parametrize(
+    ("write", "scheme", "extra"),
+    [
+        (stored.floats, FP8, "weight_scale_inv"),
+        (stored.fp8, FP8, "weight_zero_point"),
+        (partial(stored.nvfp4, modelopt=True), MODELOPT, "pre_quant_scale"),
+    ],
+)
+def test_a_scale_that_would_go_unused_is_named(tmp_path, write, scheme, extra):
+    with pytest.raises(moefuse.CheckpointError, match=f"no use for m.{extra}"):
+        read(tmp_path, write(*SHAPE)[0] | {extra: torch.ones(2, 3)}, scheme)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name"),
+    [
+        ({"quant_method": "quark"}, "quark"),
+        (MODELOPT | {"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        (FP8 | {"fmt": "e5m2"}, "e5m2"),
+        (GPTQ | {"bits": 3, "meta": {"quantizer": ["gptqmodel:2.2.0"]}}, "3-bit GPTQ"),
+        (
+            compressed(
+                INT4,
+                transform_config={"config_groups": {"R4": {"apply": [{"location": "input"}]}}},
+            ),
+            "transform at run time",
+        ),
+    ],
+)
+def test_other_formats_are_refused_by_name(tmp_path, scheme, name):
+    with pytest.raises(moefuse.CheckpointError, match=f"{name}.*not supported"):
+        read(tmp_path, stored.gptq(*SHAPE)[0], scheme)

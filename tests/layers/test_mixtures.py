@@ -1,0 +1,112 @@
+"""Layers whose projections or experts are stored unalike, and columns in act-order."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import moefuse
+from moefuse import Routing, formats, layers
+from tests.support.cases import (
+    ACT_ORDER,
+    FP8,
+    INT4,
+    NVFP4,
+    Kind,
+    Layer,
+    expected_route,
+    tolerance,
+    worst_row_error,
+)
+
+SIZES = (4, 200, 136)
+
+
+def check(layer, experts, target, tokens=6):
+    x, weights, ids = layer.inputs(tokens, 3, target.dtype)
+    ids[0, 0], weights[0, 0] = -1, torch.nan
+    y = moefuse.fused_experts(x, experts, weights, ids)
+    assert worst_row_error(y, layer.expected(x, weights, ids)) < tolerance(x.dtype)
+
+    expert_map = torch.tensor([3, -1, 0, 2, 1], device=target.device)
+    logits = torch.randn(tokens, 5).to(target.device)
+    y = moefuse.FusedMoE(Routing(2), experts, expert_map=expert_map)(x, logits)
+    weights, ids = expected_route(logits, Routing(2))
+    assert worst_row_error(y, layer.expected(x, weights, expert_map[ids])) < tolerance(x.dtype)
+
+    exact = layer.gate, layer.up, layer.down
+    for actual, expected in zip(experts.dequantize(), exact, strict=True):
+        torch.testing.assert_close(actual, expected.float(), rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("gate", "up", "down"),
+    [
+        (ACT_ORDER, None, ACT_ORDER),
+        (ACT_ORDER, ACT_ORDER, ACT_ORDER),
+        (INT4, None, ACT_ORDER),
+        (INT4, Kind("int8", 32, shuffled=True), FP8),
+        (NVFP4, FP8, ACT_ORDER),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_each_projection_may_have_its_own_format_and_order(target, gate, up, down, tokens):
+    options = {"up_kind": up, "down_kind": down, "biased": True, "activation_dtype": "float"}
+    layer = Layer(gate, SIZES, target.device, **options)
+    check(layer, layer.experts, target, tokens)
+
+
+def mixed_layer(target):
+    """A layer's exact values, and its experts: 16-bit, act-order, and two of int4."""
+    kinds = [INT4, Kind("bfloat16"), INT4, ACT_ORDER]
+    layer, stored = Layer(INT4, SIZES, target.device, biased=True), []
+    for expert, kind in enumerate(kinds):
+        one = Layer(kind, (1, *SIZES[1:]), target.device)
+        layer.gate[expert], layer.up[expert], layer.down[expert] = one.gate, one.up, one.down
+        stored.append(one.stored)
+
+    def read(run):
+        (projections,) = stored[run]  # no two neighbours are alike
+        return projections
+
+    biases, device = tuple(layer.biases.values()), torch.device(target.device)
+    return layer, layers.pack_experts(read, 4, device, "silu", biases, "float", kinds)
+
+
+def test_experts_may_differ_in_format(target):
+    layer, experts = mixed_layer(target)
+    assert len(experts._packed()) == 3
+    check(layer, experts, target)
+
+
+def test_a_mixture_traces_whole(target):
+    layer, experts = mixed_layer(target)
+    moe = moefuse.FusedMoE(Routing(2), experts)
+    x, logits = layer.inputs(3, 2, target.dtype)[0], torch.randn(3, 4).to(target.device)
+    torch.compiler.reset()
+    traced = torch.compile(moe, fullgraph=True, backend="aot_eager")
+    assert torch.equal(traced(x, logits), moe(x, logits))
+
+
+def test_orders_may_part_ways_at_a_late_expert(target):
+    layer = Layer(ACT_ORDER, SIZES, target.device)
+    gate, up, down = layer.stored
+    g_idx = up.g_idx.clone()
+    g_idx[3] = g_idx[3].flip(-1)
+    up = dataclasses.replace(
+        up, g_idx=g_idx, codes=torch.cat([up.codes[:3], up.codes[3:].flip(-1)])
+    )
+    layer.up[3] = layer.up[3].flip(-1)
+    experts = moefuse.Experts.from_quantized(gate, up, down, activation_dtype="float")
+    check(layer, experts, target)
+
+
+def test_a_shuffled_column_takes_its_own_group_s_scale(target):
+    codes = torch.full((1, 256), 9, dtype=torch.uint8, device=target.device)
+    scales, g_idx = torch.tensor([[1.0, 10.0]]), torch.arange(256) % 2
+    weight = moefuse.QuantizedWeight(codes, scales.to(target.device), g_idx=g_idx.to(target.device))
+    linear = moefuse.Linear.from_quantized(weight, activation_dtype="float")
+    x = torch.eye(3, 256, dtype=target.dtype, device=target.device)
+    assert linear(x).flatten().tolist() == [1, 10, 1]
+    assert formats.dequantize(weight)[0, :3].tolist() == [1, 10, 1]
