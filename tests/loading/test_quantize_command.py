@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM
 
 import moefuse
 from moefuse import formats
-from moefuse.checkpoints import Checkpoint, output_folder
+from moefuse.checkpoints import Checkpoint
+from moefuse.checkpoints.export import output_folder
 from moefuse.hf.tokenizer import load_tokenizer
 from moefuse.layers import packing
 from tests.support.checkpoint_files import FIXTURES, add_tokenizer, change_tensors
@@ -234,7 +235,7 @@ def test_an_interruption_leaves_nothing(out):
 
 _KILLED_WHILE_WRITING = """
 import os, pathlib, signal, sys, torch
-from moefuse.checkpoints import output_folder
+from moefuse.checkpoints.export import output_folder
 output_folder.SHARD_BYTES = 1
 with output_folder.writing(pathlib.Path(sys.argv[1])) as output:
     for name in "abc":

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from moefuse import formats, layers
 from moefuse.checkpoints import CheckpointError, Weights
 from moefuse.checkpoints.bands import Band
-from moefuse.checkpoints.encoding import with_even_groups
 from moefuse.checkpoints.experts import ExpertsShape
+from moefuse.checkpoints.export.compressed_tensors import with_even_groups
 from moefuse.formats import Scheme, Weight
 from moefuse.hf import internals
 from moefuse.layers.banks import Projections

@@ -12,8 +12,8 @@ import torch
 from moefuse import backends
 from moefuse.checkpoints import Checkpoint
 from moefuse.checkpoints.dry_run import DryWeights
-from moefuse.checkpoints.encoding import even_group_size
 from moefuse.checkpoints.experts import ExpertsShape
+from moefuse.checkpoints.export.compressed_tensors import even_group_size
 from moefuse.checkpoints.headers import Headers, StoredMatrix
 from moefuse.formats import Format, Scheme
 from moefuse.hf import configs, internals

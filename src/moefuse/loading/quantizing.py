@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from moefuse import formats
 from moefuse.checkpoints import Checkpoint, Weights
-from moefuse.checkpoints.encoding import Encoder
-from moefuse.checkpoints.output_folder import OutputFolder, check_destination, writing
+from moefuse.checkpoints.export.compressed_tensors import Encoder
+from moefuse.checkpoints.export.output_folder import OutputFolder, check_destination, writing
 from moefuse.checkpoints.spellings import MIXTRAL, USUAL
 from moefuse.formats import QuantizedWeight, Scheme, Weight
 from moefuse.hf import internals
