@@ -26,6 +26,7 @@ TOLERANCE = 0.03 if ON_GPU else 2e-4
 SMALL = Limits(max_model_len=200, max_num_seqs=3, max_num_batched_tokens=70)
 FUSED = ["mixtral", "granitemoe", "qwen2_moe", "qwen3_moe"]
 UNBATCHED = {"minimax", "qwen3_next", "qwen3_5_moe_text", "lfm2_moe", "nemotron_h"}
+UNBATCHED |= {"qwen4_moe_text", "qwen4_exp_text"}
 UNBATCHED |= {"deepseek_v32", "glm_moe_dsa", "deepseek_v4"}
 
 

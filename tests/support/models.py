@@ -1,7 +1,7 @@
 """Tiny random models of each family, written by stock transformers."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForPreTraining
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForPreTraining
 
 _COMMON = {
     "vocab_size": 96,
@@ -59,7 +59,22 @@ _DELTA_NET = _QWEN | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_QWEN4 = _DELTA_NET | {
+    "norm_topk_prob": False,
+    "hc_count": 2,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 512,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "split_ngram_parts": 12,  # of uneven sizes, and shard_10 sorts before shard_2
+}
 _SPARSE_ATTENTION = _DEEPSEEK | {"q_lora_rank": 64, "index_n_heads": 2, "index_head_dim": 32}
+QWEN4_FAMILIES = [name for name in ("qwen4_moe_text", "qwen4_exp_text") if name in CONFIG_MAPPING]
 ALL_FAMILIES = FAMILIES | {
     "gpt_oss": _EXPERTS | {"head_dim": 32, "sliding_window": 6},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
@@ -68,6 +83,7 @@ ALL_FAMILIES = FAMILIES | {
     "minimax_m2": _EXPERTS | {"head_dim": 32},
     "qwen3_next": _DELTA_NET | {"norm_topk_prob": False},
     "qwen3_5_moe_text": _DELTA_NET,
+    **dict.fromkeys(QWEN4_FAMILIES, _QWEN4),
     "glm4_moe": _GROUPED,
     "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 64},
     "deepseek_v32": _SPARSE_ATTENTION,
@@ -108,14 +124,20 @@ ALL_FAMILIES = FAMILIES | {
 }
 
 
+def tiny_config(family, **changes):
+    return AutoConfig.for_model(family, **_COMMON | ALL_FAMILIES.get(family, {}) | changes)
+
+
 def save_random_model(folder, family, *, expert_gain=1, **changes):
     """Returns the stock model in float32. Its values all fit bfloat16, in which it is saved."""
-    config = AutoConfig.for_model(family, **_COMMON | ALL_FAMILIES.get(family, {}) | changes)
+    config = tiny_config(family, **changes)
     auto = AutoModelForPreTraining if family == "mistral4" else AutoModelForCausalLM
     model = auto.from_config(config, experts_implementation="eager")
     model.eval().requires_grad_(False)
     # Stock initial values are so small or so even that a missing norm or bias would not show.
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point() and tensor.ndim == 1:  # the constants of a hash
+            continue
         if not tensor.is_floating_point():  # a table of experts by token
             scores = torch.rand(len(tensor), config.num_local_experts)
             tensor.copy_(scores.topk(tensor.shape[1]).indices)

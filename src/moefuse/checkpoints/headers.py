@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
+
 from moefuse import formats
 from moefuse.checkpoints import layouts
 from moefuse.checkpoints.dry_run import DryStore
@@ -14,6 +16,7 @@ from moefuse.checkpoints.layouts.parts import infer_bits
 from moefuse.checkpoints.projections import Projection, Separate
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.store import CPU, without_zeros
+from moefuse.checkpoints.tables import StoredTable
 from moefuse.formats import ELEMENT_BITS, Format
 
 
@@ -55,6 +58,9 @@ class Headers:
 
     def matrix(self, module: str, shape: Shape) -> StoredMatrix:
         return self._describe(Separate(self._store, [module], shape), 0)
+
+    def table_type(self, module: str, shape: Shape) -> torch.dtype:
+        return StoredTable(self._store, module, shape).dtype
 
     def experts(self, prefix: str, shape: ExpertsShape) -> Iterator[tuple[str, int, StoredMatrix]]:
         """Each projection's name, with an expert's number and its matrix."""

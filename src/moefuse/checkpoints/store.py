@@ -52,6 +52,9 @@ class Store:
     def __contains__(self, name: str) -> bool:
         return name in self._stored_names
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored_names)
+
     def __getitem__(self, name: str) -> Entry:
         return self._index[self._stored_names[name]]
 

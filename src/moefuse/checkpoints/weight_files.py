@@ -12,6 +12,7 @@ from moefuse.checkpoints.folder import SINGLE_FILE, WeightMap
 from moefuse.checkpoints.index import Entry, Index
 from moefuse.checkpoints.layouts import ALL_PARTS
 from moefuse.checkpoints.store import Store
+from moefuse.checkpoints.tables import SHARD
 
 _SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.safetensors)", re.IGNORECASE)
 _EXPERTS = re.compile(r".*\.experts(?=\.)")
@@ -46,10 +47,10 @@ class ModelNames:
 
 
 def _module(tensor: str) -> str:
-    """However it is quantized. A layer's experts count as one module."""
+    """However it is quantized. A layer's experts count as one module, as do a table's shards."""
     if (experts := _EXPERTS.match(tensor)) and "lora_" not in tensor:
         return experts[0]
-    module, _, part = tensor.rpartition(".")
+    module, _, part = SHARD.sub("", tensor).rpartition(".")
     return module if part in (*ALL_PARTS, "bias") else tensor
 
 

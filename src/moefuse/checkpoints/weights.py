@@ -17,6 +17,7 @@ from moefuse.checkpoints.layouts import FLOATS, Shape
 from moefuse.checkpoints.projections import Separate
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.store import CPU, Store, without_zeros
+from moefuse.checkpoints.tables import StoredTable
 from moefuse.formats import Weight
 
 _ACTIVATION_SCALES = (
@@ -85,6 +86,9 @@ class Weights:
 
     def experts(self, prefix: str, shape: ExpertsShape, device: torch.device) -> StoredExperts:
         return StoredExperts(self._store, prefix, shape, device)
+
+    def table(self, module: str, shape: Shape) -> StoredTable:
+        return StoredTable(self._store, module, shape)
 
     def stored_name(self, name: str) -> str:
         return self._store.stored_name(name)

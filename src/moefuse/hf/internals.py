@@ -5,6 +5,7 @@ modules out beforehand, so that they are never allocated; the loader puts packed
 """
 
 import contextlib
+import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator
@@ -31,7 +32,9 @@ from moefuse.checkpoints import CheckpointError
 
 QUANT_METHOD = "moefuse"
 # Small, and either too decisive to quantize or held by a module that reads their `weight` itself.
-_PLAIN_LINEARS = frozenset({"gate", "router", "shared_expert_gate", "weights_proj", "dt_proj"})
+_PLAIN_LINEARS = frozenset(
+    {"gate", "router", "shared_expert_gate", "weights_proj", "dt_proj", "block_inject_weight"}
+)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -66,6 +69,32 @@ def large_modules(model: Any) -> dict[str, nn.Module]:
     }
 
 
+def host_tables(model: Any) -> dict[str, nn.Embedding]:
+    """Embeddings too large for a GPU, of which a token needs only a few rows."""
+    endings = tuple(getattr(model, "_no_placement_params", None) or ())
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) is nn.Embedding and f"{name}.weight".endswith(endings)
+    }
+
+
+def initial_vectors(model: Any, module: nn.Module) -> dict[str, Tensor]:
+    """The 1-D tensors of one of a weightless `model`'s modules, as training would start them."""
+
+    def made(name: str, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or tensor.ndim > 1:
+            return tensor
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        return torch.full(tensor.shape, not name.endswith("bias"), dtype=dtype, device="cpu")
+
+    twin: Any = copy.copy(module)
+    twin._parameters = {name: made(name, each) for name, each in module._parameters.items()}
+    twin._buffers = {name: made(name, each) for name, each in module._buffers.items()}
+    model._init_weights(twin)
+    return twin._parameters | twin._buffers
+
+
 @register_quantization_config(QUANT_METHOD)
 class _Config(QuantizationConfigMixin):
     def __init__(self, source: str | None = None, **other_fields: Any) -> None:
@@ -76,7 +105,7 @@ class _Config(QuantizationConfigMixin):
 @register_quantizer(QUANT_METHOD)
 class _Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> Any:
-        for name in large_modules(model):
+        for name in large_modules(model) | host_tables(model):
             model.set_submodule(name, nn.Identity())
         return model
 
@@ -110,11 +139,9 @@ def renamer(model: Any) -> Callable[[str], str]:
     outer = get_checkpoint_conversion_mapping(getattr(model.config, "multimodal_type", None)) or []
     mapping = [*outer, *get_model_conversion_mapping(model)]
     rules = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
-    # The readers stack and join experts themselves. Any other conversion would be skipped unseen.
+    # The readers join experts and a table's shards. Any other conversion would be skipped unseen.
     conversions = [
-        rule
-        for rule in mapping
-        if isinstance(rule, WeightConverter) and not _only_joins_experts(rule)
+        rule for rule in mapping if isinstance(rule, WeightConverter) and not _only_joins(rule)
     ]
     known = model.state_dict().keys()
     in_body = {
@@ -139,9 +166,9 @@ def renamer(model: Any) -> Callable[[str], str]:
     return rename
 
 
-def _only_joins_experts(rule: WeightConverter) -> bool:
+def _only_joins(rule: WeightConverter) -> bool:
     joins = all(isinstance(step, (MergeModulelist, Concatenate)) for step in rule.operations)
-    return joins and all("experts" in pattern for pattern in rule.source_patterns)
+    return joins and all(re.search("experts|shard_", pattern) for pattern in rule.source_patterns)
 
 
 def ignored_patterns(model: Any) -> list[str]:

@@ -16,7 +16,7 @@ from moefuse.layers.banks import Projections
 from moefuse.layers.packing import expert_runs, quantize
 from moefuse.loading.options import Options
 from moefuse.loading.random_weights import RandomWeights
-from moefuse.models.modules import NarrowEmbedding
+from moefuse.models.modules import HostEmbedding, NarrowEmbedding
 from moefuse.spec import Activation
 
 Source = Weights | RandomWeights
@@ -55,6 +55,10 @@ class Builder:
         if table.dtype != self._dtype:
             return NarrowEmbedding(table, stock.padding_idx, self._dtype)
         return nn.Embedding.from_pretrained(table, padding_idx=stock.padding_idx)
+
+    def host_table(self, name: str, stock: nn.Embedding) -> nn.Module:
+        stored = self._weights.table(name, (stock.num_embeddings, stock.embedding_dim))
+        return HostEmbedding(stored.read(), stored.scale, self._dtype)
 
     def _matrix(self, name: str, stock: nn.Linear, band: Band | None = None) -> Weight:
         shape = stock.out_features, stock.in_features

@@ -23,7 +23,7 @@ def check_weights_fit(
     dtype = options.dtype_for(outline.config.dtype)
     # Describing every matrix takes a while, and on the hub a request for each file.
     values = sum(each.numel() for each in outline.skeleton.state_dict().values())
-    if memory.seems_to_fit(values * dtype.itemsize, device, ranks):
+    if not outline.host_tables and memory.seems_to_fit(values * dtype.itemsize, device, ranks):
         return
     try:
         survey = Survey(outline, options, None if random_weights else checkpoint, at_least=True)
@@ -34,17 +34,22 @@ def check_weights_fit(
             raise memory.NotEnoughMemory(f"{problem}; raise that limit") from None
         raise
     try:
-        short = memory.shortage(least_bytes(survey, outline, options), device, ranks)
+        tables = sum(record["bytes"] for record in survey.host_tables())
+        needed = least_bytes(survey, outline, options) + tables * (device.type == "cpu")
+        short = memory.shortage(needed, device, ranks)
     except CheckpointError:
         survey.refuse_as_loading_would()  # which says more about what is wrong
         raise
     if short is not None:
         survey.refuse_as_loading_would()  # the sizes in config.json may be what is wrong
         raise _refusal(short, checkpoint, options)
+    if tables and (short := memory.shortage(tables, torch.device("cpu"), ranks)):
+        problem = short.describe(f"the n-gram table of {checkpoint.name}")
+        raise memory.NotEnoughMemory(f"{problem}; free some memory, or take a smaller model")
 
 
 def least_bytes(survey: Survey, outline: Outline, options: Options) -> int:
-    """What this rank holds once loaded, without padding."""
+    """What this rank holds once loaded, without padding or host tables."""
     records = list(survey.modules())
     shares = [1.0] * len(records)
     if options.shard.ranks > 1:

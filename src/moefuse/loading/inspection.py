@@ -33,7 +33,7 @@ def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
     configs.generation_config(checkpoint)
     survey.refuse_as_loading_would()
     dtype = options.dtype_for(outline.config.dtype)
-    modules = list(survey.modules())
+    modules = [*survey.modules(), *survey.host_tables()]
     small_values = sum(tensor.numel() for tensor in outline.small_tensors().values())
     return {
         "model": checkpoint.name,
@@ -66,6 +66,8 @@ def _dry_run(outline: Outline, weights: DryWeights) -> None:
             weights.matrix(name, (stock.out_features, stock.in_features), cpu)
         if stock.bias is not None:
             weights.tensor(f"{name}.bias", stock.bias.shape, cpu)
+    for name, table in outline.host_tables.items():
+        weights.table(name, (table.num_embeddings, table.embedding_dim))
     weights.check_all_read(outline.unused_patterns())
 
 
@@ -102,6 +104,9 @@ class _FloatHeaders:
 
     def matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
         return StoredMatrix(Format("bfloat16"), shape)
+
+    def table_type(self, module: str, shape: tuple[int, int]) -> torch.dtype:
+        return torch.bfloat16
 
     def experts(self, prefix: str, shape: ExpertsShape) -> Iterator[tuple[str, int, StoredMatrix]]:
         inner = shape.width, shape.hidden
@@ -142,7 +147,7 @@ class Survey:
             _dry_run(self._outline, DryWeights(*self._files))
 
     def small_bytes(self) -> int:
-        """Of all that `modules` leaves out."""
+        """Of all that `modules` and `host_tables` leave out."""
         tensors = self._outline.small_tensors().values()
         return sum(tensor.numel() for tensor in tensors) * self._dtype.itemsize
 
@@ -164,6 +169,21 @@ class Survey:
             yield self._record(outline.head, table, None) | {"parameters": 0, "bytes": 0}
         else:  # packing makes a copy of the table
             yield self._record(outline.head, table, recipe.head) | {"parameters": 0}
+
+    def host_tables(self) -> Iterator[Record]:
+        for name, stock in self._outline.host_tables.items():
+            shape = stock.num_embeddings, stock.embedding_dim
+            dtype = self._headers.table_type(name, shape)
+            element = "fp8" if dtype.itemsize == 1 else str(dtype).removeprefix("torch.")
+            yield {
+                "name": name,
+                "shape": list(shape),
+                "format": f"{element}, in host memory",
+                "element": element,
+                "group_size": None,
+                "parameters": math.prod(shape),
+                "bytes": math.prod(shape) * dtype.itemsize,
+            }
 
     def _stored(self, name: str, stock: Any) -> StoredMatrix:
         return self._headers.matrix(name, (stock.out_features, stock.in_features))

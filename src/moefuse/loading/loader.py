@@ -113,6 +113,8 @@ def load_checkpoint(
     builder = part or Builder(weights, options, dtype)
     _add_embedding_and_head(model, outline, weights, builder)
     _add_inner_modules(model, outline, builder, options.device)
+    for name, stock in outline.host_tables.items():
+        model.set_submodule(name, builder.host_table(name, stock))
     weights.check_all_read(outline.unused_patterns())
     if outline.blocks is not None:
         outline.blocks.fuse(model, small)

@@ -27,13 +27,14 @@ class Outline:
         self.head = names[skeleton.get_output_embeddings()]
         self.tied = bool(getattr(skeleton.config, "tie_word_embeddings", False))
         self.large = internals.large_modules(skeleton)
+        self.host_tables = internals.host_tables(skeleton)
         outer = self.embedding, self.head
         self.inner = {name: stock for name, stock in self.large.items() if name not in outer}
 
     def small_tensors(self) -> dict[str, Tensor]:
-        """All but the large modules' tensors, on the meta device."""
-        tensors = self.skeleton.state_dict().items()
-        return {name: each for name, each in tensors if name.rpartition(".")[0] not in self.large}
+        """All but the large modules' and host tables' tensors, on the meta device."""
+        tensors, apart = self.skeleton.state_dict().items(), self.large | self.host_tables
+        return {name: each for name, each in tensors if name.rpartition(".")[0] not in apart}
 
     def read_small_tensors(self, weights: Source) -> dict[str, Tensor]:
         """A router may be stored quantized, and is decoded."""

@@ -160,6 +160,8 @@ FAMILIES = {
     "qwen3_moe": Family(_qwen, _plain_decoder, _same_window),
     "qwen3_next": _GATED_SHARED,
     "qwen3_5_moe_text": replace(_GATED_SHARED, routing=_softmax),
+    "qwen4_moe_text": _GATED_SHARED,
+    "qwen4_exp_text": _GATED_SHARED,
     "deepseek_v2": Family(
         _deepseek_v2,
         float32_logits=True,

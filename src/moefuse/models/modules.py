@@ -109,3 +109,18 @@ class NarrowEmbedding(nn.Embedding):
 
     def forward(self, ids: Tensor) -> Tensor:
         return super().forward(ids).to(self._output_like.dtype)
+
+
+class HostEmbedding(nn.Module):
+    """A table that stays in host memory, as it was stored. The rows looked up follow the model."""
+
+    _output_like: Tensor
+
+    def __init__(self, table: Tensor, scale: float, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.scale = table, scale  # neither parameter nor buffer, so `to` leaves it
+        self.register_buffer("_output_like", table.new_empty(0, dtype=dtype), persistent=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = functional.embedding(ids.cpu(), self.weight).to(self._output_like.device)
+        return (rows if self.scale == 1 else rows.float() * self.scale).to(self._output_like.dtype)
