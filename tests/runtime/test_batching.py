@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from transformers import (
 
 import moefuse
 from moefuse.hf import native
+from moefuse.hf.generation import Completer
 from moefuse.runtime.batching import Engine, Failure, Limits, Request, Sampling, planning, sampling
 from moefuse.runtime.batching.sequences import PAGE, Piece, Sequence
 from tests.support.cases import ON_GPU, gpu_if_any
@@ -183,6 +185,42 @@ def test_prompts_share_the_pages_of_a_common_prefix(tmp_path, pace):
     ]
     assert_as_stock(stock, requests, answer(engine, requests))
     assert 6 * PAGE <= engine.scheduler.shared_tokens < 8 * PAGE
+
+
+def test_only_requests_with_the_same_salt_share_pages(tmp_path):
+    engine, stock = start(tmp_path)
+    (first,) = requests_of([PAGE + 5], PAGE)
+
+    def ask(salt, pages, said=()):
+        request = dataclasses.replace(first, prompt=[*first.prompt, *said], cache_salt=salt)
+        before, (tokens,) = engine.scheduler.shared_tokens, answer(engine, [request])
+        assert engine.scheduler.shared_tokens - before == pages * PAGE
+        assert_as_stock(stock, [request], [tokens])
+        return [token.id for token in tokens]
+
+    said = {salt: ask(salt, pages=0) for salt in ("a", "b", "")}
+    for salt in "a", "":
+        ask(salt, 2, said[salt])  # the second page holds the earlier answer
+
+
+def test_banned_tokens_and_early_ends_are_never_chosen(tmp_path):
+    engine, stock = start(tmp_path, eos_token_id=None)
+    prompt = [5, 9, 40]
+
+    def expected(**settings):
+        ids = stock.generate(torch.tensor([prompt]), max_new_tokens=12, **settings)
+        return ids[0, len(prompt) :].tolist()
+
+    banned = expected()[0]
+    end = expected(suppress_tokens=[banned])[0]
+    settings = {"suppress_tokens": [banned], "eos_token_id": end, "repetition_penalty": 1.1}
+    wanted = expected(**settings, min_new_tokens=3)
+    how = Sampling({banned: -math.inf}, repetition_penalty=1.1)
+    (tokens,) = answer(engine, [Request(0, prompt, 12, frozenset([end]), how, min_tokens=3)])
+    assert [token.id for token in tokens] == wanted
+    completer = Completer(engine.model, None)
+    assert completer.complete(prompt, 12, ends=[end], sampling=how, min_tokens=3).ids == wanted
+    assert completer.complete(prompt, 12, take=lambda token: True).ids == [banned]
 
 
 def test_an_end_token_ends_its_sequence_alone(tmp_path, pace):

@@ -31,7 +31,9 @@ def generate(
     report(f"Backend: {describe_kernels(loaded)}; {completer.description}")
 
     text = TextStream(tokenizer, _write)
-    completion = completer.complete(prompt_ids, limit, take=text.take)
+    ends = loaded.generation_config.eos_token_id
+    ends = [ends] if isinstance(ends, int) else ends or []
+    completion = completer.complete(prompt_ids, limit, ends=ends, take=text.take)
     text.end()
     _write("\n")
     count, speed = len(completion.ids), completion.tokens_per_second

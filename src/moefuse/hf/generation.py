@@ -1,24 +1,28 @@
 """The decode loop behind `moefuse generate` and `moefuse bench latency`."""
 
+import contextlib
 import itertools
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation.streamers import BaseStreamer
 
 from moefuse.distributed import lockstep
 from moefuse.hf import context, native
 from moefuse.models import invariance
 from moefuse.runtime import graph
+from moefuse.runtime.batching import Request, Sampling
+from moefuse.runtime.batching import sampling as sampler
+from moefuse.runtime.batching.sequences import Piece, Sequence
 from moefuse.runtime.graph.choice import check_peak
 
-Take = Callable[[int], None]
+Take = Callable[[int], bool | None]  # True ends the answer
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Completion:
 
 
 class Completer:
-    """Continues prompts greedily.
+    """Continues one prompt at a time.
 
     Knowing the most `tokens` in a prompt and its answer lets a GPU decode through a CUDA graph.
     """
@@ -50,9 +54,26 @@ class Completer:
             invariance.warn_of_stock_layers(model)
 
     def complete(
-        self, prompt_ids: list[int], count: int, *, take: Take | None = None, to_limit: bool = False
+        self,
+        prompt_ids: list[int],
+        count: int,
+        *,
+        ends: Collection[int] = (),
+        sampling: Sampling | None = None,
+        min_tokens: int = 0,
+        take: Take | None = None,
+        to_limit: bool = False,
     ) -> Completion:
-        """`take` gets each token as it comes. With `to_limit`, an end token ends nothing."""
+        """`take` gets each token as it comes. `to_limit` says that all `count` are sure to come.
+
+        Without `sampling` it is greedy, with the model's repetition penalty.
+        """
+        usual = Sampling(repetition_penalty=self._model.generation_config.repetition_penalty or 1)
+        sampling, loop = sampling or usual, self._loop
+        if (sampling != usual or min_tokens) and not isinstance(loop, _StockLoop):
+            reason = "the choice of tokens needs more than a repetition penalty"
+            warnings.warn(f"decoding without a CUDA graph, which is slower: {reason}", stacklevel=2)
+            loop = _StockLoop(self._model)
         vocabulary = self._model.get_input_embeddings().num_embeddings
         if max(prompt_ids) >= vocabulary:
             raise ValueError(
@@ -60,19 +81,29 @@ class Completer:
             )
         # An answer may end at any token, so only the prompt is sure to need room.
         tokens = len(prompt_ids) + count * to_limit
-        if isinstance(self._loop, _StockLoop) and (short := context.shortage(self._model, tokens)):
+        if isinstance(loop, _StockLoop) and (short := context.shortage(self._model, tokens)):
             raise context.refusal(short, tokens, "free some memory, or take fewer tokens")
-        ends = None if to_limit else self._model.generation_config.eos_token_id
         completion, start = Completion([], []), time.perf_counter()
 
         def note(token: int) -> None:
             completion.seconds.append(time.perf_counter() - start)
             completion.ids.append(token)
-            if take is not None:
-                take(token)
+            if (take is not None and take(token)) or token in ends:
+                raise _Ended
 
-        self._loop.run(prompt_ids, count, [ends] if isinstance(ends, int) else ends or [], note)
+        with contextlib.suppress(_Ended):
+            if isinstance(loop, _StockLoop):
+                request = Request(
+                    0, prompt_ids, count, frozenset(ends), sampling, min_tokens=min_tokens
+                )
+                loop.run(request, note)
+            else:
+                loop.run(prompt_ids, count, list(ends), note)
         return completion
+
+
+class _Ended(Exception):
+    pass
 
 
 def _graph_loop(model: Any, tokens: int) -> "graph.GraphLoop | _StockLoop":
@@ -97,28 +128,34 @@ class _StockLoop:
         self._model = model
 
     @torch.inference_mode()
-    def run(self, prompt_ids: list[int], count: int, ends: list[int], take: Take) -> None:
-        ids = torch.tensor([prompt_ids], device=self._model.device)
-        self._model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            streamer=_NewTokens(take),
-            logits_processor=LogitsProcessorList([_checked]),
-            max_new_tokens=count,
-            eos_token_id=ends or None,
-            pad_token_id=0,  # one sequence is never padded, but transformers warns without it
-            prefill_chunk_size=context.piece_length(self._model, len(prompt_ids)),
-            # Whatever the checkpoint was saved with: quantizers often leave the cache switched off.
-            max_length=None,
-            do_sample=False,
-            num_beams=1,
-            use_cache=True,
-        )
+    def run(self, request: Request, take: Take) -> None:
+        model, sequence = self._model, Sequence(request, request.prompt)
+        ids = torch.tensor([request.prompt], device=model.device)
 
+        def choose(ids: Tensor, scores: Tensor) -> Tensor:
+            check_peak(float(scores.max()))
+            if request.sampling == Sampling() and not request.min_tokens:
+                return scores
+            pieces = [Piece(sequence, 0, ids.shape[1], [])]
+            chosen = sampler.choose(scores, pieces)
+            sampler.count(chosen, pieces)
+            return torch.zeros_like(scores).scatter_(1, chosen[None], 1)
 
-def _checked(ids: Tensor, scores: Tensor) -> Tensor:
-    check_peak(float(scores.max()))
-    return scores
+        # `generate` would fill in whatever the checkpoint was saved with.
+        saved, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                streamer=_NewTokens(take),
+                logits_processor=LogitsProcessorList([choose]),
+                max_new_tokens=request.max_tokens,
+                pad_token_id=0,  # one sequence is never padded, but transformers warns without it
+                prefill_chunk_size=context.piece_length(model, len(request.prompt)),
+                use_cache=True,
+            )
+        finally:
+            model.generation_config = saved
 
 
 class _NewTokens(BaseStreamer):

@@ -2,7 +2,6 @@
 
 import logging
 import queue
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,6 @@ from moefuse.runtime.batching.planning import make_plan
 from moefuse.runtime.batching.requests import Failure, Limits, Request, Token, Update
 from moefuse.runtime.batching.sequences import Piece, Sequence
 from moefuse.runtime.graph.capture import running_on
-from moefuse.runtime.graph.choice import unapplied_setting
 
 _Order = Request | int | None  # a request, the id of one to cancel, or the end
 
@@ -27,8 +25,6 @@ class Engine:
     """
 
     def __init__(self, model: Any, limits: Limits) -> None:
-        if setting := unapplied_setting(model.generation_config):
-            warnings.warn(f"the generation config's {setting} is not applied", stacklevel=2)
         self.model, self._device, self._ranks = model, model.device, Lockstep(model)
         self.plan = make_plan(model, limits, self._ranks)
         self.scheduler = self.plan.scheduler

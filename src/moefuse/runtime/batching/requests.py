@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 class Sampling:
     """Applied in the order of the fields. A temperature of 0 is greedy."""
 
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
     repetition_penalty: float = 1.0  # on tokens of the prompt and the answer
     frequency_penalty: float = 0.0  # this and the next: on the answer's alone
     presence_penalty: float = 0.0
@@ -30,6 +30,8 @@ class Request:
     sampling: Sampling = Sampling()
     logprobs: int | None = None  # how many of the likeliest tokens to list beside each one
     scores_prompt: bool = False
+    min_tokens: int = 0  # none of `ends` is chosen until the answer has so many tokens
+    cache_salt: str = ""  # cached prefixes are shared only among requests with the same one
 
 
 @dataclass(frozen=True)

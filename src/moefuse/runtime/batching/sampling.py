@@ -5,6 +5,7 @@ Continuous batching's own sampler has no seeds, penalties or `min_p` for single 
 
 import math
 import random
+from collections.abc import Mapping
 
 import numpy
 import torch
@@ -21,8 +22,10 @@ _IN_PROMPT = 0.5  # a count that marks a token as seen, and rounds down to none
 def choose(logits: Tensor, pieces: list[Piece]) -> Tensor:
     """The token [N] that follows each piece. `logits` [N, vocabulary] is left as it is."""
     settings = [piece.sequence.request.sampling for piece in pieces]
-    if any(each.logit_bias or _is_penalized(each) for each in settings):
-        logits = _adjusted(logits.to(torch.float32, copy=True), [each.sequence for each in pieces])
+    biases = list(map(_bias, pieces))
+    if any(biases) or any(map(_is_penalized, settings)):
+        sequences = [each.sequence for each in pieces]
+        logits = _adjusted(logits.to(torch.float32, copy=True), sequences, biases)
     rows = [row for row, each in enumerate(settings) if _is_random(each)]
     if len(rows) == len(pieces):
         return _draw(logits, pieces)
@@ -38,6 +41,13 @@ def count(tokens: Tensor, pieces: list[Piece]) -> None:
     for row, piece in enumerate(pieces):
         if piece.sequence.counts is not None:
             piece.sequence.counts.scatter_(0, tokens[row : row + 1], 1, reduce="add")
+
+
+def _bias(piece: Piece) -> Mapping[int, float]:
+    request = piece.sequence.request
+    if piece.end - len(request.prompt) >= request.min_tokens:
+        return request.sampling.logit_bias
+    return {**request.sampling.logit_bias, **dict.fromkeys(request.ends, -math.inf)}
 
 
 def _is_penalized(sampling: Sampling) -> bool:
@@ -64,11 +74,13 @@ def _falling(weights: Tensor) -> Tensor:
     return weights.sort(descending=True).values
 
 
-def _adjusted(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+def _adjusted(
+    logits: Tensor, sequences: list[Sequence], biases: list[Mapping[int, float]]
+) -> Tensor:
     device, rows = logits.device, []
     for row, sequence in enumerate(sequences):
         sampling = sequence.request.sampling
-        if bias := sampling.logit_bias:
+        if bias := biases[row]:
             ids, amounts = list(bias), list(bias.values())
             logits[row, send(ids, torch.int64, device)] += send(amounts, torch.float32, device)
         if _is_penalized(sampling):

@@ -1,5 +1,7 @@
 """Which tokens each step takes."""
 
+import hashlib
+from array import array
 from collections import deque
 
 from moefuse.runtime.batching.sequences import PAGE, Piece, Sequence
@@ -49,6 +51,7 @@ class Batcher(Queue):
         self._pages, self._seats, self._token_budget = pages, seats, token_budget
         self._stock = PagedScheduler(pages, PAGE, seats)
         self._unstarted: set[Sequence] = set()
+        self._keys: dict[Sequence, list[int]] = {}  # what transformers takes for its tokens
 
     def schedule(self) -> list[Piece]:
         self._balance()
@@ -68,6 +71,7 @@ class Batcher(Queue):
             if sequence.ended:
                 continue
             if not sequence.request.scores_prompt:
+                _extend_key(self._keys[sequence], sequence)
                 self._stock.share_full_pages(_name(sequence))
             if piece.is_last:
                 self.remove(sequence)
@@ -76,6 +80,7 @@ class Batcher(Queue):
         if _name(sequence) in self.running:
             self._stock.remove(_name(sequence))
         self._unstarted.discard(sequence)
+        self._keys.pop(sequence, None)
         super().remove(sequence)
 
     def _balance(self) -> None:
@@ -99,10 +104,20 @@ class Batcher(Queue):
     def _admit(self, sequence: Sequence) -> None:
         self.running[_name(sequence)] = sequence
         self._unstarted.add(sequence)
-        tokens = sequence.tokens
+        key = self._keys[sequence] = _extend_key([], sequence)
         if sequence.is_scoring:  # it needs every logit, so it must match no cached prefix
-            tokens = [-1, *tokens[1:]]
-        self._stock.add(_name(sequence), tokens)
+            key[0] = -1
+        self._stock.add(_name(sequence), key)
+
+
+def _extend_key(key: list[int], sequence: Sequence) -> list[int]:
+    """The salt is mixed into the first tokens, on which every later page's hash depends."""
+    start = len(key)
+    key += sequence.tokens[start:]
+    digest = array("i", hashlib.sha256(sequence.request.cache_salt.encode()).digest())
+    for at in range(start, min(len(key), len(digest))):
+        key[at] ^= digest[at]
+    return key
 
 
 def _name(sequence: Sequence) -> str:

@@ -6,24 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Settings of a generation config that change a greedy answer, and that are not applied here.
-_UNAPPLIED = (
-    "bad_words_ids",
-    "begin_suppress_tokens",
-    "exponential_decay_length_penalty",
-    "forced_bos_token_id",
-    "forced_eos_token_id",
-    "min_length",
-    "min_new_tokens",
-    "no_repeat_ngram_size",
-    "sequence_bias",
-    "suppress_tokens",
-)
-
-
-def unapplied_setting(generation_config: Any) -> str | None:
-    return next((name for name in _UNAPPLIED if getattr(generation_config, name, None)), None)
-
 
 def check_peak(peak: float) -> None:
     """Of a token's logits. Any NaN among them makes their largest one NaN."""

@@ -18,7 +18,7 @@ from moefuse.runtime.graph.check import (
     distance_from_stock,
     probe_ids,
 )
-from moefuse.runtime.graph.choice import Greedy, check_peak, unapplied_setting
+from moefuse.runtime.graph.choice import Greedy, check_peak
 from moefuse.runtime.graph.fused_step import FusedStep, can_fuse
 from moefuse.runtime.graph.stock_step import StockStep, layer_windows
 
@@ -31,8 +31,6 @@ def obstacle(model: Any, tokens: int) -> str | None:
     """Why a graph cannot decode a sequence of so many tokens with this model, if it cannot."""
     config = model.config
     rope_type = getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", None)
-    if setting := unapplied_setting(model.generation_config):
-        return f"the generation config sets {setting}"
     if not isinstance(rope_type, str) or not internals.has_fixed_rotation(model):
         return "the model has no fixed rotary embedding"
     if can_fuse(model):
