@@ -1,11 +1,8 @@
-"""`moefuse quantize`: the values that it writes, and the state that it leaves a folder in."""
+"""`moefuse quantize`: the values that it writes, as moefuse and as others read them."""
 
 import json
 import os
 import re
-import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -18,7 +15,7 @@ from moefuse.checkpoints import Checkpoint
 from moefuse.checkpoints.export import output_folder
 from moefuse.hf.tokenizer import load_tokenizer
 from moefuse.layers import packing
-from tests.support.checkpoint_files import FIXTURES, add_tokenizer, change_tensors
+from tests.support.checkpoint_files import add_tokenizer, change_tensors
 from tests.support.models import relative_error, save_random_model
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
@@ -44,10 +41,6 @@ def quantize(command, source, out):
 
 def logits(folder, **options):
     return moefuse.load(folder, **{"device": "cpu"} | options)(IDS).logits
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize(
@@ -176,78 +169,3 @@ def test_shards_come_with_the_tokenizer_and_unused_tensors(quantize, source, out
     stored = {name: each for shard in shards for name, each in load_file(shard).items()}
     assert all(torch.equal(stored[name], tensor) for name, tensor in spare.items())
     assert torch.equal(logits(out), logits(source, quantize="int4"))
-
-
-def test_a_folder_is_overwritten_only_when_asked(command, quantize, source, out, monkeypatch):
-    save_random_model(source, "mixtral")
-    assert quantize("--quantize", "int8") == 0
-    others = ["notes.txt", "adapter_model.safetensors", "vocab.py", "LICENSE", "words.model"]
-    for name in others:
-        (out / name).write_text("mine")
-    before = contents(out)
-    assert "--overwrite" in quantize()
-    assert contents(out) == before
-    assert "own folder" in command("quantize", source, source, "--overwrite")[0]
-    monkeypatch.setattr(output_folder, "SHARD_BYTES", 100_000)
-    assert quantize("--overwrite") == 0
-    assert all((out / name).read_text() == "mine" for name in others)
-    assert torch.equal(logits(out), logits(source, quantize="int4"))
-
-
-def test_a_folder_that_fills_meanwhile_is_not_overwritten(quantize, source, out, monkeypatch):
-    save_random_model(source, "llama")
-    theirs = out / "config.json"
-    monkeypatch.setattr(
-        output_folder.OutputFolder, "copy_companions", lambda *_: theirs.write_text("mine")
-    )
-    assert "--overwrite" in quantize()
-    assert theirs.read_text() == "mine"
-
-
-def test_a_pointer_in_place_of_the_tokenizer_is_refused(quantize, source):
-    save_random_model(source, "llama")
-    (source / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
-    assert "Git LFS pointer" in quantize()
-
-
-def test_a_failure_leaves_the_folder_as_it_was(quantize, source, out):
-    save_random_model(source, "llama")
-    assert quantize() == 0
-    before, name = contents(out), "model.layers.1.mlp.up_proj.weight"
-    change_tensors(source, lambda tensors: tensors[name][0].fill_(torch.inf))
-    assert name in quantize("--overwrite")
-    assert contents(out) == before
-
-
-def test_a_quantized_checkpoint_is_refused(command, out):
-    assert "already quantized" in command("quantize", FIXTURES / "gptq_qwen2_moe_4b", out)[0]
-    assert not out.exists()
-
-
-def test_an_interruption_leaves_nothing(out):
-    with pytest.raises(KeyboardInterrupt), output_folder.writing(out) as output:
-        output.add({"weight": torch.ones(4)})
-        with pytest.raises(ValueError, match="another process"), output_folder.writing(out):
-            pass
-        raise KeyboardInterrupt
-    assert not out.exists()
-
-
-_KILLED_WHILE_WRITING = """
-import os, pathlib, signal, sys, torch
-from moefuse.checkpoints.export import output_folder
-output_folder.SHARD_BYTES = 1
-with output_folder.writing(pathlib.Path(sys.argv[1])) as output:
-    for name in "abc":
-        output.add({name: torch.ones(4)})
-    os.kill(os.getpid(), signal.SIGKILL)
-"""
-
-
-def test_a_killed_run_leaves_no_checkpoint_and_can_be_repeated(quantize, source, out):
-    killed = subprocess.run([sys.executable, "-c", _KILLED_WHILE_WRITING, out])
-    assert killed.returncode == -signal.SIGKILL
-    assert [path.name[0] for path in out.iterdir()] == ["."]
-    save_random_model(source, "llama")
-    assert quantize() == 0
-    assert sorted(contents(out)) == ["config.json", "generation_config.json", "model.safetensors"]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -55,6 +56,17 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any] | None:
         path = self.folder / "generation_config.json"
         return read_json(path) if path.is_file() else None
+
+    def fetch(self, is_wanted: Callable[[str], bool]) -> None:
+        """Brings a hub model's files that loading does not need into `folder`."""
+        if not self._on_hub:
+            return
+        try:
+            files = hub.list_files(self.name, self.folder)
+        except CheckpointError as problem:
+            warnings.warn(f"only the cached files are used, as {problem}", stacklevel=2)
+        else:
+            hub.download_files(self.name, self.folder, filter(is_wanted, files))
 
     def open_weights(self, rename: Callable[[str], str], tensors: Iterable[str] = ()) -> Weights:
         """`rename` turns a stored tensor's name into the caller's name for it.

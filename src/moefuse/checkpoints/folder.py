@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from moefuse.checkpoints.errors import CheckpointError
 
 SINGLE_FILE = "model.safetensors"
+STAGING = ".moefuse-partial"  # where `moefuse quantize` keeps files until all are written
 INDEX_FILES = "*.safetensors.index.json"
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -109,6 +110,11 @@ def _places(index: Path) -> dict[str, str]:
 
 
 def no_weights_error(place: str, files: Collection[str], wanted: str) -> CheckpointError:
+    if STAGING in files:
+        return CheckpointError(
+            f"{place} has no {wanted}, as `moefuse quantize` has not finished there; "
+            "running it again first restores any checkpoint that it was replacing"
+        )
     if gguf := [file for file in files if file.lower().endswith(".gguf")]:
         return gguf_error(f"{place}/{min(gguf)}")
     if pickles := [file for file in files if file.endswith((".bin", ".pt", ".pth"))]:

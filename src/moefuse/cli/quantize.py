@@ -12,7 +12,7 @@ from moefuse.units import format_bytes
 
 def quantize(
     model: flags.Model,
-    out: Annotated[Path, Argument(metavar="OUT", help="A new or empty folder.")],
+    out: Annotated[str, Argument(metavar="OUT", help="A new or empty folder.")],
     quantize: Annotated[str, Option(help="int4, int8, or a scheme such as int4-g128.")] = "int4",
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace the checkpoint that OUT already holds.")
@@ -23,10 +23,15 @@ def quantize(
 ) -> None:
     """Write an unquantized model as a compressed-tensors checkpoint, without calibration."""
     from moefuse.checkpoints import Checkpoint
+    from moefuse.checkpoints.export.output_folder import prepare_destination
     from moefuse.loading import Options, write_quantized
 
+    if not out.strip():  # as an unset variable gives; a Path would make it the current folder
+        raise ValueError("OUT is empty; name a folder")
+    folder = Path(out).expanduser()
+    prepare_destination(folder, overwrite)
     options = Options(device=flags.use_device(device, threads), quantize=quantize)
     checkpoint = Checkpoint(model, revision)
     with interruption.unwinding():
-        size = write_quantized(checkpoint, out.expanduser(), options, overwrite)
+        size = write_quantized(checkpoint, folder, options, overwrite)
     report(f"Wrote {format_bytes(size)} of weights to {out}")

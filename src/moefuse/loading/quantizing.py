@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from moefuse import formats
 from moefuse.checkpoints import Checkpoint, Weights
 from moefuse.checkpoints.export.compressed_tensors import Encoder
-from moefuse.checkpoints.export.output_folder import OutputFolder, check_destination, writing
+from moefuse.checkpoints.export.output_folder import OutputFolder, writing
 from moefuse.checkpoints.spellings import MIXTRAL, USUAL
 from moefuse.formats import QuantizedWeight, Scheme, Weight
 from moefuse.hf import internals
@@ -31,15 +31,15 @@ def write_quantized(checkpoint: Checkpoint, folder: Path, options: Options, over
             f"{checkpoint.name} is already quantized ({checkpoint.quantization.layout}); "
             "start from the unquantized model"
         )
-    check_destination(folder, checkpoint.folder, overwrite)
+    if folder.exists() and folder.samefile(checkpoint.folder):
+        raise ValueError(f"{folder} is the model's own folder; name another")
     outline = Outline(checkpoint)
     skeleton = outline.skeleton
     weights = checkpoint.open_weights(internals.renamer(skeleton), skeleton.state_dict())
-    with writing(folder) as output:
-        output.copy_companions(checkpoint.folder)
+    with writing(folder, overwrite) as output:
+        output.copy_companions(checkpoint)
         converter = _Converter(outline, weights, options, output)
         converter.convert_all()
-        check_destination(folder, checkpoint.folder, overwrite)  # it may have filled meanwhile
         output.finish(converter.config(checkpoint.config))
     return output.bytes
 

@@ -1,10 +1,9 @@
-"""Writes a checkpoint's files so that the folder is either complete or has no config.json."""
+"""The folder that a checkpoint is written to: what may be replaced there, and the shards."""
 
 import contextlib
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,57 +12,76 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from moefuse.checkpoints.checkpoint import Checkpoint
 from moefuse.checkpoints.config import SIDE_FILES
-from moefuse.checkpoints.errors import one_line
-from moefuse.checkpoints.folder import SINGLE_FILE, TOKENIZER_FILES, copy_unmarked
+from moefuse.checkpoints.errors import CheckpointError, one_line
+from moefuse.checkpoints.export import companions
+from moefuse.checkpoints.export.staging import CONFIG, Staging
+from moefuse.checkpoints.folder import SINGLE_FILE, STAGING, read_json, read_weight_map
 
 SHARD_BYTES = 1 << 30
-# Inside the folder, which may be a mount point, and so cannot be renamed into place.
-_STAGING = ".moefuse-partial"
-_CONFIG = "config.json"
-_COMPANIONS = (
-    "generation_config.json",
-    *TOKENIZER_FILES,
-    "*.model",
-    "*processor_config.json",
-    "LICENSE*",
-)
-# What an older checkpoint may have left that would be read with the new one. All else stays.
-_OLDER = (
-    _CONFIG,
-    SINGLE_FILE,
-    f"{SINGLE_FILE}.index.json",
-    "model-[0-9]*-of-[0-9]*.safetensors",
-    *SIDE_FILES,
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-)
+_INDEX = f"{SINGLE_FILE}.index.json"
+_NOT_CONTENTS = (STAGING, "lost+found")  # the second is in every new ext4 volume
 
 
-def check_destination(folder: Path, source: Path, overwrite: bool) -> None:
-    if not folder.exists():
+def prepare_destination(folder: Path, overwrite: bool) -> None:
+    """Restores what a killed run set aside, then refuses a folder that may not be written."""
+    if not os.path.lexists(folder):
         return
     if not folder.is_dir():
         raise ValueError(f"{folder} is a file; name a new folder")
-    if folder.samefile(source):
-        raise ValueError(f"{folder} is the model's own folder; name another")
-    if not overwrite and any(path.name != _STAGING for path in folder.iterdir()):
+    with _locked(folder):
+        Staging(folder).undo()
+    _check_replaceable(folder, overwrite)
+
+
+def _check_replaceable(folder: Path, overwrite: bool) -> None:
+    if all(path.name in _NOT_CONTENTS for path in folder.iterdir()):
+        return
+    if not _holds_checkpoint(folder):
+        raise ValueError(
+            f"{folder} is not empty, and holds no checkpoint for --overwrite to replace; "
+            "name a new or empty folder"
+        )
+    if not overwrite:
         raise ValueError(f"{folder} is not empty; name another folder, or pass --overwrite")
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    if not (folder / CONFIG).is_file() or not _weight_files(folder):
+        return False
+    try:
+        return isinstance(read_json(folder / CONFIG).get("model_type"), str)
+    except CheckpointError:
+        return False
+
+
+def _weight_files(folder: Path) -> set[str]:
+    """Only those that are the model's by their names or by its index."""
+    names = {SINGLE_FILE, *(path.name for path in folder.glob("model-*-of-*[0-9].safetensors"))}
+    if (folder / _INDEX).is_file():
+        names.update(read_weight_map(folder).files)
+    return {name for name in names if "/" not in name and (folder / name).is_file()}
+
+
+def _older(folder: Path, new: set[str]) -> list[Path]:
+    """What the new files replace, and what would be read along with them. All else stays."""
+    names = {*new, *_weight_files(folder), _INDEX, *SIDE_FILES, *companions.STANDARD}
+    older = [path for path in folder.iterdir() if path.name in {*names, companions.TEMPLATES}]
+    for path in (path for path in older if path.is_dir() and not path.is_symlink()):
+        is_templates = path.name == companions.TEMPLATES
+        for held in path.iterdir() if is_templates else [path]:
+            if held.is_dir() or held.suffix != ".jinja":
+                raise ValueError(f"{held} is no part of a checkpoint and is in the way; move it")
+    return older
 
 
 class OutputFolder:
     """Holds one shard in memory. Nothing shows in the folder before `finish`."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._staging = folder, folder / _STAGING
+    def __init__(self, folder: Path, staging: Staging, overwrite: bool) -> None:
+        self._folder, self._staging, self._overwrite = folder, staging, overwrite
+        self._new = staging.new
         self._pending: dict[str, Tensor] = {}
         self._pending_bytes = 0
         self._shards: list[list[str]] = []
@@ -78,30 +96,27 @@ class OutputFolder:
         self._pending_bytes += size
         self.bytes += size
 
-    def copy_companions(self, source: Path) -> None:
-        """The tokenizer, the generation config and the like."""
-        for path in _matching(source, _COMPANIONS):
-            copy_unmarked(path, self._staging / path.name)
+    def copy_companions(self, source: Checkpoint) -> None:
+        companions.copy_companions(source, self._new)
+        self._to_replace()  # refuses now, and not after an hour's work
 
     def finish(self, config: dict[str, Any]) -> None:
         self._write_shard()
-        (self._staging / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         self._name_shards()
-        staged = sorted(self._staging.iterdir(), key=lambda path: path.name == _CONFIG)
-        for path in staged:
-            path.chmod(self._staging.stat().st_mode & 0o666)  # safetensors ignores the umask
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        for path in _matching(self._folder, _OLDER):
-            path.unlink()
-        for path in staged:
-            path.rename(self._folder / path.name)
+        (self._new / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        self._staging.swap(self._to_replace())
+
+    def _to_replace(self) -> list[Path]:
+        _check_replaceable(self._folder, self._overwrite)  # it may have filled meanwhile
+        return _older(self._folder, {CONFIG, *(path.name for path in self._new.iterdir())})
 
     def _write_shard(self) -> None:
+        path = self._new / str(len(self._shards))
         try:
-            save_file(self._pending, self._staging / str(len(self._shards)), {"format": "pt"})
+            save_file(self._pending, path, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"{self._folder} cannot be written: {one_line(error)}") from error
+        path.chmod(self._new.stat().st_mode & 0o666)  # safetensors ignores the umask
         self._shards.append(list(self._pending))
         self._pending, self._pending_bytes = {}, 0
 
@@ -110,25 +125,25 @@ class OutputFolder:
         weight_map: dict[str, str] = {}
         for number, names in enumerate(self._shards):
             file = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else SINGLE_FILE
-            (self._staging / str(number)).rename(self._staging / file)
+            (self._new / str(number)).rename(self._new / file)
             weight_map |= dict.fromkeys(names, file)
         if count > 1:
             index = {"metadata": {"total_size": self.bytes}, "weight_map": weight_map}
-            (self._staging / f"{SINGLE_FILE}.index.json").write_text(json.dumps(index, indent=2))
+            (self._new / _INDEX).write_text(json.dumps(index, indent=2))
 
 
 @contextlib.contextmanager
-def writing(folder: Path) -> Iterator[OutputFolder]:
-    """Takes away what it wrote unless it was finished. A killed run's files go in the next run."""
-    is_new, staging = not folder.exists(), folder / _STAGING
+def writing(folder: Path, overwrite: bool = False) -> Iterator[OutputFolder]:
+    """Leaves the folder as it was unless the output was finished."""
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
+        staging = Staging(folder)
         try:
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir()
-            yield OutputFolder(folder)
+            staging.begin()
+            yield OutputFolder(folder, staging, overwrite)
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            staging.clear()
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
 
@@ -146,9 +161,3 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-
-
-def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    """In the patterns' order."""
-    found = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    return list(dict.fromkeys(found))
