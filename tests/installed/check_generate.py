@@ -17,7 +17,7 @@ def check_package():
     home = Path(moefuse.__file__).parent
     assert home.parent.samefile(sysconfig.get_path("platlib")), f"moefuse is taken from {home}"
     assert (home / "py.typed").is_file()
-    assert (home / "backends/gpu/hopper/device/wide.cuh").is_file()
+    assert (home / "backends/gpu/hopper/device/grouped_gemm.cuh").is_file()
     (plugin,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="moefuse")
     assert callable(plugin.load())
 

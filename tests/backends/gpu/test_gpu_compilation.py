@@ -25,12 +25,12 @@ def test_triton_kernels_compile_for(architecture):
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     kernels = json.loads(finished.stdout)
-    names = {f"{name}_kernel" for name in ("route", "sort", "reorder", "product", "combine")}
+    names = {f"{name}_kernel" for name in ("route", "sort", "reorder", "gemm", "combine")}
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["cubin_bytes"] > 0
         assert kernel["fits"]
-        assert kernel["tensor_cores"] == (kernel["name"] == "product_kernel")
+        assert kernel["tensor_cores"] == (kernel["name"] == "gemm_kernel")
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def hopper():
 def test_hopper_kernels_compile_without_a_slow_path(hopper, format, dtype, bias, given):
     sources = hopper.sources
     gate_up, down = (
-        sources.Product(Layout("hopper", format, parts, 256, 256), dtype, bias) for parts in (2, 1)
+        sources.Gemm(Layout("hopper", format, parts, 256, 256), dtype, bias) for parts in (2, 1)
     )
     choices = (
         sources.Given(6, torch.int64) if given else sources.Rule(DEEPSEEK_V3, 256, dtype, True)

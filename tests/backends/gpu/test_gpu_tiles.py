@@ -31,7 +31,7 @@ def uneven_call(layer, counts, dtype=torch.bfloat16):
     return x, weights, ids
 
 
-# Each width alone, full and not; then two tiles, three uneven ones, and more than one band.
+# Each N alone, full and not; then two tiles, three uneven ones, and more than one raster group.
 COUNTS = [1, 8, 9, 16, 17, 33, 41, 49, 57, 64, 65, 73, 81, 97, 113, 128]
 COUNTS += [0, 129, 137, 265, 330, 4500]
 HOPPER_KINDS = [INT4, Kind("int4", 32), Kind("int8", 64, True), Kind("bfloat16"), Kind("float16")]
@@ -40,18 +40,18 @@ HOPPER_KINDS += [FP8, NVFP4, MXFP4, ACT_ORDER]
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("kind", HOPPER_KINDS, ids=str)
-def test_each_hopper_width_and_split(force_backend, monkeypatch, kind, dtype):
+def test_each_hopper_tile_and_split_k(force_backend, monkeypatch, kind, dtype):
     force_backend("hopper")
     from moefuse.backends.gpu.hopper import backend, plan
 
-    # 9 and 5 blocks deep, and 18 strips for down: no split and no pass divides them evenly.
+    # 9 and 5 blocks deep, and 18 M tiles for down: no split and no pass divides them evenly.
     layer = Layer(kind, (len(COUNTS), 1100, 600), "cuda")
     x, weights, ids = uneven_call(layer, COUNTS, dtype)
     expected = layer.expected(x, weights, ids)
-    for *splits, team, lead in itertools.product((1, 2, 4), (1, 2, 4), (1, 2), (None, 1)):
+    for *splits, cluster_size, lead in itertools.product((1, 2, 4), (1, 2, 4), (1, 2), (None, 1)):
         monkeypatch.setattr(plan, "choose_head_start", lambda *_, lead=lead: lead)
-        monkeypatch.setattr(plan, "choose_team", lambda *_, team=team: team)
-        monkeypatch.setattr(plan, "choose_split", lambda *_, last, splits=splits: splits[last])
+        monkeypatch.setattr(plan, "choose_cluster_size", lambda *_, size=cluster_size: size)
+        monkeypatch.setattr(plan, "choose_split_k", lambda *_, last, splits=splits: splits[last])
         backend._layer_launcher.cache_clear()
         experts = copy.deepcopy(layer.experts)  # which has no launcher yet
         y = moefuse.fused_experts(x, experts, weights, ids)
@@ -62,7 +62,7 @@ def test_each_hopper_width_and_split(force_backend, monkeypatch, kind, dtype):
 
 @pytest.mark.parametrize("kind", [INT4, ACT_ORDER, Kind("bfloat16"), Kind("float16")], ids=str)
 def test_few_blocks_reuse_every_stage(force_backend, monkeypatch, kind):
-    """Small enough for compute-sanitizer. On a whole card, no block would lap its ring."""
+    """Small enough for compute-sanitizer. On a whole card, no CTA would lap its ring."""
     force_backend("hopper")
     from moefuse.backends.gpu.hopper import backend, driver, plan
 
@@ -72,13 +72,13 @@ def test_few_blocks_reuse_every_stage(force_backend, monkeypatch, kind):
     layer = Layer(kind, (len(counts), 328, 392), "cuda")
     x, weights, ids = uneven_call(layer, counts)
     expected = layer.expected(x, weights, ids)
-    for split, team, lead in (1, 1, 1), (1, 2, None), (2, 1, None), (4, 2, 1):
-        monkeypatch.setattr(plan, "choose_team", lambda *_, team=team: team)
-        monkeypatch.setattr(plan, "choose_split", lambda *_, last, split=split: split)
+    for split_k, cluster_size, lead in (1, 1, 1), (1, 2, None), (2, 1, None), (4, 2, 1):
+        monkeypatch.setattr(plan, "choose_cluster_size", lambda *_, size=cluster_size: size)
+        monkeypatch.setattr(plan, "choose_split_k", lambda *_, last, split_k=split_k: split_k)
         monkeypatch.setattr(plan, "choose_head_start", lambda *_, lead=lead: lead)
         backend._layer_launcher.cache_clear()
         y = moefuse.fused_experts(x, copy.deepcopy(layer.experts), weights, ids)
-        assert worst_row_error(y, expected) < tolerance(x.dtype), (split, team)
+        assert worst_row_error(y, expected) < tolerance(x.dtype), (split_k, cluster_size)
     backend._layer_launcher.cache_clear()
 
 
@@ -89,13 +89,13 @@ def test_each_triton_tile(force_backend, monkeypatch, kind, tokens):
     from moefuse.backends.gpu.triton import backend, plan
 
     def forced(sizes, slots, experts, target, *, may_split):
-        chosen = plan.plan_product(sizes, slots, experts, target, may_split=may_split)
-        tiles = dataclasses.replace(chosen.tiles, tokens=tokens)
+        chosen = plan.plan_gemm(sizes, slots, experts, target, may_split=may_split)
+        tiles = dataclasses.replace(chosen.tiles, n=tokens)
         is_small = may_split and tokens <= 32
-        cuts = {"token_tiles": slots // tokens + experts, "splits": 3 if is_small else 1}
-        return dataclasses.replace(chosen, tiles=tiles, is_small=is_small, **cuts)
+        fields = {"n_tiles": slots // tokens + experts, "splits": 3 if is_small else 1}
+        return dataclasses.replace(chosen, tiles=tiles, is_small=is_small, **fields)
 
-    monkeypatch.setattr(backend, "plan_product", forced)
+    monkeypatch.setattr(backend, "plan_gemm", forced)
     layer = Layer(kind, (4, 1152, 640), "cuda")
     x, weights, ids = uneven_call(layer, [1, 0, 70, 300])
     y = moefuse.fused_experts(x, layer.experts, weights, ids)

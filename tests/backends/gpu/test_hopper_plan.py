@@ -24,8 +24,8 @@ def shapes_of(first, second, hidden, width):
     return tuple(plan.Shape.of(layout, "bfloat16") for layout in layouts)
 
 
-def tiles_of(count, widest, team):
-    return team * math.ceil(count / (widest * team))
+def tiles_of(count, max_tile_n, cluster_size):
+    return cluster_size * math.ceil(count / (max_tile_n * cluster_size))
 
 
 def padded(count, tiles):
@@ -34,49 +34,57 @@ def padded(count, tiles):
 
 
 @pytest.mark.parametrize(("experts", "top_k", "hidden", "width"), LAYERS)
-def test_wide_plans_fit_the_kernel(experts, top_k, hidden, width):
+def test_grouped_plans_fit_the_kernel(experts, top_k, hidden, width):
     for card, first, second, tokens in itertools.product(CARDS, FORMATS, FORMATS, TOKENS):
         layer = shapes_of(first, second, hidden, width)
         for shapes, k, count in (layer, top_k, experts), (layer[1:], 1, 1):
-            wide = plan.plan_wide(shapes, tokens, k, count, card)
-            widest, team = wide.tile_rule
-            assert wide.launch.cluster == team
-            assert wide.launch.blocks % team == 0
-            assert widest in (*range(32, 129, 16), 136)
-            assert wide.stages >= 2
-            assert wide.launch.shared_bytes <= card.shared_bytes
-            assert 1 <= wide.launch.blocks <= card.multiprocessors
-            assert wide.input_bytes % 1024 == 0
-            assert wide.warm_strips <= count * shapes[0].strips
-            assert wide.warm_bytes <= shapes[0].pieces * shapes[0].piece_bytes
-            for shape, cut in zip(shapes, wide.cuts, strict=True):
-                assert widest * cut.split <= (136 if shape.in_place and cut.split == 1 else 128)
-                assert wide.input_bytes >= 2 * widest * cut.split * shape.depth
-                assert cut.item_strips * cut.split % 4 == 0
-                assert team == 1 or (cut.strips % 2 == 0 and shape.pieces >= cut.split)
-                assert cut.item_strips * cut.row_items * 64 >= shape.rows * shape.parts
+            grouped = plan.plan_grouped(shapes, tokens, k, count, card)
+            max_tile_n, cluster_size = grouped.tile_rule
+            assert grouped.launch.cluster == cluster_size
+            assert grouped.launch.blocks % cluster_size == 0
+            assert max_tile_n in (*range(32, 129, 16), 136)
+            assert grouped.stages >= 2
+            assert grouped.launch.shared_bytes <= card.shared_bytes
+            assert 1 <= grouped.launch.blocks <= card.multiprocessors
+            assert grouped.input_bytes % 1024 == 0
+            assert grouped.warm_m_tiles <= count * shapes[0].m_tiles
+            assert grouped.warm_bytes <= shapes[0].k_tiles * shapes[0].k_tile_bytes
+            for shape, partition in zip(shapes, grouped.partitions, strict=True):
+                assert max_tile_n * partition.split_k <= (
+                    136 if shape.from_shared and partition.split_k == 1 else 128
+                )
+                assert grouped.input_bytes >= 2 * max_tile_n * partition.split_k * shape.tile_k
+                assert partition.item_m_tiles * partition.split_k % 4 == 0
+                assert cluster_size == 1 or (
+                    partition.m_tiles % 2 == 0 and shape.k_tiles >= partition.split_k
+                )
+                assert partition.item_m_tiles * partition.row_items * 64 >= shape.rows * shape.parts
 
 
 @pytest.mark.parametrize(("experts", "top_k", "hidden", "width"), LAYERS)
 def test_scratch_holds_the_most_wasteful_routing(experts, top_k, hidden, width):
     for format, tokens in itertools.product(FORMATS, TOKENS):
         shapes, slots = shapes_of(format, format, hidden, width), tokens * top_k
-        wide = plan.plan_wide(shapes, tokens, top_k, experts, CARDS[0])
-        for each in 1, 9, 17, math.prod(wide.tile_rule) + 1, slots:
+        grouped = plan.plan_grouped(shapes, tokens, top_k, experts, CARDS[0])
+        for each in 1, 9, 17, math.prod(grouped.tile_rule) + 1, slots:
             counts = [each] * min(experts - 1, slots // each)
             counts.append(slots - sum(counts))
-            tiles = [tiles_of(count, *wide.tile_rule) for count in counts]
-            assert sum(map(padded, counts, tiles)) <= wide.padded_slots
-            assert sum(tiles) <= wide.tiles
+            tiles = [tiles_of(count, *grouped.tile_rule) for count in counts]
+            assert sum(map(padded, counts, tiles)) <= grouped.padded_slots
+            assert sum(tiles) <= grouped.tiles
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_a_leading_narrow_block_leaves_no_room_for_a_second(format):
+def test_a_leading_small_batch_block_leaves_no_room_for_a_second(format):
     card, shape = CARDS[0], shapes_of(format, format, 4096, 1024)[0]
-    for tokens in range(1, plan.NARROW_TOKENS + 1):
-        narrow = plan.plan_narrow(shape, tokens, 4, card, leads=True)
-        assert 2 <= narrow.stages <= 4
-        assert card.shared_bytes / 2 < narrow.launch.shared_bytes + 8192 < card.shared_bytes - 4096
+    for tokens in range(1, plan.SMALL_BATCH_TOKENS + 1):
+        small_batch = plan.plan_small_batch(shape, tokens, 4, card, leads=True)
+        assert 2 <= small_batch.stages <= 4
+        assert (
+            card.shared_bytes / 2
+            < small_batch.launch.shared_bytes + 8192
+            < card.shared_bytes - 4096
+        )
 
 
 @pytest.mark.parametrize("experts", [1, 60, 1024])

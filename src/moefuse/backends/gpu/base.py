@@ -90,7 +90,7 @@ class GpuBackend(Backend):
         return token_type
 
     def _values_per_slot(self, bank: Bank, token_type: torch.dtype) -> int:
-        """A slot is one token's visit to one expert; it keeps this many 16-bit values."""
+        """A slot is one token's choice of one expert; it keeps this many 16-bit values."""
         copies = self._slot_type(token_type).itemsize // 2
         copies += bank.gate_up.order is not None  # its input, reordered
         down = bank.down.layout

@@ -1,10 +1,10 @@
 """The packed layout on a GPU: each thread's 16 bytes are its own tensor-core operands.
 
-A matrix is a series of strips of 64 rows, and a strip a series of blocks of 128 columns:
+A matrix is a series of M tiles of 64 rows, and an M tile a series of blocks of 128 columns:
 
     block  = codes [chunk][warp: 4][lane: 32][16 bytes], scales [pair: 32][group][2], zeros likewise
 
-The weight is the left, 16-by-16 operand of each warp's MMA, so one layout serves any number of
+The weight is the 16-by-16 A operand of each warp's MMA, so one layout serves any number of
 tokens. A lane holds rows `lane / 4` and `lane / 4 + 8` (a *pair*) of its warp's 16, and of each 16
 columns those at `lane % 4 * 2` plus 0, 1, 8 and 9. Neighbouring columns sit 16 bits apart in a
 word, so one mask gives the two halves of an operand register. Gate and up alternate every 8 rows,
@@ -12,7 +12,7 @@ which makes each pair one gate row and its up row.
 
 An expert with a global scale ends in one float32 for each row, in pairs too.
 
-16-bit elements need no decoding, so a warp's 512 bytes are instead the four 8-by-8 matrices
+16-bit elements need no dequantizing, so a warp's 512 bytes are instead the four 8-by-8 matrices
 [row / 8][column / 8] that Hopper's tensor cores read straight from shared memory.
 """
 
@@ -28,7 +28,7 @@ from moefuse import formats
 from moefuse.backends.interface import Layout
 from moefuse.formats import Weight
 
-STRIP_ROWS = 64
+TILE_M = 64
 BLOCK_COLUMNS = 128
 
 
@@ -37,8 +37,8 @@ class Geometry:
     """The padded sizes of one expert's packed matrix."""
 
     parts: int
-    part_rows: int  # a whole number of blocks, since they become the next product's columns
-    blocks: int  # in a strip
+    part_rows: int  # a whole number of blocks, since they become the next GEMM's columns
+    blocks: int  # in an M tile
     groups: int  # in a block; 0 for float elements
     code_bytes: int  # in a block, as are the next two
     scale_bytes: int
@@ -46,20 +46,20 @@ class Geometry:
     has_row_scales: bool
 
     @property
-    def strips(self) -> int:
-        return self.parts * self.part_rows // STRIP_ROWS
+    def m_tiles(self) -> int:
+        return self.parts * self.part_rows // TILE_M
 
     @property
     def block_bytes(self) -> int:
         return self.code_bytes + self.scale_bytes + self.zero_bytes
 
     @property
-    def strips_bytes(self) -> int:
-        return self.strips * self.blocks * self.block_bytes
+    def blocks_bytes(self) -> int:
+        return self.m_tiles * self.blocks * self.block_bytes
 
     @property
     def expert_bytes(self) -> int:
-        return self.strips_bytes + 4 * STRIP_ROWS * self.strips * self.has_row_scales
+        return self.blocks_bytes + 4 * TILE_M * self.m_tiles * self.has_row_scales
 
 
 @functools.cache
@@ -70,15 +70,15 @@ def geometry(layout: Layout) -> Geometry:
     groups = scale_bytes = 0
     if format.scale_type is not None:
         groups = BLOCK_COLUMNS // min(format.group_size or BLOCK_COLUMNS, BLOCK_COLUMNS)
-        scale_bytes = groups * STRIP_ROWS * formats.ELEMENT_BITS[format.scale_type] // 8
+        scale_bytes = groups * TILE_M * formats.ELEMENT_BITS[format.scale_type] // 8
     return Geometry(
         parts=layout.parts,
         part_rows=math.ceil(layout.rows / BLOCK_COLUMNS) * BLOCK_COLUMNS,
         blocks=math.ceil(layout.columns / BLOCK_COLUMNS),
         groups=groups,
-        code_bytes=STRIP_ROWS * BLOCK_COLUMNS * format.bits // 8,
+        code_bytes=TILE_M * BLOCK_COLUMNS * format.bits // 8,
         scale_bytes=scale_bytes,
-        zero_bytes=groups * STRIP_ROWS * format.has_zeros,
+        zero_bytes=groups * TILE_M * format.has_zeros,
         has_row_scales=format.has_global_scale,
     )
 
@@ -103,7 +103,7 @@ _ROW_ORDER = _Shuffle((4, 2, 8), (1, 3, 2))
 
 
 def _shuffles(sizes: Geometry, bits: int) -> tuple[_Shuffle, _Shuffle]:
-    """How to order a strip's values, and how to order its scales and zeros."""
+    """How to order an M tile's values, and how to order its scales and zeros."""
     # Rows are (warp, half, lane / 4); columns are (chunk, step, +8, lane % 4, neighbour).
     steps = 16 // bits
     shape = (4, 2, 8, sizes.blocks * 8 // steps, steps, 2, 4, 2)
@@ -127,7 +127,7 @@ def pack(weight: Weight, layout: Layout) -> Tensor:
     if not isinstance(weight, Tensor):
         per_group = [weight.scales] if weight.zeros is None else [weight.scales, weight.zeros]
         pieces += [group_order.apply(interleaved(tensor)) for tensor in per_group]
-    blocks = experts * sizes.strips * sizes.blocks
+    blocks = experts * sizes.m_tiles * sizes.blocks
     in_bytes = [piece.reshape(blocks, -1).view(torch.uint8) for piece in pieces]
     data = torch.cat(in_bytes, 1).view(experts, -1)
     if isinstance(weight, Tensor) or weight.global_scale is None:
@@ -140,8 +140,8 @@ def unpack(data: Tensor, layout: Layout) -> Weight:
     sizes, format = geometry(layout), layout.format
     value_order, group_order = _shuffles(sizes, format.bits)
     piece_bytes = [sizes.code_bytes, sizes.scale_bytes, sizes.zero_bytes]
-    strips, row_scales = data[:, : sizes.strips_bytes], data[:, sizes.strips_bytes :]
-    codes, scales, zeros = strips.reshape(-1, sizes.block_bytes).split(piece_bytes, 1)
+    m_tiles, row_scales = data[:, : sizes.blocks_bytes], data[:, sizes.blocks_bytes :]
+    codes, scales, zeros = m_tiles.reshape(-1, sizes.block_bytes).split(piece_bytes, 1)
 
     def restored(piece: Tensor, type_name: str, order: _Shuffle) -> Tensor:
         rows = order.undo(piece.contiguous().view(getattr(torch, type_name)))

@@ -38,9 +38,11 @@ _CHOICES = Record(
     scale="f",
     **_each("i", "mapped experts tokens"),
 )
-_MATRIX = Record("Matrix", data="P", bias="P", expert_bytes="q", rows="i", pieces="i")
-_SCHEDULE = Record("Schedule", **_each("P", "counters spans sorted_tokens"), widest="i", team="i")
-_PHASE = Record("Phase", matrix=_MATRIX, **_each("i", "strips split item_strips row_items"))
+_MATRIX = Record("Matrix", data="P", bias="P", expert_bytes="q", rows="i", k_tiles="i")
+_SCHEDULE = Record(
+    "Schedule", **_each("P", "counters spans sorted_tokens"), max_tile_n="i", cluster_size="i"
+)
+_PROBLEM = Record("Problem", matrix=_MATRIX, **_each("i", "m_tiles split_k item_m_tiles row_items"))
 
 ROUTE = Record("RouteArguments", **_each("P", "logits bias weights ids"), scale="f", tokens="i")
 DISPATCH = Record(
@@ -52,20 +54,20 @@ COMBINE = Record(
 REORDER = Record(
     "ReorderArguments", choices=_CHOICES, **_each("P", "orders x rows"), columns="i", places="i"
 )
-NARROW = Record(
-    "NarrowArguments",
+SMALL_BATCH = Record(
+    "SmallBatchArguments",
     choices=_CHOICES,
     input="P",
     output="P",
     matrix=_MATRIX,
     **_each("i", "columns pitch stages"),
 )
-WIDE = Record(
-    "WideArguments",
+GROUPED = Record(
+    "GroupedArguments",
     schedule=_SCHEDULE,
     **_each("P", "x hidden y"),
-    first=_PHASE,
-    second=_PHASE,
+    first=_PROBLEM,
+    second=_PROBLEM,
     **_each("i", "tokens columns hidden_rows pitch stages input_bytes"),
-    **_each("i", "warm_strips warm_bytes spares_cache head_start"),
+    **_each("i", "warm_m_tiles warm_bytes spares_cache head_start"),
 )

@@ -37,8 +37,8 @@ def _route_launcher(rule: tuple[Any, ...], index: int) -> RouteLauncher:
 
 
 @functools.cache
-def _dense_launcher(product: tuple[Any, ...], index: int) -> DenseLauncher:
-    return DenseLauncher(sources.Product(*product), driver.device(index))
+def _dense_launcher(gemm: tuple[Any, ...], index: int) -> DenseLauncher:
+    return DenseLauncher(sources.Gemm(*gemm), driver.device(index))
 
 
 @functools.cache
@@ -49,7 +49,7 @@ def _layer_launcher(layer: sources.Layer, experts: int, index: int) -> LayerLaun
 def _find_launcher(bank: Bank, call: tuple[Any, ...]) -> LayerLauncher:
     token_type, map_type, kind, *fields = call
     gate_up, down = (
-        sources.Product(weight.layout, token_type, _dtype(weight.bias))
+        sources.Gemm(weight.layout, token_type, _dtype(weight.bias))
         for weight in (bank.gate_up, bank.down)
     )
     reordered = bank.gate_up.order is not None
@@ -100,5 +100,5 @@ class HopperBackend(GpuBackend):
         backends.named("triton").products(x, weight, ids, out)
 
     def _linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
-        product = weight.layout, x.dtype, _dtype(weight.bias)
-        _dense_launcher(product, x.get_device())(x, out, weight)
+        gemm = weight.layout, x.dtype, _dtype(weight.bias)
+        _dense_launcher(gemm, x.get_device())(x, out, weight)

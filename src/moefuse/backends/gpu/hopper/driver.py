@@ -24,10 +24,10 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _configuration(launch: Launch, stream: int) -> Any:
-    overlap = cuda.CUlaunchAttribute()
-    overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
-    attributes = [overlap]
+    pdl = cuda.CUlaunchAttribute()
+    pdl.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
+    attributes = [pdl]
     if launch.cluster > 1:
         cluster = cuda.CUlaunchAttribute()
         cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -82,7 +82,7 @@ class Device:
         return kernel
 
     def run(self, *steps: tuple[Any, Launch, bytes]) -> None:
-        """Launch each kernel in turn. Each may start early, and waits itself for the one before."""
+        """Launch each kernel with PDL: it may start early, and itself waits for the one before."""
         if int(cuda.cuCtxGetCurrent()[1]) != int(self._context):  # another device, or a new thread
             with self._current():
                 return self.run(*steps)

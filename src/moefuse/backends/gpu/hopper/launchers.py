@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from moefuse.backends.gpu.hopper import driver, plan, sources
-from moefuse.backends.gpu.hopper.arguments import COMBINE, DISPATCH, NARROW, REORDER, ROUTE, WIDE
+from moefuse.backends.gpu.hopper.arguments import (
+    COMBINE,
+    DISPATCH,
+    GROUPED,
+    REORDER,
+    ROUTE,
+    SMALL_BATCH,
+)
 from moefuse.backends.gpu.hopper.plan import Shape, round_up
 from moefuse.backends.interface import Bank, Packed
 
@@ -26,21 +33,21 @@ def address(tensor: Tensor | None) -> int:
 
 
 def _pointers(weight: Packed) -> tuple[int, int]:
-    """With `_sizes`, the fields of Matrix in device/product.cuh."""
+    """With `_sizes`, the fields of Matrix in device/gemm.cuh."""
     return weight.data.data_ptr(), address(weight.bias)
 
 
-def _shape(product: sources.Product) -> Shape:
-    return Shape.of(product.layout, str(product.token_type).removeprefix("torch."))
+def _shape(gemm: sources.Gemm) -> Shape:
+    return Shape.of(gemm.layout, str(gemm.token_type).removeprefix("torch."))
 
 
 def _sizes(shape: Shape) -> tuple[int, int, int]:
-    return shape.expert_bytes, shape.rows, shape.pieces
+    return shape.expert_bytes, shape.rows, shape.k_tiles
 
 
-def _stage_fields(wide: plan.Wide) -> tuple[int, ...]:
-    cache = wide.warm_strips, wide.warm_bytes, wide.spares_cache
-    return wide.stages, wide.input_bytes, *cache, wide.head_start
+def _stage_fields(grouped: plan.Grouped) -> tuple[int, ...]:
+    cache = grouped.warm_m_tiles, grouped.warm_bytes, grouped.spares_cache
+    return grouped.stages, grouped.input_bytes, *cache, grouped.head_start
 
 
 def _run_on_vectors(run: Callable[..., None], x: Tensor, out: Tensor, *rest: Any) -> None:
@@ -88,8 +95,8 @@ class LayerLauncher:
         _run_on_vectors(self._call_for(choices[-1]), x, out, choices, bank)
 
     def _prepare(self, tokens: int) -> _Call:
-        narrow = tokens <= plan.narrow_tokens(self._shapes, self._top_k, self.experts)
-        return self._narrow(tokens) if narrow else self._wide(tokens)
+        small_batch = tokens <= plan.small_batch_tokens(self._shapes, self._top_k, self.experts)
+        return self._small_batch(tokens) if small_batch else self._grouped(tokens)
 
     def _reorder(self, name: str, x: Tensor, bank: Bank, choices: Choices, rows: int) -> Any:
         """The step that writes x to `rows`, once for each slot and in its expert's order."""
@@ -103,46 +110,52 @@ class LayerLauncher:
             REORDER.pack(*choices, *pointers, self._shapes[1].rows, places),
         )
 
-    def _narrow(self, tokens: int) -> _Call:
-        visits, card = min(self.experts, tokens * self._top_k), self._device.card
-        first = plan.plan_narrow(self._shapes[0], tokens, visits, card, leads=True)
-        second = plan.plan_narrow(self._shapes[1], tokens, 1, card, leads=False)
+    def _small_batch(self, tokens: int) -> _Call:
+        active, card = min(self.experts, tokens * self._top_k), self._device.card
+        first = plan.plan_small_batch(self._shapes[0], tokens, active, card, leads=True)
+        second = plan.plan_small_batch(self._shapes[1], tokens, 1, card, leads=False)
         width, kernels = round_up(self._shapes[0].rows, 8), self._kernels
         first_sizes = *_sizes(self._shapes[0]), self._columns, width, first.stages
         second_sizes = *_sizes(self._shapes[1]), width, self._columns, second.stages
 
         def call(x: Tensor, out: Tensor, choices: Choices, bank: Bank) -> None:
-            scratch = x.new_empty(visits * tokens * (width + self._reordered * self._columns))
+            scratch = x.new_empty(active * tokens * (width + self._reordered * self._columns))
             hidden, rows, before = scratch.data_ptr(), x.data_ptr(), []
             if self._reordered:
-                rows = hidden + 2 * visits * tokens * width
-                before.append(self._reorder("reorder_visits", x, bank, choices, rows))
+                rows = hidden + 2 * active * tokens * width
+                before.append(self._reorder("reorder_active", x, bank, choices, rows))
             gate_up = rows, hidden, *_pointers(bank.gate_up), *first_sizes
             down = hidden, out.data_ptr(), *_pointers(bank.down), *second_sizes
             self._device.run(
                 *before,
-                (kernels["gate_up"], first.launch, NARROW.pack(*choices, *gate_up)),
-                (kernels["down"], second.launch, NARROW.pack(*choices, *down)),
+                (kernels["gate_up"], first.launch, SMALL_BATCH.pack(*choices, *gate_up)),
+                (kernels["down"], second.launch, SMALL_BATCH.pack(*choices, *down)),
             )
 
         return call
 
-    def _scratch_offsets(self, wide: plan.Wide, slots: int, hidden_rows: int) -> list[int]:
+    def _scratch_offsets(self, grouped: plan.Grouped, slots: int, hidden_rows: int) -> list[int]:
         """Of counters, spans, sorted tokens, positions, weights, ids, hidden, y and the end."""
-        tables = 4 * (2 + wide.tiles), 16 * wide.tiles, 4 * wide.padded_slots, *[4 * slots] * 3
-        rows = (2 * wide.padded_slots * length for length in (hidden_rows, self._columns))
+        tables = (
+            4 * (2 + grouped.tiles),
+            16 * grouped.tiles,
+            4 * grouped.padded_slots,
+            *[4 * slots] * 3,
+        )
+        rows = (2 * grouped.padded_slots * length for length in (hidden_rows, self._columns))
         return list(
             itertools.accumulate((round_up(size, 256) for size in (*tables, *rows)), initial=0)
         )
 
-    def _wide(self, tokens: int) -> _Call:
+    def _grouped(self, tokens: int) -> _Call:
         top_k, columns, kernels = self._top_k, self._columns, self._kernels
-        wide = plan.plan_wide(self._shapes, tokens, top_k, self.experts, self._device.card)
-        hidden_rows = self._shapes[1].pieces * self._shapes[1].depth
-        *offsets, total = self._scratch_offsets(wide, tokens * top_k, hidden_rows)
-        sizes = tokens, columns, hidden_rows, columns, *_stage_fields(wide)
+        grouped = plan.plan_grouped(self._shapes, tokens, top_k, self.experts, self._device.card)
+        hidden_rows = self._shapes[1].k_tiles * self._shapes[1].tile_k
+        *offsets, total = self._scratch_offsets(grouped, tokens * top_k, hidden_rows)
+        sizes = tokens, columns, hidden_rows, columns, *_stage_fields(grouped)
         first, second = (
-            _sizes(shape) + cut for shape, cut in zip(self._shapes, wide.cuts, strict=True)
+            _sizes(shape) + partition
+            for shape, partition in zip(self._shapes, grouped.partitions, strict=True)
         )
         fused = self._routes and plan.routes_in_dispatch(tokens, top_k)
         route = kernels.get("route"), plan.plan_route(tokens)
@@ -168,12 +181,15 @@ class LayerLauncher:
                 reordered = x.new_empty(tokens * top_k * columns)
                 rows = reordered.data_ptr()
                 before.append(self._reorder(f"{prefix}reorder", x, bank, choices, rows))
-            phases = *_pointers(bank.gate_up), *first, *_pointers(bank.down), *second
-            products = WIDE.pack(*tables, *wide.tile_rule, rows, hidden, y, *phases, *sizes)
+            problems = *_pointers(bank.gate_up), *first, *_pointers(bank.down), *second
+            gemms = GROUPED.pack(*tables, *grouped.tile_rule, rows, hidden, y, *problems, *sizes)
             self._device.run(
                 *before,
-                (*dispatch, DISPATCH.pack(*choices, *tables, *wide.tile_rule, positions, weights)),
-                (kernels["wide"], wide.launch, products),
+                (
+                    *dispatch,
+                    DISPATCH.pack(*choices, *tables, *grouped.tile_rule, positions, weights),
+                ),
+                (kernels["grouped"], grouped.launch, gemms),
                 (
                     *combine,
                     COMBINE.pack(y, positions, weights, out.data_ptr(), columns // 8, tokens),
@@ -184,32 +200,38 @@ class LayerLauncher:
 
 
 class DenseLauncher:
-    def __init__(self, product: sources.Product, device: driver.Device) -> None:
-        self._device, self._shape = device, _shape(product)
+    def __init__(self, gemm: sources.Gemm, device: driver.Device) -> None:
+        self._device, self._shape = device, _shape(gemm)
         self._columns, self._pitch = (
-            round_up(product.layout.columns, 8),
+            round_up(gemm.layout.columns, 8),
             round_up(self._shape.rows, 8),
         )
-        self._kernels = device.load(sources.dense_kernels(product))
+        self._kernels = device.load(sources.dense_kernels(gemm))
         self._plans = functools.lru_cache(_COUNTS_KEPT)(self._plan)
 
     def __call__(self, x: Tensor, out: Tensor, weight: Packed) -> None:
         _run_on_vectors(self._run, x, out, weight)
 
-    def _plan(self, tokens: int) -> plan.Narrow | plan.Wide:
-        if tokens <= plan.narrow_tokens((self._shape,), 1, 1):
-            return plan.plan_narrow(self._shape, tokens, 1, self._device.card, leads=True)
-        return plan.plan_wide((self._shape,), tokens, 1, 1, self._device.card)
+    def _plan(self, tokens: int) -> plan.SmallBatch | plan.Grouped:
+        if tokens <= plan.small_batch_tokens((self._shape,), 1, 1):
+            return plan.plan_small_batch(self._shape, tokens, 1, self._device.card, leads=True)
+        return plan.plan_grouped((self._shape,), tokens, 1, 1, self._device.card)
 
     def _run(self, x: Tensor, out: Tensor, weight: Packed) -> None:
         tokens, matrix = x.shape[0], (*_pointers(weight), *_sizes(self._shape))
         chosen = self._plans(tokens)
-        if isinstance(chosen, plan.Narrow):
+        if isinstance(chosen, plan.SmallBatch):
             name, choices = "dense", (0, 0, 0, 0, 0, 1, tokens)
             sizes = self._columns, self._pitch, chosen.stages
-            values = NARROW.pack(*choices, x.data_ptr(), out.data_ptr(), *matrix, *sizes)
+            values = SMALL_BATCH.pack(*choices, x.data_ptr(), out.data_ptr(), *matrix, *sizes)
         else:
-            name, schedule, phase = "wide", (0, 0, 0, *chosen.tile_rule), (*matrix, *chosen.cuts[0])
+            name, schedule, problem = (
+                "grouped",
+                (0, 0, 0, *chosen.tile_rule),
+                (*matrix, *chosen.partitions[0]),
+            )
             rest = tokens, self._columns, 0, self._pitch, *_stage_fields(chosen)
-            values = WIDE.pack(*schedule, x.data_ptr(), 0, out.data_ptr(), *phase, *phase, *rest)
+            values = GROUPED.pack(
+                *schedule, x.data_ptr(), 0, out.data_ptr(), *problem, *problem, *rest
+            )
         self._device.run((self._kernels[name], chosen.launch, values))

@@ -7,34 +7,32 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moefuse.backends.gpu.layout import BLOCK_COLUMNS, STRIP_ROWS, geometry
+from moefuse.backends.gpu.layout import BLOCK_COLUMNS, TILE_M, geometry
 from moefuse.backends.interface import Layout
 
 # These mirror constants in device/.
-WIDTHS = (8, 16, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128, 136)
-NARROW_TOKENS, NARROW_WARPS = 8, 16
-WIDE_THREADS, PIPELINE_BYTES = 640, 19456
+TILE_N_SIZES = (8, 16, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128, 136)
+SMALL_BATCH_TOKENS, SMALL_BATCH_WARPS = 8, 16
+GROUPED_THREADS, PIPELINE_BYTES = 640, 19456
 MAX_FUSED_TOP_K = 32  # a lane for each choice
-_CONSUMERS, _MAX_STAGES, _MAX_CLUSTER, _DECODED_WIDTH = 4, 8, 8, 128
+_CONSUMERS, _MAX_STAGES, _MAX_CLUSTER, _REGISTER_TILE_N = 4, 8, 8, 128
 
-# The narrow kernel starts 3 to 6 µs sooner, but deals its work out in advance. On an H200 the two
-# drew level between 350 and 500 million int4 weights; at a billion the wide one led by 9%.
-_NARROW_WEIGHTS = 4e8
-# Prefetching this much during routing saved up to 2%; twice as much saved nothing more.
+# The small-batch GEMM starts 3 to 6 µs sooner, but deals its work out in advance, so beyond about
+# this many weights the grouped GEMM is ahead.
+_SMALL_BATCH_WEIGHTS = 4e8
+# About what memory delivers while routing runs.
 _WARM_BYTES = 8 << 20
-# Evicting weights from the L2 cache first gained int4 up to 2% at every size. It gained 16-bit
-# weights 2% beside 11 MB of activations, and lost 2% beside 19 MB or more.
+# Evicting 16-bit weights from the L2 cache first pays only while the activations then fit in it.
 _CACHED_ACTIVATION_BYTES = 16 << 20
-# Drawing an item takes about 1 µs. With no minimum, a width of 256 ran 4% slower.
+# Drawing a work item takes about 1 µs, which an item of this many stages hides.
 _ITEM_STAGES = 8
-# A dense layer's tiles narrow until its items pass this share of a wave. Of 0, 1/6, 1/3, 1/2, 1 and
-# 2, it was the best on five matrices at 48 to 1024 tokens: within 2.5% in 26 of the 30 cases.
+# A dense layer's N tiles shrink until its items pass this share of a wave.
 _DENSE_WAVES = 1 / 2
 
 
 class Card(NamedTuple):
     multiprocessors: int
-    shared_bytes: int  # the most that one block may use
+    shared_bytes: int  # the most that one CTA may use
 
 
 class Launch(NamedTuple):
@@ -50,32 +48,32 @@ def round_up(value: int, step: int) -> int:
 
 @dataclass(frozen=True)
 class Shape:
-    """A matrix in the kernels' terms: strips, each a row of pieces `depth` columns deep."""
+    """A weight in the kernels' terms: M tiles of 64 rows, cut into K tiles of `tile_k` columns."""
 
     rows: int
     parts: int
-    strips: int
-    pieces: int
-    depth: int
-    piece_bytes: int
+    m_tiles: int
+    k_tiles: int
+    tile_k: int
+    k_tile_bytes: int
     expert_bytes: int
     has_row_scales: bool
-    in_place: bool  # whether the tensor cores can read it as it is
-    batch_invariant: bool  # then each sum is one warpgroup's, in the wide kernel
+    from_shared: bool  # whether the tensor cores can read it as it is
+    batch_invariant: bool  # then each sum is one warpgroup's, in the grouped GEMM
 
     @staticmethod
     def of(layout: Layout, input_type: str) -> "Shape":
         sizes = geometry(layout)
         halves = 2 if layout.format.bits == 16 else 1
-        depth, piece_bytes = BLOCK_COLUMNS // halves, sizes.block_bytes // halves
-        pieces = sizes.blocks * halves
+        tile_k, k_tile_bytes = BLOCK_COLUMNS // halves, sizes.block_bytes // halves
+        k_tiles = sizes.blocks * halves
         return Shape(
             layout.rows,
             layout.parts,
-            sizes.strips,
-            pieces,
-            depth,
-            piece_bytes,
+            sizes.m_tiles,
+            k_tiles,
+            tile_k,
+            k_tile_bytes,
             sizes.expert_bytes,
             layout.format.has_global_scale,
             layout.format.element == input_type,
@@ -88,52 +86,54 @@ def _busy_experts(tokens: int, top_k: int, experts: int) -> float:
     return experts * (1 - (1 - min(1, top_k / experts)) ** tokens)
 
 
-def narrow_tokens(shapes: tuple[Shape, ...], top_k: int, experts: int) -> int:
-    """The most tokens that go to the narrow kernel."""
+def small_batch_tokens(shapes: tuple[Shape, ...], top_k: int, experts: int) -> int:
+    """The most tokens that go to the small-batch GEMM."""
     if top_k > MAX_FUSED_TOP_K or shapes[0].batch_invariant:
         return 0
-    weights = sum(STRIP_ROWS * shape.strips * shape.pieces * shape.depth for shape in shapes)
+    weights = sum(TILE_M * shape.m_tiles * shape.k_tiles * shape.tile_k for shape in shapes)
     # 16-bit weights drew level at a third as many.
-    limit = _NARROW_WEIGHTS if shapes[0].depth == BLOCK_COLUMNS else _NARROW_WEIGHTS / 3
-    counts = range(1, NARROW_TOKENS + 1)
+    limit = _SMALL_BATCH_WEIGHTS if shapes[0].tile_k == BLOCK_COLUMNS else _SMALL_BATCH_WEIGHTS / 3
+    counts = range(1, SMALL_BATCH_TOKENS + 1)
     return sum(_busy_experts(tokens, top_k, experts) * weights < limit for tokens in counts)
 
 
-class Narrow(NamedTuple):
+class SmallBatch(NamedTuple):
     launch: Launch
     stages: int
 
 
-def plan_narrow(shape: Shape, tokens: int, visits: int, card: Card, *, leads: bool) -> Narrow:
-    """`visits` is the most experts whose rows are separate units. Only down does not lead."""
+def plan_small_batch(
+    shape: Shape, tokens: int, active: int, card: Card, *, leads: bool
+) -> SmallBatch:
+    """`active` is the most experts whose rows are separate units. Only down does not lead."""
     fixed_bytes = 8192  # at least: the kernel's own arrays
     half = card.shared_bytes // 2 - fixed_bytes
-    quarter_bytes = shape.piece_bytes // 4 + 64 * shape.has_row_scales
-    stage_bytes = NARROW_WARPS * (round_up(quarter_bytes, 128) + tokens * 2 * shape.depth)
+    warp_tile_bytes = shape.k_tile_bytes // 4 + 64 * shape.has_row_scales
+    stage_bytes = SMALL_BATCH_WARPS * (round_up(warp_tile_bytes, 128) + tokens * 2 * shape.tile_k)
     stages = max(2, min(4, (half - 5120) // stage_bytes))
     # A leader asks for just over half of a multiprocessor, and down for the rest. Otherwise two of
-    # its blocks may land on one, which made Mixtral's gate and up take 75 µs in place of 50.
+    # its CTAs may land on one, and take half as long again.
     shared_bytes = max(stages * stage_bytes, half + 1024 if leads else 0)
-    blocks = min(card.multiprocessors, visits * math.ceil(shape.rows * shape.parts / 16))
-    return Narrow(Launch(blocks, 32 * NARROW_WARPS, shared_bytes), stages)
+    blocks = min(card.multiprocessors, active * math.ceil(shape.rows * shape.parts / 16))
+    return SmallBatch(Launch(blocks, 32 * SMALL_BATCH_WARPS, shared_bytes), stages)
 
 
-class Cut(NamedTuple):
-    """How one product's work is cut; see Phase in device/wide_pipeline.cuh."""
+class Partition(NamedTuple):
+    """How one GEMM is cut into work items; see Problem in device/grouped_pipeline.cuh."""
 
-    strips: int
-    split: int
-    item_strips: int
+    m_tiles: int
+    split_k: int
+    item_m_tiles: int
     row_items: int
 
 
-class Wide(NamedTuple):
+class Grouped(NamedTuple):
     launch: Launch
-    cuts: tuple[Cut, ...]
-    tile_rule: tuple[int, int]  # the widest tile, and the blocks in a team
+    partitions: tuple[Partition, ...]
+    tile_rule: tuple[int, int]  # the largest N tile, and the CTAs in a cluster
     stages: int
     input_bytes: int
-    warm_strips: int
+    warm_m_tiles: int
     warm_bytes: int
     spares_cache: bool
     head_start: int
@@ -141,115 +141,124 @@ class Wide(NamedTuple):
     padded_slots: int
 
 
-def choose_split(shape: Shape, waves: float, busiest: float, *, last: bool) -> int:
-    """Warpgroups to a strip, given the items per multiprocessor without a split.
+def choose_split_k(shape: Shape, waves: float, busiest: float, *, last: bool) -> int:
+    """Warpgroups to an M tile, given the items per multiprocessor without a split.
 
     Shorter items fill the device and end more evenly, but must share the stage's room for tokens.
-    Joining their sums cost int4 about half a stage, and memory-bound 16-bit weights nothing.
+    Reducing their sums costs int4 about half a stage, and memory-bound 16-bit weights nothing.
     """
-    split = 1
-    while split < _CONSUMERS and 2 * split * busiest <= _DECODED_WIDTH:
-        stages = shape.pieces / (2 * split)
-        starved = waves * split < 0.75 and stages >= 1
-        if shape.depth == BLOCK_COLUMNS:
-            uneven = last and waves * split < 1.5 and stages >= 16
+    split_k = 1
+    while split_k < _CONSUMERS and 2 * split_k * busiest <= _REGISTER_TILE_N:
+        stages = shape.k_tiles / (2 * split_k)
+        starved = waves * split_k < 0.75 and stages >= 1
+        if shape.tile_k == BLOCK_COLUMNS:
+            uneven = last and waves * split_k < 1.5 and stages >= 16
         else:
-            uneven = waves * split < 8 and stages >= 4
+            uneven = waves * split_k < 8 and stages >= 4
         if not (starved or uneven):
             break
-        split *= 2
-    return split
+        split_k *= 2
+    return split_k
 
 
-def _cut(shape: Shape, tiles: float, busiest: float, card: Card, *, last: bool) -> Cut:
+def _partition(shape: Shape, tiles: float, busiest: float, card: Card, *, last: bool) -> Partition:
     # Down reads all of gate and up's padding, but nothing reads its own.
-    strips = math.ceil(shape.rows / STRIP_ROWS) if last else shape.strips
-    waves = tiles * strips / _CONSUMERS / card.multiprocessors
-    split = 1 if shape.batch_invariant else choose_split(shape, waves, busiest, last=last)
-    # An item takes several passes only while each block still gets 3 items, to end evenly. Twice
-    # `_ITEM_STAGES` was no faster on an H100, and four times was up to 3% slower.
-    passes = max(1, min(_ITEM_STAGES * split // shape.pieces, int(waves * split / 3)))
-    item_strips = passes * _CONSUMERS // split
-    return Cut(strips, split, item_strips, math.ceil(strips / item_strips))
+    m_tiles = math.ceil(shape.rows / TILE_M) if last else shape.m_tiles
+    waves = tiles * m_tiles / _CONSUMERS / card.multiprocessors
+    split_k = 1 if shape.batch_invariant else choose_split_k(shape, waves, busiest, last=last)
+    # An item takes several passes only while each CTA still gets 3 items, to end evenly.
+    passes = max(1, min(_ITEM_STAGES * split_k // shape.k_tiles, int(waves * split_k / 3)))
+    item_m_tiles = passes * _CONSUMERS // split_k
+    return Partition(m_tiles, split_k, item_m_tiles, math.ceil(m_tiles / item_m_tiles))
 
 
-def choose_team(shape: Shape, load: float) -> int:
-    """Long 16-bit products are bound by power, and sharing a weight's copy saves some.
-
-    With 1024 tokens to an expert that gained 3%; with 256 it lost 2%, as it did for int4.
-    """
-    return 2 if shape.depth < BLOCK_COLUMNS and load >= 512 else 1
+def choose_cluster_size(shape: Shape, load: float) -> int:
+    """Long 16-bit GEMMs are bound by power, and multicasting their weights saves some."""
+    return 2 if shape.tile_k < BLOCK_COLUMNS and load >= 512 else 1
 
 
 def choose_head_start(shape: Shape, load: float, row_items: int, card: Card) -> int | None:
-    """The turns by which gate and up lead, if down is to run among them and not after them.
+    """The cluster tiles by which gate and up lead, if down is to run among them.
 
     Mixing them pays where gate and up are bound by multiplying, while down, which writes more, is
-    bound by memory. On an H100 it gained narrow int4 experts up to 2% between these loads. Outside
-    them it lost 1%, as it did for 16-bit weights and with skewed routing.
+    bound by memory: for quantized experts between these loads.
     """
-    mixes = shape.depth == BLOCK_COLUMNS and 48 <= load <= 96
+    mixes = shape.tile_k == BLOCK_COLUMNS and 48 <= load <= 96
     return 3 * card.multiprocessors // row_items if mixes else None
 
 
-def _split_width(widest: int, split: int) -> int:
-    return widest if split == 1 else min(widest, _DECODED_WIDTH // split)
+def _split_tile_n(max_tile_n: int, split_k: int) -> int:
+    return max_tile_n if split_k == 1 else min(max_tile_n, _REGISTER_TILE_N // split_k)
 
 
-def _dense_width(shape: Shape, tokens: int, widest: int, card: Card) -> int:
-    """A dense layer may be so small that only narrower, split tiles can fill the device."""
-    for split in 1, 2, 4:
-        width = _split_width(widest, split)
-        items = math.ceil(tokens / width) * shape.strips * split / _CONSUMERS
+def _dense_tile_n(shape: Shape, tokens: int, max_tile_n: int, card: Card) -> int:
+    """A dense layer may be so small that only small N tiles with split-K can fill the device."""
+    for split_k in 1, 2, 4:
+        tile_n = _split_tile_n(max_tile_n, split_k)
+        items = math.ceil(tokens / tile_n) * shape.m_tiles * split_k / _CONSUMERS
         if items > _DENSE_WAVES * card.multiprocessors:
             break
-    return width
+    return tile_n
 
 
-def plan_wide(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, card: Card) -> Wide:
+def plan_grouped(
+    shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, card: Card
+) -> Grouped:
     slots = tokens * top_k
     load = slots / experts
-    limit = WIDTHS[-1] if all(shape.in_place for shape in shapes) else _DECODED_WIDTH
-    # Narrower tiles would leave room for more stages: that gained 1%, and lost 9% when skewed.
-    widest = min(limit, round_up(max(32, tokens), 16))
+    limit = TILE_N_SIZES[-1] if all(shape.from_shared for shape in shapes) else _REGISTER_TILE_N
+    # Not sized by the mean load: under skewed routing, busy experts need the largest tiles.
+    max_tile_n = min(limit, round_up(max(32, tokens), 16))
     if len(shapes) == 1:
-        widest = _dense_width(shapes[0], tokens, widest, card)
-    likely_tiles = max(_busy_experts(tokens, top_k, experts), slots / widest)
-    cuts = tuple(
-        _cut(
+        max_tile_n = _dense_tile_n(shapes[0], tokens, max_tile_n, card)
+    likely_tiles = max(_busy_experts(tokens, top_k, experts), slots / max_tile_n)
+    partitions = tuple(
+        _partition(
             shape,
             likely_tiles,
-            min(tokens, widest, 1.5 * load),
+            min(tokens, max_tile_n, 1.5 * load),
             card,
             last=index == len(shapes) - 1,
         )
         for index, shape in enumerate(shapes)
     )
-    widest = min(_split_width(widest, cut.split) for cut in cuts)
-    depth = max(shape.depth * cut.split for shape, cut in zip(shapes, cuts, strict=True))
-    stage_bytes = 2 * widest * depth + _CONSUMERS * max(shape.piece_bytes for shape in shapes)
+    max_tile_n = min(_split_tile_n(max_tile_n, partition.split_k) for partition in partitions)
+    tile_k = max(
+        shape.tile_k * partition.split_k
+        for shape, partition in zip(shapes, partitions, strict=True)
+    )
+    stage_bytes = 2 * max_tile_n * tile_k + _CONSUMERS * max(shape.k_tile_bytes for shape in shapes)
     stages = min(_MAX_STAGES, (card.shared_bytes - PIPELINE_BYTES) // stage_bytes)
     # A leader knows that its partner has read an item's number only from the partner's copies, so
-    # no item may be a single strip.
-    team = 1 if any(cut.strips % 2 for cut in cuts) else choose_team(shapes[0], load)
-    turns = slots // (widest * team) + min(experts, slots)
-    blocks = team * min(card.multiprocessors // team, turns * sum(cut.row_items for cut in cuts))
+    # no item may be a single M tile.
+    cluster_size = (
+        1
+        if any(partition.m_tiles % 2 for partition in partitions)
+        else choose_cluster_size(shapes[0], load)
+    )
+    cluster_tiles = slots // (max_tile_n * cluster_size) + min(experts, slots)
+    blocks = cluster_size * min(
+        card.multiprocessors // cluster_size,
+        cluster_tiles * sum(partition.row_items for partition in partitions),
+    )
 
     first, activation_bytes = shapes[0], 2 * slots * sum(shape.rows for shape in shapes)
-    warm_strips = min(experts * cuts[0].strips, blocks * _CONSUMERS // cuts[0].split)
-    warm_pieces = min(first.pieces, _WARM_BYTES // (warm_strips * first.piece_bytes))
-    return Wide(
-        launch=Launch(blocks, WIDE_THREADS, PIPELINE_BYTES + stages * stage_bytes, team),
-        cuts=cuts,
-        tile_rule=(widest, team),
+    warm_m_tiles = min(
+        experts * partitions[0].m_tiles, blocks * _CONSUMERS // partitions[0].split_k
+    )
+    warm_k_tiles = min(first.k_tiles, _WARM_BYTES // (warm_m_tiles * first.k_tile_bytes))
+    return Grouped(
+        launch=Launch(blocks, GROUPED_THREADS, PIPELINE_BYTES + stages * stage_bytes, cluster_size),
+        partitions=partitions,
+        tile_rule=(max_tile_n, cluster_size),
         stages=stages,
-        input_bytes=2 * widest * depth,
-        warm_strips=warm_strips if warm_pieces and load >= 0.5 else 0,  # else most would be idle
-        warm_bytes=warm_pieces * first.piece_bytes,
-        spares_cache=first.depth == BLOCK_COLUMNS or activation_bytes < _CACHED_ACTIVATION_BYTES,
-        head_start=choose_head_start(first, load, cuts[0].row_items, card) or turns,
-        tiles=turns * team,
-        padded_slots=slots + 32 * team * min(experts, slots),
+        input_bytes=2 * max_tile_n * tile_k,
+        warm_m_tiles=warm_m_tiles if warm_k_tiles and load >= 0.5 else 0,  # else most would be idle
+        warm_bytes=warm_k_tiles * first.k_tile_bytes,
+        spares_cache=first.tile_k == BLOCK_COLUMNS or activation_bytes < _CACHED_ACTIVATION_BYTES,
+        head_start=choose_head_start(first, load, partitions[0].row_items, card) or cluster_tiles,
+        tiles=cluster_tiles * cluster_size,
+        padded_slots=slots + 32 * cluster_size * min(experts, slots),
     )
 
 
@@ -260,16 +269,18 @@ def routes_in_dispatch(tokens: int, top_k: int) -> bool:
 
 def plan_dispatch(tokens: int, top_k: int, experts: int, routes: bool) -> Launch:
     warps = tokens if routes else math.ceil(tokens * top_k / 32)
-    # Routing is bound by instructions: 32 warps to a block were up to 2 µs slower than 4 or 8.
+    # Routing is bound by instructions, so it is spread over more multiprocessors.
     blocks = min(_MAX_CLUSTER, math.ceil(warps / (8 if routes else 32)))
     threads = max(32 * min(32, math.ceil(warps / blocks)), round_up(experts, 32))
     return Launch(blocks, threads, cluster=blocks)
 
 
 def plan_reorder(tokens: int, top_k: int, columns: int, card: Card) -> tuple[Launch, int]:
-    """Also the places for each block: all of a token's, once the tokens alone fill the device."""
+    """Also the places for each CTA: all of a token's, once the tokens alone fill the device."""
     places = top_k if tokens >= 2 * card.multiprocessors else 1
-    threads = min(1024, max(32 * NARROW_TOKENS, round_up(columns // 8, 32))) if places == 1 else 256
+    threads = (
+        min(1024, max(32 * SMALL_BATCH_TOKENS, round_up(columns // 8, 32))) if places == 1 else 256
+    )
     return Launch(tokens * top_k // places, threads, 2 * columns), places
 
 

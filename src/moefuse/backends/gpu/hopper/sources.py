@@ -22,7 +22,7 @@ _TYPES = {
     torch.int32: "int",
     torch.int64: "int64",
 }
-# What the wide kernel keeps a slot's result in, for each type of token.
+# What the grouped GEMM keeps a slot's result in, for each type of token.
 _SLOT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "StretchedFloat16"}
 
 
@@ -46,7 +46,7 @@ class Given:
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     """A matrix, and the types of the tokens and of its bias."""
 
     layout: Layout
@@ -56,8 +56,8 @@ class Product:
 
 @dataclass(frozen=True)
 class Layer:
-    gate_up: Product
-    down: Product
+    gate_up: Gemm
+    down: Gemm
     activation: Activation
     choices: Rule | Given
     map_type: torch.dtype | None
@@ -112,18 +112,18 @@ def _source(layer: Layer) -> str:
     return f"{_rule(layer.choices)} using Source = Routed<Rule, {_TYPES[layer.map_type]}>;"
 
 
-def _product(role: str, product: Product, activation: str = "Absent", output: str = "") -> str:
-    layout, format = product.layout, product.layout.format
+def _gemm(role: str, gemm: Gemm, activation: str = "Absent", output: str = "") -> str:
+    layout, format = gemm.layout, gemm.layout.format
     stored = _TYPES[getattr(torch, format.scale_type or format.element)]
     element = "float16" if format.bits == 16 else format.element
     extras = f"{int(format.has_zeros)}, {int(format.has_global_scale)}"
     decoding = f"Format<Element::{element}, {geometry(layout).groups}, {stored}, {extras}>"
-    types = f"{output or _TYPES[product.token_type]}, {_TYPES[product.bias_type]}"
+    types = f"{output or _TYPES[gemm.token_type]}, {_TYPES[gemm.bias_type]}"
     options = f"{activation}, {layout.parts}, {int(layout.batch_invariant)}"
-    return f"Product<Role::{role}, {decoding}, {types}, {options}>"
+    return f"Gemm<Role::{role}, {decoding}, {types}, {options}>"
 
 
-def _products(layer: Layer, output: str = "") -> str:
+def _gemms(layer: Layer, output: str = "") -> str:
     activation = _constants(
         "Activation",
         KIND=f"Kind::{layer.activation.kind}",
@@ -133,8 +133,8 @@ def _products(layer: Layer, output: str = "") -> str:
         ALPHA=float(layer.activation.alpha),
     )
     return f"""{activation}
-using GateUp = {_product("gate_up", layer.gate_up, "Activation")};
-using Down = {_product("down", layer.down, output=output)};"""
+using GateUp = {_gemm("gate_up", layer.gate_up, "Activation")};
+using Down = {_gemm("down", layer.down, output=output)};"""
 
 
 def _kernel(name: str, function: str, structure: arguments.Record, bounds: str) -> str:
@@ -148,16 +148,18 @@ def _unit(headers: str, *parts: str) -> str:
     return "\n".join([*(f'#include "{name}.cuh"' for name in headers.split()), *parts])
 
 
-def _narrow_kernel(name: str, product: str, source: str, follows: bool) -> str:
-    function = f"narrow_product<{product}, {source}, {int(follows)}>"
-    # Two blocks fit a multiprocessor, so a kernel loads while the one before it still runs.
-    return _kernel(name, function, arguments.NARROW, f"{32 * plan.NARROW_WARPS}, 2")
+def _small_batch_kernel(name: str, gemm: str, source: str, follows: bool) -> str:
+    function = f"small_batch_gemm<{gemm}, {source}, {int(follows)}>"
+    # Two CTAs fit a multiprocessor, so a kernel loads while the one before it still runs.
+    return _kernel(name, function, arguments.SMALL_BATCH, f"{32 * plan.SMALL_BATCH_WARPS}, 2")
 
 
-def _wide_kernel(first: str, second: str) -> str:
-    function = f"wide_products<{first}, {second}>"
-    sizes = f"sizeof(Pipeline) == {plan.PIPELINE_BYTES} && WIDE_THREADS == {plan.WIDE_THREADS}"
-    kernel = _kernel("wide", function, arguments.WIDE, "WIDE_THREADS, 1")
+def _grouped_kernel(first: str, second: str) -> str:
+    function = f"grouped_gemm<{first}, {second}>"
+    sizes = (
+        f"sizeof(Pipeline) == {plan.PIPELINE_BYTES} && GROUPED_THREADS == {plan.GROUPED_THREADS}"
+    )
+    kernel = _kernel("grouped", function, arguments.GROUPED, "GROUPED_THREADS, 1")
     return f"static_assert({sizes});\n{kernel}"
 
 
@@ -167,7 +169,7 @@ def route(rule: Rule) -> str:
 
 
 def _slot_kernels(prefix: str, source: str, reordered: bool) -> dict[str, str]:
-    """Those before the wide kernel. `source` defines Source."""
+    """Those before the grouped GEMM. `source` defines Source."""
     function = f"dispatch<Source, {int(reordered)}>"
     texts = {"dispatch": _kernel(f"{prefix}dispatch", function, arguments.DISPATCH, "1024")}
     if reordered:
@@ -177,15 +179,15 @@ def _slot_kernels(prefix: str, source: str, reordered: bool) -> dict[str, str]:
     return {prefix + name: unit for name in texts}
 
 
-def _narrow_kernels(layer: Layer) -> dict[str, str]:
+def _small_batch_kernels(layer: Layer) -> dict[str, str]:
     texts = {
-        "gate_up": _narrow_kernel("gate_up", "GateUp", "Source", layer.reordered),
-        "down": _narrow_kernel("down", "Down", "Source", True),
+        "gate_up": _small_batch_kernel("gate_up", "GateUp", "Source", layer.reordered),
+        "down": _small_batch_kernel("down", "Down", "Source", True),
     }
     if layer.reordered:
-        function = "reorder_visits<Source>"
-        texts["reorder_visits"] = _kernel("reorder_visits", function, arguments.REORDER, "1024")
-    unit = _unit("narrow reorder", _source(layer), _products(layer), *texts.values())
+        function = "reorder_active<Source>"
+        texts["reorder_active"] = _kernel("reorder_active", function, arguments.REORDER, "1024")
+    unit = _unit("small_batch_gemm reorder", _source(layer), _gemms(layer), *texts.values())
     return dict.fromkeys(texts, unit)
 
 
@@ -195,7 +197,7 @@ def layer_kernels(layer: Layer) -> dict[str, str]:
     slot = _SLOT_TYPES[token_type]
     combine = f"combine<{given.top_k}, {_TYPES[given.weight_type]}, {slot}, {_TYPES[token_type]}>"
     kernels = {
-        "wide": _unit("wide", _products(layer, slot), _wide_kernel("GateUp", "Down")),
+        "grouped": _unit("grouped_gemm", _gemms(layer, slot), _grouped_kernel("GateUp", "Down")),
         "combine": _unit("combine", _kernel("combine", combine, arguments.COMBINE, "256")),
         **_slot_kernels("", f"using Source = {_given(given, layer.map_type)};", layer.reordered),
     }
@@ -203,15 +205,17 @@ def layer_kernels(layer: Layer) -> dict[str, str]:
         kernels["route"] = route(layer.choices)
     if layer.top_k <= plan.MAX_FUSED_TOP_K:
         if not layer.down.layout.batch_invariant:
-            kernels |= _narrow_kernels(layer)
+            kernels |= _small_batch_kernels(layer)
         if isinstance(layer.choices, Rule):
             kernels |= _slot_kernels("route_", _source(layer), layer.reordered)
     return kernels
 
 
-def dense_kernels(product: Product) -> dict[str, str]:
-    dense = f"using Dense = {_product('dense', product)};"
+def dense_kernels(gemm: Gemm) -> dict[str, str]:
+    dense = f"using Dense = {_gemm('dense', gemm)};"
     return {
-        "dense": _unit("narrow", dense, _narrow_kernel("dense", "Dense", "Absent", False)),
-        "wide": _unit("wide", dense, _wide_kernel("Dense", "Dense")),
+        "dense": _unit(
+            "small_batch_gemm", dense, _small_batch_kernel("dense", "Dense", "Absent", False)
+        ),
+        "grouped": _unit("grouped_gemm", dense, _grouped_kernel("Dense", "Dense")),
     }

@@ -1,14 +1,14 @@
-"""Writes wgmma.cuh. The instruction lists every accumulator, so each width needs its own text."""
+"""Writes wgmma.cuh. The instruction lists every accumulator, so each N needs its own text."""
 
-from moefuse.backends.gpu.hopper.plan import WIDTHS
+from moefuse.backends.gpu.hopper.plan import TILE_N_SIZES
 
 
-def _overloads(type_name: str, suffix: str, width: int) -> str:
-    count = width // 2
+def _overloads(type_name: str, suffix: str, tile_n: int) -> str:
+    count = tile_n // 2
     sums = ", ".join(f"%{index}" for index in range(count))
     left = ", ".join(f"%{count + index}" for index in range(4))
     outputs = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{suffix}.{suffix}"
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{tile_n}k16.f32.{suffix}.{suffix}"
     return f"""
 template <int TRANSPOSED>
 inline void wgmma({type_name}, float (&sums)[{count}], const uint32 (&a)[4], uint64 b) {{
@@ -25,7 +25,7 @@ inline void wgmma({type_name}, float (&sums)[{count}], uint64 a, uint64 b) {{
 
 
 def header() -> str:
-    """sums [64, width] += a [64, 16] times b [16, width]; a uint64 describes shared memory."""
+    """sums [64, N] += a [64, 16] times b [16, N]; a uint64 describes shared memory."""
     types = ("BFloat16", "bf16"), ("Float16", "f16")
-    overloads = (_overloads(*names, width) for names in types for width in WIDTHS)
+    overloads = (_overloads(*names, tile_n) for names in types for tile_n in TILE_N_SIZES)
     return '#pragma once\n#include "numbers.cuh"\n' + "\n".join(overloads) + "\n"

@@ -10,10 +10,10 @@ import triton
 from torch import Tensor
 
 from moefuse.backends.gpu.base import Chosen, GpuBackend, Unrouted
-from moefuse.backends.gpu.layout import STRIP_ROWS, geometry
-from moefuse.backends.gpu.triton.decoding import Matrix
-from moefuse.backends.gpu.triton.plan import Target, plan_product, plan_sort
-from moefuse.backends.gpu.triton.product import product_kernel
+from moefuse.backends.gpu.layout import TILE_M, geometry
+from moefuse.backends.gpu.triton.dequantize import Matrix
+from moefuse.backends.gpu.triton.gemm import gemm_kernel
+from moefuse.backends.gpu.triton.plan import Target, plan_gemm, plan_sort
 from moefuse.backends.gpu.triton.routing import Rule, route_kernel
 from moefuse.backends.gpu.triton.slots import Choices, combine_kernel, reorder_kernel, sort_kernel
 from moefuse.backends.interface import Bank, Packed
@@ -25,7 +25,7 @@ _DENSE = Choices(top_k=1, mapped=0, experts=1, padded_experts=1)
 
 @dataclass(frozen=True)
 class _Slots:
-    """A chunk's slots, and how the product kernel finds each expert's."""
+    """A chunk's slots, and how the GEMM finds each expert's."""
 
     count: int
     choices: Choices = _DENSE
@@ -137,23 +137,26 @@ def _multiply(
     activation: Activation | None,
     into: Tensor | torch.dtype,
 ) -> Tensor:
-    """Fill `into` if it is a tensor and the depth is not split; else give [slots, splits, rows]."""
+    """Fill `into` if it is a tensor and K is not split; else give [slots, splits, rows]."""
     sizes, experts = geometry(weight.layout), len(weight.data)
     target = target_of(x.device)
     may_split = activation is None and not weight.layout.batch_invariant
-    plan = plan_product(sizes, slots.count, experts, target, may_split=may_split)
+    plan = plan_gemm(sizes, slots.count, experts, target, may_split=may_split)
     if isinstance(into, Tensor) and plan.splits == 1:
         y = into
     else:
         # The terms of a sum may cancel, so they keep full precision where that costs no time.
         dtype = into if isinstance(into, torch.dtype) and not plan.is_small else torch.float32
         y = x.new_empty((slots.count, plan.splits, weight.layout.rows), dtype=dtype)
-    row_tiles = sizes.strips * STRIP_ROWS // plan.tiles.rows
+    m_programs = sizes.m_tiles * TILE_M // plan.tiles.m
     launch(
-        product_kernel,
-        (triton.cdiv(plan.token_tiles, plan.band) * plan.band * row_tiles, plan.splits),
+        gemm_kernel,
+        (
+            triton.cdiv(plan.n_tiles, plan.raster_group) * plan.raster_group * m_programs,
+            plan.splits,
+        ),
         *(x, weight.data, weight.bias, y),
-        *(slots.ids, slots.expert_map, slots.spans, slots.sorted, slots.count, plan.band),
+        *(slots.ids, slots.expert_map, slots.spans, slots.sorted, slots.count, plan.raster_group),
         *(Matrix.of(weight.layout), slots.choices, activation, plan.tiles),
         num_warps=4,
         num_stages=plan.tiles.stages,

@@ -1,16 +1,15 @@
-"""The constants that specialize a kernel, and the pure function that picks a product's tiles."""
+"""The constants that specialize a kernel, and the pure function that picks a GEMM's tiles."""
 
 import math
 from dataclasses import dataclass
 
-from moefuse.backends.gpu.layout import BLOCK_COLUMNS, STRIP_ROWS, Geometry
+from moefuse.backends.gpu.layout import BLOCK_COLUMNS, TILE_M, Geometry
 
-# From forcing each choice on an H100, on the layers of Qwen3-30B, DeepSeek-V3 and Granite.
-# Without a sort a layer was 11 to 55% faster at half this load, and up to 33% slower at twice it.
+# Thresholds come from forcing each choice on an H100, on the layers of docs/performance.md.
+# Up to this load few experts get two slots, so a sort would cost more than it saves.
 _UNSORTED_LOAD = 0.5
-# The small sort saved up to 4 µs below this, drew level at 2048, and lost up to 4 µs at 4096.
 _SMALL_SORT_SLOTS = 1024
-# The fewest blocks in a split. At 1 token, 2, 4 and 16 were up to 13%, 7% and 6% slower.
+# The fewest blocks in one part of a split-K GEMM.
 _SPLIT_BLOCKS = 8
 
 
@@ -25,21 +24,21 @@ class Target:
 
 @dataclass(frozen=True)
 class Tiles:
-    """One program multiplies `rows` of a weight by `tokens`, `depth` columns at a time."""
+    """One program multiplies `m` rows of a weight by `n` tokens, `k` columns at a time."""
 
-    rows: int
-    tokens: int
-    depth: int
+    m: int
+    n: int
+    k: int
     stages: int
 
 
 @dataclass(frozen=True)
 class Plan:
     tiles: Tiles
-    token_tiles: int  # an upper bound: the counts stay on the device
-    band: int  # token tiles that run side by side, to share a weight through the L2 cache
-    splits: int  # programs that share one tile's depth
-    is_small: bool  # whether the depth might be split, and so the results are few
+    n_tiles: int  # an upper bound: the counts stay on the device
+    raster_group: int  # N tiles that run side by side, to share a weight through the L2 cache
+    splits: int  # split-K: programs that share one tile
+    is_small: bool  # whether K might be split, and so the results are few
 
 
 def plan_sort(slots: int, experts: int) -> tuple[int, int] | None:
@@ -49,29 +48,26 @@ def plan_sort(slots: int, experts: int) -> tuple[int, int] | None:
     return (512, 4) if slots <= _SMALL_SORT_SLOTS else (4096, 16)
 
 
-def plan_product(
+def plan_gemm(
     sizes: Geometry, slots: int, experts: int, target: Target, *, may_split: bool
 ) -> Plan:
-    """Measured on an H100, forcing each choice on Mixtral's and Qwen3-30B's int4 layers."""
     load = slots / experts
-    # Twice the mean load holds nearly every expert's tokens in one tile. From 1 token to 4096, the
-    # best size was never more than 1% faster than this one.
+    # Twice the mean load holds nearly every expert's tokens in one tile.
     tokens = next((size for size in (16, 32, 64) if 2 * load <= size), 64 if load <= 64 else 128)
-    # One strip was up to 23% slower and never faster. A whole block's depth was 25 to 75% slower.
-    rows, depth = 2 * STRIP_ROWS, BLOCK_COLUMNS // 2
-    stage_bytes = rows // STRIP_ROWS * sizes.block_bytes * depth // BLOCK_COLUMNS
-    stages = min(4, target.shared_bytes // (stage_bytes + 2 * tokens * depth + 1024))
+    rows, tile_k = 2 * TILE_M, BLOCK_COLUMNS // 2
+    stage_bytes = rows // TILE_M * sizes.block_bytes * tile_k // BLOCK_COLUMNS
+    stages = min(4, target.shared_bytes // (stage_bytes + 2 * tokens * tile_k + 1024))
 
     splits, is_small = 1, may_split and tokens <= 32
-    if is_small:  # it halved Mixtral's time at 1 token
+    if is_small:  # too few programs to fill the device
         busy_experts = experts * (1 - (1 - 1 / experts) ** slots)
-        programs = sizes.strips * STRIP_ROWS / rows * max(busy_experts, slots / tokens)
+        programs = sizes.m_tiles * TILE_M / rows * max(busy_experts, slots / tokens)
         most = sizes.blocks // _SPLIT_BLOCKS
         splits = max(1, min(int(6 * target.multiprocessors / programs), most))
     return Plan(
-        tiles=Tiles(rows, tokens, depth, stages),
-        token_tiles=min(slots, math.ceil(slots / tokens) + experts - 1),
-        band=8 if load >= 2 * tokens else 1,  # its gain was within the noise of 5%
+        tiles=Tiles(rows, tokens, tile_k, stages),
+        n_tiles=min(slots, math.ceil(slots / tokens) + experts - 1),
+        raster_group=8 if load >= 2 * tokens else 1,
         splits=splits,
         is_small=is_small,
     )

@@ -32,21 +32,21 @@ inline void combine(const CombineArguments& arguments) {
   constexpr int BATCH = TOP_K <= 12 ? TOP_K : 8;  // loads in flight
   const uint32 index = blockIdx.x * blockDim.x + threadIdx.x;
   const int token = index / arguments.vectors, vector = index % arguments.vectors;
-  let_next_kernel_start();
+  pdl_launch_dependents();
   if (token >= arguments.tokens) return;
   float sums[8] = {};
   for (int first = 0; first < TOP_K; first += BATCH) {
     int positions[BATCH];
     float weights[BATCH];
     uint4 values[BATCH];
-    // These are ready: the wide kernel lets this one start only after its own wait.
+    // These are ready: the grouped GEMM lets this one start only after its own wait.
 #pragma unroll
     for (int each = 0; each < BATCH; ++each) {
       const int slot = token * TOP_K + min(first + each, TOP_K - 1);
       positions[each] = first + each < TOP_K ? __ldcg(arguments.positions + slot) : -1;
       weights[each] = load_float<Weight>(arguments.weights, slot);
     }
-    wait_for_earlier_kernels();
+    pdl_wait();
 #pragma unroll
     for (int each = 0; each < BATCH; ++each) {
       const uint4* row = arguments.y + int64(positions[each]) * arguments.vectors;
@@ -55,10 +55,10 @@ inline void combine(const CombineArguments& arguments) {
 #pragma unroll
     for (int each = 0; each < BATCH; ++each) {
       const float weight = positions[each] < 0 ? 0 : weights[each];  // which may be NaN there
-      float wide[8];
-      widen_vector<Slot>(values[each], wide);
+      float widened[8];
+      widen_vector<Slot>(values[each], widened);
 #pragma unroll
-      for (int place = 0; place < 8; ++place) sums[place] += weight * wide[place];
+      for (int place = 0; place < 8; ++place) sums[place] += weight * widened[place];
     }
   }
   arguments.out[index] = {Type::pair(sums[0], sums[1]), Type::pair(sums[2], sums[3]),

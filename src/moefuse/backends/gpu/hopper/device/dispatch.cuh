@@ -26,7 +26,7 @@ inline int2 warp_running_sums(int2 value) {
   return value;
 }
 
-// The sums of `value` over the block's earlier threads.
+// The sums of `value` over the CTA's earlier threads.
 inline int2 sums_before(int2 value) {
   __shared__ int2 totals[32];
   const int warp = warp_index();
@@ -38,7 +38,7 @@ inline int2 sums_before(int2 value) {
           running.y - value.y + __reduce_add_sync(ALL_LANES, earlier.y)};
 }
 
-// With a thread for each expert: writes the tiles, and gives where this block's slots of it start.
+// With a thread for each expert: writes the tiles, and gives where this CTA's slots of it start.
 inline int list_tiles(const int* counts, int experts, const Schedule& schedule) {
   const int expert = threadIdx.x;
   int tokens = 0, in_earlier_blocks = 0;
@@ -46,7 +46,7 @@ inline int list_tiles(const int* counts, int experts, const Schedule& schedule) 
     int each[MAX_CLUSTER];
 #pragma unroll
     for (int block = 0; block < MAX_CLUSTER; ++block) {
-      each[block] = block < gridDim.x ? load_from_block(counts + expert, block) : 0;
+      each[block] = block < gridDim.x ? load_from_cta(counts + expert, block) : 0;
     }
 #pragma unroll
     for (int block = 0; block < MAX_CLUSTER; ++block) {
@@ -54,18 +54,20 @@ inline int list_tiles(const int* counts, int experts, const Schedule& schedule) 
       in_earlier_blocks += block < blockIdx.x ? each[block] : 0;
     }
   }
-  const int turns = schedule.turns(tokens), team = schedule.team;
-  const auto [first_turn, start] =
-      sums_before({turns, Tiling{tokens, turns * team}.padded_tokens()});
-  cluster_arrive_relaxed();  // no block may leave while another still reads its counts
-  for (int turn = first_turn + blockIdx.x; turn < first_turn + turns; turn += gridDim.x) {
-    schedule.spans[turn] = {uint32(expert), uint32(turns), first_turn, start, tokens};
-    int* finished = schedule.counters + FINISHED_STRIPS + turn * team;
-    finished[0] = finished[team - 1] = 0;
+  const int cluster_tiles = schedule.cluster_tiles(tokens), cluster_size = schedule.cluster_size;
+  const auto [first_cluster_tile, start] =
+      sums_before({cluster_tiles, Tiling{tokens, cluster_tiles * cluster_size}.padded_tokens()});
+  cluster_arrive_relaxed();  // no CTA may leave while another still reads its counts
+  for (int cluster_tile = first_cluster_tile + blockIdx.x;
+       cluster_tile < first_cluster_tile + cluster_tiles; cluster_tile += gridDim.x) {
+    schedule.spans[cluster_tile] = {uint32(expert), uint32(cluster_tiles), first_cluster_tile,
+                                    start, tokens};
+    int* finished = schedule.counters + FINISHED_M_TILES + cluster_tile * cluster_size;
+    finished[0] = finished[cluster_size - 1] = 0;
   }
   if (blockIdx.x == 0 && expert == experts - 1) {
     schedule.counters[NEXT_ITEM] = 0;
-    schedule.counters[TURN_COUNT] = first_turn + turns;
+    schedule.counters[CLUSTER_TILE_COUNT] = first_cluster_tile + cluster_tiles;
   }
   return start + in_earlier_blocks;
 }
@@ -76,12 +78,12 @@ inline void dispatch(const DispatchArguments& arguments) {
   __shared__ int counts[MAX_EXPERTS], starts[MAX_EXPERTS];
   const Choices& choices = arguments.choices;
   const int slots = choices.tokens * Source::TOP_K, threads = gridDim.x * blockDim.x;
-  let_next_kernel_start();
+  pdl_launch_dependents();
   counts[threadIdx.x] = 0;
   __syncthreads();
-  if constexpr (!REORDERED) wait_for_earlier_kernels();
+  if constexpr (!REORDERED) pdl_wait();
 
-  // A claim is an expert, and a rank among this block's slots of it.
+  // A claim is an expert, and a rank among this CTA's slots of it.
   const auto claim = [&](int expert) {
     return expert < 0 ? -1 : expert << RANK_BITS | atomicAdd(counts + expert, 1);
   };
@@ -131,5 +133,5 @@ inline void dispatch(const DispatchArguments& arguments) {
     settle(slot, arguments.positions[slot]);
   }
   cluster_wait();
-  if constexpr (REORDERED) wait_for_earlier_kernels();
+  if constexpr (REORDERED) pdl_wait();
 }

@@ -24,15 +24,15 @@ struct Format {
   static constexpr int GROUPS = GROUPS_;  // in a block; 0 for 16-bit elements
   static constexpr bool HAS_ZEROS = HAS_ZEROS_, HAS_ROW_SCALES = HAS_ROW_SCALES_;
 
-  // Kernels advance by one *piece* of a strip: a block, or half of one for 16-bit elements.
-  static constexpr int DEPTH = BITS == 16 ? 64 : 128;
-  static constexpr int STEPS = DEPTH / 16;       // tensor-core products in a piece
+  // A mainloop advances by one K tile: a block, or half of one for 16-bit elements.
+  static constexpr int TILE_K = BITS == 16 ? 64 : 128;
+  static constexpr int STEPS = TILE_K / 16;      // k16 MMAs in a K tile
   static constexpr int CHUNK_STEPS = 16 / BITS;  // of which one 16-byte load feeds this many
   static constexpr int GROUP_STEPS = STEPS / larger(GROUPS, 1);
-  static constexpr int CODE_BYTES = 64 * DEPTH * BITS / 8;
+  static constexpr int CODE_BYTES = 64 * TILE_K * BITS / 8;
   static constexpr int SCALE_SIZE = sizeof(Stored), SCALE_BYTES = 64 * GROUPS * SCALE_SIZE;
   static constexpr int ZERO_BYTES = 64 * GROUPS * HAS_ZEROS;
-  static constexpr int PIECE_BYTES = CODE_BYTES + SCALE_BYTES + ZERO_BYTES;
+  static constexpr int K_TILE_BYTES = CODE_BYTES + SCALE_BYTES + ZERO_BYTES;
 };
 
 struct Weights {

@@ -25,7 +25,7 @@ struct BFloat16 {
     return a;
   }
   // sums [16, 8] += a [16, 16] times b [16, 8], across a warp.
-  static void multiply_tiles(float* sums, const uint32 (&a)[4], const uint32* b) {
+  static void mma(float* sums, const uint32 (&a)[4], const uint32* b) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -57,7 +57,7 @@ struct Float16 {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
   }
-  static void multiply_tiles(float* sums, const uint32 (&a)[4], const uint32* b) {
+  static void mma(float* sums, const uint32 (&a)[4], const uint32* b) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

@@ -23,10 +23,10 @@ inline int lane_index() { return threadIdx.x % 32; }
 inline int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 inline Shared shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Programmatic dependent launch.
+// Programmatic dependent launch (PDL).
 
-inline void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+inline void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+inline void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Shared memory.
 
@@ -50,19 +50,19 @@ inline uint4 load_vector(Shared at) {
   return v;
 }
 
-inline void load_matrices(uint32 (&m)[4], Shared row) {
+inline void ldmatrix(uint32 (&m)[4], Shared row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"(row));
 }
 
-inline void load_transposed(uint32 (&m)[4], Shared row) {
+inline void ldmatrix_transposed(uint32 (&m)[4], Shared row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"(row));
 }
 
-inline void store_transposed(Shared row, uint32 first, uint32 second) {
+inline void stmatrix_transposed(Shared row, uint32 first, uint32 second) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row),
                "r"(first), "r"(second)
                : "memory");
@@ -72,7 +72,7 @@ inline void synchronize(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// A barrier in shared memory that counts arrivals and copied bytes, in phases of alternate parity.
+// An mbarrier: it counts arrivals and copied bytes, in phases of alternate parity.
 struct Barrier {
   uint64 state;
 
@@ -87,8 +87,8 @@ struct Barrier {
                  "r"(bytes)
                  : "memory");
   }
-  // Arrives once this thread's `copy_vector`s so far have landed.
-  void arrive_after_copies() {
+  // Arrives once this thread's `cp_async`s so far have landed.
+  void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
   }
@@ -122,13 +122,13 @@ struct Barrier {
   }
 };
 
-// Asynchronous copies from global memory.
+// Asynchronous copies from global memory: cp.async, and TMA's bulk copies.
 
-inline void copy_vector(Shared to, const void* from) {
+inline void cp_async(Shared to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-inline void copy_vector_or_zero(Shared to, const void* from, bool present) {
+inline void cp_async_or_zero(Shared to, const void* from, bool present) {
   asm volatile(
       "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
       "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(to),
@@ -136,10 +136,10 @@ inline void copy_vector_or_zero(Shared to, const void* from, bool present) {
       : "memory");
 }
 
-inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING>
-inline void wait_for_copies() {
+inline void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
@@ -147,7 +147,7 @@ inline void wait_for_copies() {
 constexpr uint64 EVICT_NORMALLY = 0x1000000000000000;
 constexpr uint64 EVICT_FIRST = 0x12f0000000000000;
 
-inline void copy_bulk(Shared to, const void* from, int bytes, Barrier& done, uint64 policy) {
+inline void tma_load(Shared to, const void* from, int bytes, Barrier& done, uint64 policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
@@ -155,9 +155,9 @@ inline void copy_bulk(Shared to, const void* from, int bytes, Barrier& done, uin
       : "memory");
 }
 
-// The same, to this address and this barrier in both blocks of a cluster.
-inline void copy_bulk_to_pair(Shared to, const void* from, int bytes, Barrier& done,
-                              uint64 policy) {
+// The same, to this address and this barrier in both CTAs of a cluster.
+inline void tma_load_multicast(Shared to, const void* from, int bytes, Barrier& done,
+                               uint64 policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
@@ -165,14 +165,14 @@ inline void copy_bulk_to_pair(Shared to, const void* from, int bytes, Barrier& d
       : "memory");
 }
 
-inline void prefetch_to_cache(const void* from, int bytes) {
+inline void tma_prefetch(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// Bulk copies and wgmma reach memory by another path than loads and stores do.
-inline void order_before_bulk_copies() { asm volatile("fence.proxy.async;" ::: "memory"); }
+// TMA and wgmma reach memory by another path than loads and stores do: the async proxy.
+inline void fence_async_proxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
-// Counters in global memory, through which blocks hand results to each other.
+// Counters in global memory, through which CTAs hand results to each other.
 
 inline void add_releasing(int* counter, int amount) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
@@ -184,7 +184,7 @@ inline int load_acquiring(const int* counter) {
   return value;
 }
 
-// Clusters.
+// CTA clusters.
 
 inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 inline void cluster_arrive_relaxed() {
@@ -192,7 +192,7 @@ inline void cluster_arrive_relaxed() {
 }
 inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-inline Shared in_block(const void* local, int block) {
+inline Shared in_cta(const void* local, int block) {
   Shared remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
       : "=r"(remote)
@@ -200,25 +200,25 @@ inline Shared in_block(const void* local, int block) {
   return remote;
 }
 
-inline int load_from_block(const int* local, int block) {
+inline int load_from_cta(const int* local, int block) {
   int value;
   asm volatile("ld.shared::cluster.s32 %0, [%1];"
                : "=r"(value)
-               : "r"(in_block(local, block))
+               : "r"(in_cta(local, block))
                : "memory");
   return value;
 }
 
-inline void arrive_in_block(Barrier& local, int block) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(&local, block))
+inline void arrive_in_cta(Barrier& local, int block) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_cta(&local, block))
                : "memory");
 }
 
-// Stores a value in another block, and counts its 4 bytes on a barrier there.
-inline void send_to_block(int* local, int value, Barrier& done, int block) {
+// Stores a value in another CTA, and counts its 4 bytes on a barrier there.
+inline void send_to_cta(int* local, int value, Barrier& done, int block) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.s32 [%0], %1, [%2];" ::"r"(
-                   in_block(local, block)),
-               "r"(value), "r"(in_block(&done, block))
+                   in_cta(local, block)),
+               "r"(value), "r"(in_cta(&done, block))
                : "memory");
 }
 

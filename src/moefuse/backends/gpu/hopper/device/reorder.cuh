@@ -2,7 +2,7 @@
 // reordered copy of its token. The next kernel routes and loads weights meanwhile.
 #pragma once
 
-#include "narrow_visits.cuh"
+#include "active_experts.cuh"
 
 struct ReorderArguments {
   Choices choices;
@@ -10,15 +10,15 @@ struct ReorderArguments {
   const uint4* x;
   uint4* rows;
   int columns;
-  int places;  // of a token, for each block: one, or all
+  int places;  // of a token, for each CTA: one, or all
 };
 
 inline void load_token(uint4* token, const ReorderArguments& arguments, int index) {
   const int vectors = ceil_divide(arguments.columns, 8);
   for (int vector = threadIdx.x; vector < vectors; vector += blockDim.x) {
-    copy_vector(shared_address(token + vector), arguments.x + (index * vectors + vector));
+    cp_async(shared_address(token + vector), arguments.x + (index * vectors + vector));
   }
-  commit_copies();
+  cp_async_commit();
 }
 
 inline void write_row(const uint4* token, const ReorderArguments& arguments, int expert, int row) {
@@ -45,20 +45,20 @@ inline void write_row(const uint4* token, const ReorderArguments& arguments, int
   }
 }
 
-// For the wide kernel: a row for each slot.
+// For the grouped GEMM: a row for each slot.
 template <class Source>
 inline void reorder_slots(const ReorderArguments& arguments) {
   extern __shared__ uint4 token[];
   __shared__ int experts[Source::TOP_K];
   const int first = blockIdx.x * arguments.places, index = first / Source::TOP_K;
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   load_token(token, arguments, index);
   if (warp_index() == 0) {
     Source::choose(arguments.choices, index,
                    [&](int place, int expert, float) { experts[place] = expert; });
   }
-  wait_for_copies<0>();
+  cp_async_wait<0>();
   __syncthreads();
   for (int slot = first; slot < first + arguments.places; ++slot) {
     const int expert = experts[slot - index * Source::TOP_K];
@@ -66,21 +66,21 @@ inline void reorder_slots(const ReorderArguments& arguments) {
   }
 }
 
-// For the narrow kernel: [visit, token] rows, a block for each slot.
+// For the small-batch GEMM: [active expert, token] rows, a CTA for each slot.
 template <class Source>
-inline void reorder_visits(const ReorderArguments& arguments) {
+inline void reorder_active(const ReorderArguments& arguments) {
   extern __shared__ uint4 token[];
-  __shared__ Visits<Source> visits;
+  __shared__ ActiveExperts<Source> active;
   const int index = blockIdx.x / Source::TOP_K;
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   load_token(token, arguments, index);
-  visits.find(arguments.choices);
-  wait_for_copies<0>();
+  active.find(arguments.choices);
+  cp_async_wait<0>();
   __syncthreads();
-  const int expert = visits.slot_experts[blockIdx.x];
+  const int expert = active.slot_experts[blockIdx.x];
   if (expert < 0) return;
   int rank = 0;
-  while (visits.list[rank].expert != expert) ++rank;
+  while (active.list[rank].expert != expert) ++rank;
   write_row(token, arguments, expert, rank * arguments.choices.tokens + index);
 }

@@ -221,8 +221,8 @@ struct RouteArguments {
 
 template <class Rule>
 inline void route_tokens(const RouteArguments& arguments) {
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
+  pdl_launch_dependents();
+  pdl_wait();
   const int token = blockIdx.x * (blockDim.x / 32) + warp_index();
   if (token >= arguments.tokens) return;
   Router<Rule>::route(arguments.logits, arguments.bias, arguments.scale, token,

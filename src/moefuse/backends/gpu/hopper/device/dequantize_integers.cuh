@@ -1,4 +1,4 @@
-// The decoder of int4 and int8.
+// The dequantizer of int4 and int8.
 #pragma once
 
 #include "format.cuh"
@@ -27,7 +27,7 @@ struct Centring<Float16> {
 };
 
 template <class Format, class Type>
-struct IntegerDecoder {
+struct IntegerDequantizer {
   using Centre = Centring<Type>;
   static constexpr bool LEAVES_SCALES = true;
   static constexpr float RESULT_UNIT = 1;
@@ -49,7 +49,7 @@ struct IntegerDecoder {
     scales = load_scales<typename Format::Stored>(weights, group, Centre::UNIT);
   }
 
-  uint32 decode(const uint32 (&words)[4], int step, int row, int far) const {
+  uint32 dequantize(const uint32 (&words)[4], int step, int row, int far) const {
     if constexpr (Format::BITS == 4) {
       const uint32 word = words[step] >> 8 * far;
       return row ? Type::multiply_add(field<0x00f000f0>(word), Centre::RAISED_FACTOR, offsets[1])

@@ -1,16 +1,16 @@
-// Decoders of float elements. A small float becomes a 16-bit one by moving its sign to the top and
-// the rest to the low end of the exponent. That is its value times a power of two, subnormals too.
+// Dequantizers of float elements. A small float becomes a 16-bit one by moving its sign to the top
+// and the rest to the low end of the exponent: its value times a power of two, subnormals too.
 #pragma once
 
 #include "format.cuh"
 
 template <class Format, class Type>
-struct HalfDecoder {
+struct HalfDequantizer {
   static constexpr bool LEAVES_SCALES = false;
   static constexpr float RESULT_UNIT = 1;
 
   void start_group(const Weights&, int) {}
-  uint32 decode(const uint32 (&words)[4], int, int row, int far) const {
+  uint32 dequantize(const uint32 (&words)[4], int, int row, int far) const {
     using Stored = typename Format::Stored;
     const uint32 word = words[2 * row + far];
     if constexpr (same_type<Stored, Type>) return word;
@@ -28,7 +28,7 @@ inline uint32 move_e4m3(uint32 word) {
 }
 
 template <class Format, class Type>
-struct Fp8Decoder {
+struct Fp8Dequantizer {
   static constexpr bool LEAVES_SCALES = true, BRAIN = same_type<Type, BFloat16>;
   static constexpr float RESULT_UNIT = 1;
   float2 scales;
@@ -37,7 +37,7 @@ struct Fp8Decoder {
   void start_group(const Weights& weights, int group) {
     scales = load_scales<typename Format::Stored>(weights, group, BRAIN ? 1 : 256);
   }
-  uint32 decode(const uint32 (&words)[4], int step, int row, int far) const {
+  uint32 dequantize(const uint32 (&words)[4], int step, int row, int far) const {
     const uint32 word = words[2 * step + far];
     const uint32 moved = row ? move_e4m3<Type, 0xb391>(word) : move_e4m3<Type, 0xa280>(word);
     return BRAIN ? Type::multiply(moved, 0x7b807b80) : moved;  // 2^120
@@ -46,7 +46,7 @@ struct Fp8Decoder {
 
 // Groups are so short that this one scales the weights itself. A code times a scale is exact.
 template <class Format, class Type>
-struct Fp4Decoder {
+struct Fp4Dequantizer {
   static constexpr bool LEAVES_SCALES = false, BRAIN = same_type<Type, BFloat16>;
   // As bfloat16, moved codes are 2^126 times too small. The scales make up 2^100 and the sums the
   // rest, which saves a multiplication for each pair of weights.
@@ -67,7 +67,7 @@ struct Fp4Decoder {
     scales[0] = __byte_perm(both, 0, 0x1010), scales[1] = __byte_perm(both, 0, 0x3232);
   }
 
-  uint32 decode(const uint32 (&words)[4], int step, int row, int far) const {
+  uint32 dequantize(const uint32 (&words)[4], int step, int row, int far) const {
     const uint32 word = words[step] >> 8 * far;
     uint32 moved;
     if constexpr (BRAIN) {  // one multiplication makes both shifts

@@ -1,25 +1,25 @@
-// The experts that a few tokens visit. Every block works this out for itself, which takes less
-// time than hearing it from another kernel.
+// The active experts: those that a small batch is routed to. Every CTA lists them for itself, which
+// takes less time than hearing it from another kernel.
 #pragma once
 
 #include "choices.cuh"
 
-constexpr int NARROW_TOKENS = 8;
+constexpr int SMALL_BATCH_TOKENS = 8;
 
-struct Visit {
+struct ActiveExpert {
   uint16 expert;
   uint16 tokens;  // one bit for each
 };
 
 template <class Source>
-struct Visits {
-  static constexpr int TOP_K = Source::TOP_K, SLOTS = NARROW_TOKENS * TOP_K;
+struct ActiveExperts {
+  static constexpr int TOP_K = Source::TOP_K, SLOTS = SMALL_BATCH_TOKENS * TOP_K;
   int slot_experts[SLOTS];
   float slot_weights[SLOTS];
-  Visit list[SLOTS];  // each expert once, in the order of its first slot
+  ActiveExpert list[SLOTS];  // each expert once, in the order of its first slot
   int count;
 
-  // For the whole block.
+  // For the whole CTA.
   void find(const Choices& choices) {
     const int warp = warp_index();
     if (warp < choices.tokens) {
@@ -48,32 +48,32 @@ struct Visits {
     for (int first = 0; first < tokens * TOP_K; first += 32) {
       const int slot = first + lane_index();
       const int expert = slot < tokens * TOP_K ? slot_experts[slot] : -1;
-      uint32 visitors = 0;
+      uint32 token_mask = 0;
       bool leads = expert >= 0;
       for (int token = 0; token < tokens; ++token) {
 #pragma unroll
         for (int place = 0; place < TOP_K; ++place) {
           const bool same = slot_experts[token * TOP_K + place] == expert;
-          visitors |= same << token;
+          token_mask |= same << token;
           leads &= !(same && token * TOP_K + place < slot);
         }
       }
       const uint32 leaders = __ballot_sync(ALL_LANES, leads);
       const int rank = found + __popc(leaders & ((1u << lane_index()) - 1));
-      if (leads) list[rank] = {uint16(expert), uint16(visitors)};
+      if (leads) list[rank] = {uint16(expert), uint16(token_mask)};
       found += __popc(leaders);
     }
     if (lane_index() == 0) {
-      if (found == 0) list[0] = {0, 0};  // a visit by no token, so that the output is zeroed
+      if (found == 0) list[0] = {0, 0};  // with no token, so that the output is zeroed
       count = max(found, 1);
     }
   }
 };
 
-// A dense layer: every token visits the only expert.
+// A dense layer: every token goes to the only expert.
 template <>
-struct Visits<Absent> {
-  Visit list[1];
+struct ActiveExperts<Absent> {
+  ActiveExpert list[1];
   int count;
 
   void find(const Choices& choices) {

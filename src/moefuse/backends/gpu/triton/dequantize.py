@@ -17,7 +17,7 @@ class Matrix:
     rows: int
     columns: int
     parts: int
-    strips: int
+    m_tiles: int
     blocks: int
     element: str
     bits: int
@@ -37,7 +37,7 @@ class Matrix:
             rows=layout.rows,
             columns=layout.columns,
             parts=layout.parts,
-            strips=sizes.strips,
+            m_tiles=sizes.m_tiles,
             blocks=sizes.blocks,
             element=format.element,
             bits=format.bits,
@@ -98,9 +98,9 @@ def _load_values(
     TYPE: tl.constexpr,
     ARCHITECTURE: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, depth] unscaled elements: int4 as `_shifted_codes` gives them, int8 as they are."""
-    CHUNKS: tl.constexpr = TILES.depth * MATRIX.bits // 256
-    WARPS: tl.constexpr = TILES.rows // 16
+    """[m, k] unscaled elements: int4 as `_shifted_codes` gives them, int8 as they are."""
+    CHUNKS: tl.constexpr = TILES.k * MATRIX.bits // 256
+    WARPS: tl.constexpr = TILES.m // 16
     chunk, warp = tl.arange(0, CHUNKS)[:, None, None], tl.arange(0, WARPS)[None, :, None]
     offsets = warp // 4 * (MATRIX.blocks * MATRIX.block_size) + warp % 4 * 128 + chunk * 512
     words = tl.load(block_at + column * (2 * MATRIX.bits) + offsets + tl.arange(0, 128))
@@ -135,18 +135,18 @@ def _load_values(
     else:
         words = words.reshape(CHUNKS, WARPS, 2, 2, 8, 4)
         values = _stored_floats(words, MATRIX, ARCHITECTURE).permute(1, 2, 4, 0, 3, 5, 6)
-    return operand(values.reshape(TILES.rows, TILES.depth), TYPE, ARCHITECTURE)
+    return operand(values.reshape(TILES.m, TILES.k), TYPE, ARCHITECTURE)
 
 
 @triton.jit
 def _per_value(per_pair: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    """[pairs, groups, half] spread over [rows, depth]."""
-    ROWS: tl.constexpr = TILES.rows
+    """[pairs, groups, half] spread over [m, k]."""
+    ROWS: tl.constexpr = TILES.m
     GROUPS: tl.constexpr = per_pair.shape[1]
-    GROUP_SIZE: tl.constexpr = TILES.depth // GROUPS
+    GROUP_SIZE: tl.constexpr = TILES.k // GROUPS
     per_row = per_pair.reshape(ROWS // 16, 8, GROUPS, 2).permute(0, 3, 1, 2)
     spread = per_row.reshape(ROWS, GROUPS, 1).broadcast_to(ROWS, GROUPS, GROUP_SIZE)
-    return spread.reshape(ROWS, TILES.depth)
+    return spread.reshape(ROWS, TILES.k)
 
 
 @triton.jit
@@ -160,25 +160,25 @@ def _load_byte_pairs(at: tl.tensor, entry: tl.tensor) -> tl.tensor:
 def load_row_scales(expert_at: tl.tensor, rows: tl.tensor, MATRIX: tl.constexpr) -> tl.tensor:
     """The global scale of each of these stored rows."""
     in_pairs = rows // 16 * 16 + rows % 8 * 2 + rows // 8 % 2
-    words = tl.load(expert_at + (MATRIX.expert_size - MATRIX.strips * 64) + in_pairs)
+    words = tl.load(expert_at + (MATRIX.expert_size - MATRIX.m_tiles * 64) + in_pairs)
     return words.to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def load_weights(
-    strip_at: tl.tensor,
+    m_tile_at: tl.tensor,
     first_column: tl.tensor,
     MATRIX: tl.constexpr,
     TILES: tl.constexpr,
     TYPE: tl.constexpr,
     ARCHITECTURE: tl.constexpr,
 ) -> tl.tensor:
-    """The weights [rows, depth] that start at this strip and column."""
-    block_at, column = strip_at + first_column // 128 * MATRIX.block_size, first_column % 128
+    """The weights [m, k] that start at this M tile and column."""
+    block_at, column = m_tile_at + first_column // 128 * MATRIX.block_size, first_column % 128
     values = _load_values(block_at, column, MATRIX, TILES, TYPE, ARCHITECTURE)
     if MATRIX.groups:
-        GROUPS: tl.constexpr = max(1, MATRIX.groups * TILES.depth // 128)
-        pair = tl.arange(0, TILES.rows // 2)[:, None]
+        GROUPS: tl.constexpr = max(1, MATRIX.groups * TILES.k // 128)
+        pair = tl.arange(0, TILES.m // 2)[:, None]
         entry = pair % 32 * MATRIX.groups + column * MATRIX.groups // 128 + tl.arange(0, GROUPS)
         block_at += pair // 32 * (MATRIX.blocks * MATRIX.block_size)
         scales_at = block_at + MATRIX.scales_offset

@@ -1,8 +1,8 @@
-// One matrix of a layer, and what becomes of its product.
+// One GEMM of a layer: its weight, which spans M and K, and its epilogue's arithmetic. N is tokens.
 #pragma once
 
 #include "activation.cuh"
-#include "decoding.cuh"
+#include "dequantize.cuh"
 
 enum class Role { gate_up, down, dense };
 
@@ -10,13 +10,13 @@ struct Matrix {
   const uint8* data;
   const void* bias;
   int64 expert_bytes;
-  int rows;    // of each part, without padding
-  int pieces;  // in a strip
+  int rows;     // of each part, without padding
+  int k_tiles;  // in an M tile
 };
 
 template <Role ROLE_, class Format_, class Token, class Bias, class Activation, int PARTS_,
           bool BATCH_INVARIANT_>
-struct Product {
+struct Gemm {
   static constexpr Role ROLE = ROLE_;
   static constexpr int PARTS = PARTS_;
   static constexpr bool BATCH_INVARIANT = BATCH_INVARIANT_;
@@ -34,24 +34,25 @@ struct Product {
   };
   using Input = typename Choose<ROLE == Role::down>::Type;
   using Output = typename Choose<ROLE == Role::gate_up>::Type;
-  static constexpr bool IN_PLACE = Format::BITS == 16 && same_type<typename Format::Stored, Input>;
-  static constexpr float RESULT_UNIT = Decoder<Format, Input>::RESULT_UNIT;
+  static constexpr bool FROM_SHARED =
+      Format::BITS == 16 && same_type<typename Format::Stored, Input>;
+  static constexpr float RESULT_UNIT = Dequantizer<Format, Input>::RESULT_UNIT;
 
-  // A thread's two rows lie in a *quarter* of a strip. With a gate they make one output.
-  static int output_row(int quarter, int half) {
-    return (PARTS == 2 ? quarter : 2 * quarter + half) * 8 + lane_index() / 4;
+  // A thread has two of its warp tile's 16 rows. With a gate they make one output.
+  static int output_row(int warp_tile, int half) {
+    return (PARTS == 2 ? warp_tile : 2 * warp_tile + half) * 8 + lane_index() / 4;
   }
 
-  // A quarter's global scales: a pair for each thread's rows. They follow the expert's strips.
-  static const float2* row_scales(const Matrix& matrix, int expert, int quarter) {
-    const int quarters = ceil_divide(matrix.rows, 128) * 8 * PARTS;
+  // A warp tile's global scales: a pair for each thread's rows. They follow the expert's M tiles.
+  static const float2* row_scales(const Matrix& matrix, int expert, int warp_tile) {
+    const int warp_tiles = ceil_divide(matrix.rows, 128) * 8 * PARTS;
     const uint8* end = matrix.data + (expert + 1) * matrix.expert_bytes;
-    return reinterpret_cast<const float2*>(end) - 8 * (quarters - quarter);
+    return reinterpret_cast<const float2*>(end) - 8 * (warp_tiles - warp_tile);
   }
 
-  static float bias(const Matrix& matrix, int expert, int quarter, int half) {
+  static float bias(const Matrix& matrix, int expert, int warp_tile, int half) {
     if constexpr (HAS_BIAS) {
-      const int row = output_row(quarter, half), part = expert * PARTS + (PARTS == 2 ? half : 0);
+      const int row = output_row(warp_tile, half), part = expert * PARTS + (PARTS == 2 ? half : 0);
       if (row < matrix.rows) return load_float<Bias>(matrix.bias, int64(part) * matrix.rows + row);
     }
     return 0;

@@ -1,9 +1,9 @@
-"""The product kernel: a tile of one expert's weight times that expert's tokens."""
+"""The grouped GEMM: a tile of one expert's weight times that expert's tokens."""
 
 import triton
 import triton.language as tl
 
-from moefuse.backends.gpu.triton.decoding import load_row_scales, load_weights
+from moefuse.backends.gpu.triton.dequantize import load_row_scales, load_weights
 from moefuse.backends.gpu.triton.slots import local_experts
 from moefuse.backends.gpu.triton.targets import (
     follow_previous_kernel,
@@ -19,14 +19,14 @@ def _sorted_tile(
     spans_at: tl.tensor,
     sorted_at: tl.tensor,
     CHOICES: tl.constexpr,
-    TOKENS: tl.constexpr,
+    TILE_N: tl.constexpr,
 ) -> tl.tuple:
-    """A token tile's expert (-1 if it has no work), its slots, and which of them are real."""
+    """An N tile's expert (-1 if it has no work), its slots, and which of them are real."""
     each = tl.arange(0, CHOICES.padded_experts)
-    tiles = tl.cdiv(tl.load(spans_at + 2 * each + 1, each < CHOICES.experts, 0), TOKENS)
+    tiles = tl.cdiv(tl.load(spans_at + 2 * each + 1, each < CHOICES.experts, 0), TILE_N)
     # One sum counts both the experts that end before this tile, and their tiles.
     passed = tl.sum(tl.where(tl.cumsum(tiles) <= tile, tiles * 2048 + 1, 0))
-    expert, places = passed % 2048, (tile - passed // 2048) * TOKENS + tl.arange(0, TOKENS)
+    expert, places = passed % 2048, (tile - passed // 2048) * TILE_N + tl.arange(0, TILE_N)
     found = expert < CHOICES.experts
     start = tl.load(spans_at + 2 * expert, found, 0)
     live = places < tl.load(spans_at + 2 * expert + 1, found, 0)
@@ -65,8 +65,8 @@ def _bias(bias_at: tl.tensor, part: tl.tensor, rows: tl.tensor, ROWS: tl.constex
     return tl.load(bias_at + part * ROWS + rows, rows < ROWS, 0.0).to(tl.float32)[:, None]
 
 
-@triton.jit(do_not_specialize=["slot_count", "band"])
-def product_kernel(
+@triton.jit(do_not_specialize=["slot_count", "raster_group"])
+def gemm_kernel(
     x_at: tl.tensor,
     data_at: tl.tensor,
     bias_at: tl.tensor,
@@ -76,7 +76,7 @@ def product_kernel(
     spans_at: tl.tensor,
     sorted_at: tl.tensor,
     slot_count: tl.int32,
-    band: tl.int32,
+    raster_group: tl.int32,
     MATRIX: tl.constexpr,
     CHOICES: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -84,54 +84,54 @@ def product_kernel(
     ARCHITECTURE: tl.constexpr,
 ) -> None:
     """Write y [slots, splits, rows of a part]. The weight is the MMA's wide, register operand."""
-    ROWS: tl.constexpr = TILES.rows
-    TOKENS: tl.constexpr = TILES.tokens
-    ROW_TILES: tl.constexpr = MATRIX.strips * 64 // ROWS
+    ROWS: tl.constexpr = TILES.m
+    TILE_N: tl.constexpr = TILES.n
+    M_PROGRAMS: tl.constexpr = MATRIX.m_tiles * 64 // ROWS
     TYPE: tl.constexpr = x_at.dtype.element_ty
     program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    token_tile = program // (ROW_TILES * band) * band + program % band
-    row_tile = program // band % ROW_TILES
+    n_tile = program // (M_PROGRAMS * raster_group) * raster_group + program % raster_group
+    m_index = program // raster_group % M_PROGRAMS
     follow_previous_kernel(ARCHITECTURE)
-    lane = tl.arange(0, TOKENS)
+    lane = tl.arange(0, TILE_N)
     if ids_at is None:  # a dense layer
-        slots = token_tile * TOKENS + lane
-        expert, live = tl.where(token_tile * TOKENS < slot_count, 0, -1), slots < slot_count
+        slots = n_tile * TILE_N + lane
+        expert, live = tl.where(n_tile * TILE_N < slot_count, 0, -1), slots < slot_count
     elif spans_at is None:  # so few slots that each has a tile of its own
-        expert = local_experts(ids_at + token_tile, token_tile < slot_count, map_at, CHOICES)
-        slots, live = token_tile + lane * 0, lane == 0
+        expert = local_experts(ids_at + n_tile, n_tile < slot_count, map_at, CHOICES)
+        slots, live = n_tile + lane * 0, lane == 0
     else:
-        expert, slots, live = _sorted_tile(token_tile, spans_at, sorted_at, CHOICES, TOKENS)
+        expert, slots, live = _sorted_tile(n_tile, spans_at, sorted_at, CHOICES, TILE_N)
     if expert < 0:
         return
 
     expert_at = data_at.to(tl.pointer_type(tl.int32)) + expert.to(tl.int64) * MATRIX.expert_size
-    strip = (row_tile * (ROWS // 64)).to(tl.int64)
-    strip_at = expert_at + strip * (MATRIX.blocks * MATRIX.block_size)
-    depth = tl.arange(0, TILES.depth)[:, None]
-    # The first product reads tokens; the second reads what the first wrote for each slot.
+    m_tile = (m_index * (ROWS // 64)).to(tl.int64)
+    m_tile_at = expert_at + m_tile * (MATRIX.blocks * MATRIX.block_size)
+    k = tl.arange(0, TILES.k)[:, None]
+    # The first GEMM reads tokens; the second reads what the first wrote for each slot.
     x_rows = slots if ACTIVATION is None else slots // CHOICES.top_k
-    x_at += (x_rows * MATRIX.columns)[None, :] + depth
-    total = tl.zeros([ROWS, TOKENS], tl.float32)
-    STEPS: tl.constexpr = (MATRIX.columns + TILES.depth - 1) // TILES.depth
+    x_at += (x_rows * MATRIX.columns)[None, :] + k
+    total = tl.zeros([ROWS, TILE_N], tl.float32)
+    STEPS: tl.constexpr = (MATRIX.columns + TILES.k - 1) // TILES.k
     for step in range(split * STEPS // splits, (split + 1) * STEPS // splits):
-        column = step * TILES.depth
-        weights = load_weights(strip_at, column, MATRIX, TILES, TYPE, ARCHITECTURE)
+        column = step * TILES.k
+        weights = load_weights(m_tile_at, column, MATRIX, TILES, TYPE, ARCHITECTURE)
         present = live[None, :]
-        if MATRIX.columns % TILES.depth:
-            present &= column + depth < MATRIX.columns
+        if MATRIX.columns % TILES.k:
+            present &= column + k < MATRIX.columns
         x = operand(tl.load(x_at + column, present, 0.0), TYPE, ARCHITECTURE)
         total = tl.dot(weights, x, total)
         wait_for_product(ARCHITECTURE)
 
     if MATRIX.has_row_scales:
-        total *= load_row_scales(expert_at, row_tile * ROWS + tl.arange(0, ROWS), MATRIX)[:, None]
+        total *= load_row_scales(expert_at, m_index * ROWS + tl.arange(0, ROWS), MATRIX)[:, None]
     HEIGHT: tl.constexpr = ROWS // MATRIX.parts
-    rows = row_tile * HEIGHT + tl.arange(0, HEIGHT)
+    rows = m_index * HEIGHT + tl.arange(0, HEIGHT)
     up = None
     if MATRIX.parts == 2:
-        gate, lower = total.reshape(HEIGHT // 8, 2, 8, TOKENS).permute(0, 2, 3, 1).split()
-        total = gate.reshape(HEIGHT, TOKENS)
-        up = lower.reshape(HEIGHT, TOKENS)
+        gate, lower = total.reshape(HEIGHT // 8, 2, 8, TILE_N).permute(0, 2, 3, 1).split()
+        total = gate.reshape(HEIGHT, TILE_N)
+        up = lower.reshape(HEIGHT, TILE_N)
         if bias_at is not None:
             up += _bias(bias_at, expert * 2 + 1, rows, MATRIX.rows)
     if bias_at is not None:

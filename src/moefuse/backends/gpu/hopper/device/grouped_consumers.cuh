@@ -1,0 +1,70 @@
+// The grouped GEMM's consumer warpgroups. Each dequantizes an M tile into registers and multiplies
+// it by the N tile in shared memory; while one dequantizes, the others keep the tensor cores busy.
+#pragma once
+
+#include "grouped_epilogue.cuh"
+#include "grouped_mainloop.cuh"
+
+template <class Gemm, int SLOT_BYTES, int TILE_N>
+inline void multiply_item(Pipeline& pipeline, const GroupedArguments& arguments,
+                          const WorkItem& item, PipelineState& state) {
+  const Problem& problem = Gemm::ROLE == Role::down ? arguments.second : arguments.first;
+  const int consumer = consumer_index(),
+            split_k = 2 * TILE_N > REGISTER_TILE_N ? 1 : problem.split_k;
+  const int own_m_tile = consumer >> (split_k >> 1), own_k_tile = consumer & (split_k - 1);
+  for (int first = item.first_m_tile; first < item.end_m_tile; first += problem.side_by_side()) {
+    const int m_tile = first + own_m_tile;
+    const int own_end = m_tile < item.end_m_tile ? problem.matrix.k_tiles - own_k_tile : 0;
+    const int warp_tile = 4 * m_tile + threadIdx.x % 128 / 32;
+    float2 row_scales = {1, 1};
+    if (Gemm::Format::HAS_ROW_SCALES && m_tile < item.end_m_tile) {
+      row_scales = Gemm::row_scales(problem.matrix, item.expert, warp_tile)[lane_index() / 4];
+    }
+    float sums[TILE_N / 2] = {};
+    for (int k_tile = 0; k_tile < problem.matrix.k_tiles;
+         k_tile += split_k, state.advance(arguments.stages)) {
+      pipeline.full[state.index].wait(state.parity);
+      if (k_tile < own_end) {
+        multiply_k_tile<Gemm, TILE_N>(
+            sums, pipeline.weights<SLOT_BYTES>(arguments, state.index, consumer),
+            pipeline.input(arguments, state.index) +
+                own_k_tile * 2 * Gemm::Format::TILE_K * TILE_N);
+      }
+      pipeline.release(state.index, arguments.schedule.cluster_size);
+    }
+    if (m_tile >= item.end_m_tile) continue;
+    if (split_k > 1) reduce_split_k<TILE_N>(sums, pipeline, consumer, split_k);
+    if (own_k_tile) continue;
+
+    row_scales = {row_scales.x * Gemm::RESULT_UNIT, row_scales.y * Gemm::RESULT_UNIT};
+#pragma unroll
+    for (int index = 0; index < TILE_N / 2; ++index)
+      sums[index] *= index % 4 < 2 ? row_scales.x : row_scales.y;
+    if constexpr (Gemm::HAS_BIAS) {
+      const float biases[2] = {Gemm::bias(problem.matrix, item.expert, warp_tile, 0),
+                               Gemm::bias(problem.matrix, item.expert, warp_tile, 1)};
+#pragma unroll
+      for (int index = 0; index < TILE_N / 2; ++index) sums[index] += biases[index / 2 % 2];
+    }
+    if constexpr (same_type<typename Gemm::Output, StretchedFloat16>) {
+      StretchedFloat16::squeeze(sums);
+    }
+    if constexpr (Gemm::ROLE == Role::gate_up) {
+      store_hidden<Gemm, TILE_N>(sums, arguments, item, warp_tile);
+    } else {
+      store_rows<Gemm, TILE_N>(sums, pipeline, arguments, item, m_tile);
+    }
+  }
+}
+
+// N is part of the wgmma instruction, so each size has its own copy of the mainloop.
+template <class Gemm, int SLOT_BYTES, int LARGEST_N, int TILE_N = 8>
+inline void multiply_any_item(Pipeline& pipeline, const GroupedArguments& arguments,
+                              const WorkItem& item, int tile_n, PipelineState& state) {
+  if (TILE_N == LARGEST_N || tile_n == TILE_N) {
+    multiply_item<Gemm, SLOT_BYTES, TILE_N>(pipeline, arguments, item, state);
+  } else if constexpr (TILE_N < LARGEST_N) {
+    multiply_any_item<Gemm, SLOT_BYTES, LARGEST_N, tile_n_for(TILE_N + 1)>(pipeline, arguments,
+                                                                           item, tile_n, state);
+  }
+}

@@ -1,0 +1,81 @@
+// The persistent grouped GEMM: both GEMMs of a layer, or a dense one, for any number of tokens.
+//
+// One warp-specialized CTA stays on each multiprocessor and draws work items, gate and up's ahead
+// of down's. Down waits for its own N tile only, and loads its weights meanwhile, so memory never
+// idles between the two. Each N tile is multiplied at its own size, from 8 tokens to 136.
+#pragma once
+
+#include "grouped_consumers.cuh"
+#include "grouped_producers.cuh"
+#include "grouped_scheduler.cuh"
+
+constexpr int GROUPED_THREADS = 128 * (CONSUMERS + 1);
+
+// Routing takes a few microseconds, in which the first experts' weights can be on their way.
+template <class Format>
+inline void warm_cache(const GroupedArguments& arguments) {
+  const Matrix& matrix = arguments.first.matrix;
+  const int m_tile = blockIdx.x + lane_index() * gridDim.x;
+  if (m_tile < arguments.warm_m_tiles) {
+    const int expert = m_tile / arguments.first.m_tiles, within = m_tile % arguments.first.m_tiles;
+    const int64 offset = int64(within) * matrix.k_tiles * Format::K_TILE_BYTES;
+    tma_prefetch(matrix.data + expert * matrix.expert_bytes + offset, arguments.warm_bytes);
+  }
+}
+
+// For a dense layer, `Second` repeats `First` and is not used. Left as a call, which the compiler
+// chooses once the code is large, each wgmma would wait for the one before.
+template <class First, class Second>
+__forceinline__ void grouped_gemm(const GroupedArguments& arguments) {
+  using FirstFormat = typename First::Format;
+  using SecondFormat = typename Second::Format;
+  constexpr bool DENSE = First::ROLE == Role::dense;
+  constexpr int SLOT_BYTES = larger(FirstFormat::K_TILE_BYTES, SecondFormat::K_TILE_BYTES);
+  constexpr int LARGEST_N =
+      First::FROM_SHARED && Second::FROM_SHARED ? MAX_TILE_N : REGISTER_TILE_N;
+  extern __shared__ Pipeline dynamic_shared[];
+  Pipeline& pipeline = dynamic_shared[0];
+  const int warp = warp_index();
+  if (warp == 1) warm_cache<FirstFormat>(arguments);
+  pipeline.initialize(arguments.schedule.cluster_size);
+  pdl_wait();
+  pdl_launch_dependents();
+
+  PipelineState state;
+  if (warp < 4 * CONSUMERS) {
+    claim_registers<104>();
+    pipeline.for_each_item(pipeline.posted, [&](const WorkItem& item, int) {
+      const int tile_n = __shfl_sync(ALL_LANES, item.tile_n, 0);
+      if (DENSE || __shfl_sync(ALL_LANES, item.problem, 0) == 0) {
+        multiply_any_item<First, SLOT_BYTES, LARGEST_N>(pipeline, arguments, item, tile_n, state);
+      } else if constexpr (!DENSE) {
+        multiply_any_item<Second, SLOT_BYTES, LARGEST_N>(pipeline, arguments, item, tile_n, state);
+      }
+    });
+    // The partner's consumers may still be signalling this CTA's barriers.
+    if (arguments.schedule.cluster_size == 2) cluster_arrive(), cluster_wait();
+  } else {
+    release_registers<64>();
+    if (warp == 4 * CONSUMERS) {
+      schedule_items<DENSE>(pipeline, arguments);
+    } else if (warp == 4 * CONSUMERS + 1) {
+      pipeline.for_each_item(pipeline.posted, [&](const WorkItem& item, int) {
+        if (DENSE || item.problem == 0) {
+          load_weights<FirstFormat, SLOT_BYTES>(pipeline, arguments, arguments.first, item, state);
+        } else {
+          load_weights<SecondFormat, SLOT_BYTES>(pipeline, arguments, arguments.second, item,
+                                                 state);
+        }
+      });
+    } else {
+      pipeline.for_each_item(pipeline.unlocked, [&](const WorkItem& item, int slot) {
+        if (DENSE || item.problem == 0) {
+          gather_tokens<FirstFormat, LARGEST_N>(pipeline, arguments, item,
+                                                pipeline.row_offsets[slot], state);
+        } else {
+          load_hidden<SecondFormat>(pipeline, arguments, item, state);
+        }
+      });
+    }
+  }
+}

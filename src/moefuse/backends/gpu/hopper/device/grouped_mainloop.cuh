@@ -1,0 +1,103 @@
+// One K tile of the grouped GEMM's mainloop, for a warpgroup.
+#pragma once
+
+#include "gemm.cuh"
+#include "tiles.cuh"
+#include "warp_mma.cuh"
+#include "wgmma.cuh"
+
+// wgmma's description of an operand: core matrices, so many bytes apart along K and across it.
+inline uint64 matrix_descriptor(Shared base, int offset, int k_stride, int row_stride) {
+  base %= 1 << 18;  // the higher bits name a CTA of the cluster
+  return uint64(row_stride / 16) << 32 | ((k_stride / 16 << 16 | base / 16) + offset / 16);
+}
+
+template <Role ROLE, int TILE_N>
+inline uint64 input_descriptor(Shared k_tile, int step) {
+  constexpr uint64 SWIZZLED = 1ull << 62;
+  if constexpr (ROLE == Role::down)
+    return matrix_descriptor(k_tile, step * 32 * TILE_N, 16 * TILE_N, 128);
+  return SWIZZLED | matrix_descriptor(k_tile, step / 4 * TILE_N * 128 + step % 4 * 32, 16, 1024);
+}
+
+inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+template <int COUNT>
+inline void wgmma_commit_and_wait(float (&sums)[COUNT]) {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum));  // they are valid only from here
+}
+
+// Weights of the input's type never pass through registers.
+template <class Gemm, int TILE_N>
+inline void wgmma_from_shared(float (&sums)[TILE_N / 2], Shared k_tile, Shared input) {
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < Gemm::Format::STEPS; ++step) {
+    wgmma<Gemm::ROLE == Role::down>(typename Gemm::Input{}, sums,
+                                    matrix_descriptor(k_tile, step * 2048, 128, 256),
+                                    input_descriptor<Gemm::ROLE, TILE_N>(input, step));
+  }
+  wgmma_commit_and_wait(sums);
+}
+
+template <class Gemm, int TILE_N>
+inline void wgmma_from_registers(float (&sums)[TILE_N / 2], const Weights& weights, Shared input) {
+  using Format = typename Gemm::Format;
+  using Type = typename Gemm::Input;
+  // As many steps at a time as the registers allow.
+  constexpr int BATCH = TILE_N <= 64 ? Format::STEPS : TILE_N < REGISTER_TILE_N ? 4 : 2;
+  Dequantizer<Format, Type> dequantizer;
+#pragma unroll
+  for (int first = 0; first < Format::STEPS; first += BATCH) {
+    uint32 operands[BATCH][4];
+#pragma unroll
+    for (int each = 0; each < BATCH; ++each) {
+      dequantizer.read(operands[each], weights, 2048, first + each);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        uint32& operand = operands[each][index];
+        if constexpr (decltype(dequantizer)::LEAVES_SCALES) {
+          const float scale = index % 2 ? dequantizer.scales.y : dequantizer.scales.x;
+          operand = Type::multiply(operand, Type::pair(scale, scale));
+        }
+        asm volatile("" : "+r"(operand));  // or it would sink below the fence
+      }
+    }
+    wgmma_fence();
+#pragma unroll
+    for (int each = 0; each < BATCH; ++each) {
+      wgmma<Gemm::ROLE == Role::down>(Type{}, sums, operands[each],
+                                      input_descriptor<Gemm::ROLE, TILE_N>(input, first + each));
+    }
+    wgmma_commit_and_wait(sums);
+  }
+}
+
+template <class Gemm, int TILE_N>
+inline void multiply_k_tile(float (&sums)[TILE_N / 2], Shared k_tile, Shared input) {
+  using Format = typename Gemm::Format;
+  const int thread = threadIdx.x % 128, lane = lane_index(),
+            groups = thread / 4 * 2 * Format::GROUPS;
+  const Weights weights = {k_tile + thread * 16,
+                           k_tile + Format::CODE_BYTES + groups * Format::SCALE_SIZE,
+                           k_tile + Format::CODE_BYTES + Format::SCALE_BYTES + groups};
+  // A warp scales each group's sum and a warpgroup each weight, which rounds differently.
+  if constexpr (Format::GROUPS && TILE_N <= 16 && !Gemm::BATCH_INVARIANT) {
+    const auto load_input = [&](uint32(&right)[4], int step, int tile) {
+      if constexpr (Gemm::ROLE == Role::down) {
+        ldmatrix_transposed(
+            right, input + (2 * step + lane / 8) * 16 * TILE_N + tile * 128 + lane % 8 * 16);
+      } else {
+        ldmatrix(right, input + (step / 4 * TILE_N + tile * 8) * 128 +
+                            swizzled(lane % 8, step % 4 * 2 + lane / 8));
+      }
+    };
+    warp_mma<Format, typename Gemm::Input, 2048>(sums, weights, load_input);
+  } else if constexpr (Gemm::FROM_SHARED) {
+    wgmma_from_shared<Gemm, TILE_N>(sums, k_tile, input);
+  } else {
+    wgmma_from_registers<Gemm, TILE_N>(sums, weights, input);
+  }
+}
