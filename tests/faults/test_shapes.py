@@ -5,6 +5,7 @@ import torch
 
 import moefuse
 from moefuse.checkpoints.experts import ExpertsShape
+from moefuse.formats import FLOAT_ACTIVATIONS
 from moefuse.layers import sharding
 from moefuse.spec import Shard
 from tests.layers.test_sharding import parts_of
@@ -24,7 +25,7 @@ from tests.support.cases import ACT_ORDER, INT4, Kind, Layer, tolerance, worst_r
 def test_a_depth_with_a_tail(compiled_target, kind, hidden, width):
     target = compiled_target
     layer = Layer(kind, (2, hidden, width), target.device)
-    int8 = layer.experts._packed()[0].down.int8_activations
+    int8 = layer.experts._packed()[0].down.layout.activations.is_quantized
     for tokens in 1, 70 if target.device == "cuda" else 5:
         x, weights, ids = layer.inputs(tokens, 2, target.dtype)
         y = moefuse.fused_experts(x, layer.experts, weights, ids)
@@ -56,7 +57,8 @@ def test_a_static_order_is_cut_like_no_order(compiled_target, tmp_path, actorder
     read = weights.experts("experts", ExpertsShape(2, 128, 768), device).read
     whole, call = sharding.WholeExperts(read, 2, 768, 32), layer.inputs(3, 2, target.dtype)
     parts = [
-        sharding.shard_experts(whole, Shard(rank, 2), device, "silu", "float") for rank in (0, 1)
+        sharding.shard_experts(whole, Shard(rank, 2), device, "silu", FLOAT_ACTIVATIONS)
+        for rank in (0, 1)
     ]
     total = sum(part(*call).double() for part in parts)
     assert worst_row_error(total, layer.expected(*call)) < tolerance(target.dtype)

@@ -7,6 +7,7 @@ import torch
 
 import moefuse
 from moefuse import Routing, formats, layers
+from moefuse.formats import FLOAT_ACTIVATIONS
 from tests.support.cases import (
     ACT_ORDER,
     FP8,
@@ -71,7 +72,7 @@ def mixed_layer(target):
         return projections
 
     biases, device = tuple(layer.biases.values()), torch.device(target.device)
-    return layer, layers.pack_experts(read, 4, device, "silu", biases, "float", kinds)
+    return layer, layers.pack_experts(read, 4, device, "silu", biases, FLOAT_ACTIVATIONS, kinds)
 
 
 def test_experts_may_differ_in_format(target):

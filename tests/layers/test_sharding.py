@@ -5,6 +5,7 @@ import torch
 
 import moefuse
 from moefuse import formats
+from moefuse.formats import FLOAT_ACTIVATIONS
 from moefuse.layers import sharding
 from moefuse.spec import Shard
 from tests.support import cases
@@ -25,7 +26,9 @@ def parts_of(layer, ranks, by_expert=False):
     whole = sharding.WholeExperts(read, layer.count, layer.up.shape[1], unit, biases)
     device, activation = formats.values_of(layer.stored[1]).device, layer.activation
     return [
-        sharding.shard_experts(whole, Shard(rank, ranks, by_expert), device, activation, "float")
+        sharding.shard_experts(
+            whole, Shard(rank, ranks, by_expert), device, activation, FLOAT_ACTIVATIONS
+        )
         for rank in range(ranks)
     ]
 
@@ -110,7 +113,9 @@ def check_linear(weight, values, all_edges, target):
     bias = torch.randn(len(values)).to(x)
     for edges in all_edges:
         cuts = list(map(slice, edges, edges[1:]))
-        parts = (sharding.pack_columns(weight, cut, bias, device, "float") for cut in cuts)
+        parts = (
+            sharding.pack_columns(weight, cut, bias, device, FLOAT_ACTIVATIONS) for cut in cuts
+        )
         total = sum(part(x[:, cut]).double() for part, cut in zip(parts, cuts, strict=True))
         error = cases.worst_row_error(total, x.double() @ values.T + bias)
         assert error < cases.tolerance(target.dtype), edges

@@ -8,6 +8,7 @@ from torch import nn
 
 import moefuse
 from moefuse import formats, layers
+from moefuse.formats import FLOAT_ACTIVATIONS
 from moefuse.layers import sharding
 from moefuse.spec import Shard
 from moefuse.vllm_plugin import forward
@@ -41,15 +42,19 @@ class Model:
         for rank in range(RANKS):
             shard = Shard(rank, RANKS, by_expert)
             whole = sharding.WholeExperts(self._read, EXPERTS, WIDTH, INT4.group_size)
-            part = sharding.shard_experts(whole, shard, self.device, activation_dtype="float")
+            part = sharding.shard_experts(whole, shard, self.device, activations=FLOAT_ACTIVATIONS)
             forward.hold_experts(self.unrouted[rank], part, None, None)
             forward.hold_experts(self.routed[rank], part, ROUTING, self.bias)
             matrices = [
-                layers.pack_linear(formats.slice_rows(weight, rows), None, self.device, "float")
+                layers.pack_linear(
+                    formats.slice_rows(weight, rows), None, self.device, FLOAT_ACTIVATIONS
+                )
                 for weight, rows in ((query, shard.cut(128)), (key, shard.cut(64)))
             ]
             forward.hold_matrices(self.by_rows[rank], matrices, 96)
-            columns = sharding.pack_columns(key, shard.cut(HIDDEN), None, self.device, "float")
+            columns = sharding.pack_columns(
+                key, shard.cut(HIDDEN), None, self.device, FLOAT_ACTIVATIONS
+            )
             forward.hold_matrices(self.by_columns[rank], [columns], 64)
 
     def _read(self, run, cut):
@@ -130,7 +135,7 @@ def test_a_head_is_padded_with_zeros(compiling_target, rows):
     """vLLM rounds a vocabulary up, so the last ranks may hold few of its rows, or none."""
     device, layer = torch.device(compiling_target.device), nn.Module()
     weight, values = random_weight(INT4, (40, HIDDEN), device)
-    matrices = [layers.pack_linear(weight, None, device, "float")] if rows else []
+    matrices = [layers.pack_linear(weight, None, device, FLOAT_ACTIVATIONS)] if rows else []
     forward.hold_matrices(layer, matrices, 64)
     x = torch.randn(3, HIDDEN, device=device).to(compiling_target.dtype)
     expected = nn.functional.pad(x.double() @ values[:rows].T, (0, 64 - rows))

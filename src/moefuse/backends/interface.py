@@ -6,7 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moefuse.formats import Format, QuantizedWeight, Scheme, Weight, quantize
+from moefuse.formats import (
+    FLOAT_ACTIVATIONS,
+    ActivationFormat,
+    Format,
+    QuantizedWeight,
+    Scheme,
+    Weight,
+    quantize,
+)
 from moefuse.spec import Activation, Routing
 
 
@@ -21,6 +29,7 @@ class Layout:
     columns: int
     stored_bits: int | None = None  # of a code, where `Backend.narrowest` found fewer to be enough
     batch_invariant: bool = False  # asks for the same arithmetic in every batch; changes no byte
+    activations: ActivationFormat = FLOAT_ACTIVATIONS  # nor does this
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +39,6 @@ class Packed:
     layout: Layout
     data: Tensor  # uint8 [E, bytes]: an expert's codes, scales and zeros are one row
     bias: Tensor | None = None  # [E, parts, rows], float32 for experts; [rows] for a Linear
-    int8_activations: bool = False  # only with integer weights, on a backend that offers it
     order: Tensor | None = None  # int32 [E, columns]: stored column j meets input order[j]
 
 
@@ -55,9 +63,18 @@ class Backend(ABC):
 
     name: str  # its spelling in MOEFUSE_BACKEND
     description: str  # for people
-    offers_int8_activations = False
     widest_activations = torch.float32  # in range
     has_decoder = False  # whether `backends.cpu.decoder` can run its weights
+
+    def activation_elements(self, device: torch.device) -> tuple[str, ...]:
+        """The values of `activation_dtype` that it offers."""
+        return ("float",)
+
+    def choose_activations(
+        self, format: Format, wanted: ActivationFormat | None
+    ) -> ActivationFormat:
+        """What it will multiply such weights by. `wanted` is offered, or None for its default."""
+        return FLOAT_ACTIVATIONS
 
     def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
         """`formats.quantize`, which a backend overrides to be faster."""

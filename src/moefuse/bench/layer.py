@@ -38,7 +38,7 @@ class Workload:
 class Storage:
     quantize: str | None
     dtype: torch.dtype
-    activation_dtype: str | None
+    activations: formats.ActivationFormat | None
     batch_invariant: bool = False
 
 
@@ -99,7 +99,7 @@ class LayerBench:
             return part(gate_up, 0), part(gate_up, 1), part(down, 0)
 
         experts = layers.pack_experts(
-            read, shape.experts, device, shape.activation, activation_dtype=storage.activation_dtype
+            read, shape.experts, device, shape.activation, activations=storage.activations
         )._set_batch_invariant(storage.batch_invariant)
         self._expert_bytes = (_least_bytes(gate_up) + _least_bytes(down)) / shape.experts
         wanted = math.ceil(COLD_BYTES / (self._expert_bytes * shape.experts))
@@ -157,7 +157,8 @@ class LayerBench:
         """For the worst token: 16-bit activations give about 0.005, and int8 ones 0.015."""
         if not self._copies:
             return 1e-4
-        return 4e-2 if self._copies[0].experts._packed()[0].down.int8_activations else 2e-2
+        activations = self._copies[0].experts._packed()[0].down.layout.activations
+        return 4e-2 if activations.is_quantized else 2e-2
 
 
 def _least_bytes(weight: Weight) -> float:

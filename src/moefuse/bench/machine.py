@@ -61,7 +61,7 @@ def _cpu(device: torch.device) -> Machine:
     if torch.backends.cpu.get_cpu_capability() == "AVX512":  # elsewhere a call takes a second
         integers = (floats * 30).to(torch.int8)
         products.append(lambda: torch._int_mm(integers, integers.T))
-    if backends.select(device).offers_int8_activations:
+    if "int8" in backends.select(device).activation_elements(device):
         packed = layers.Linear.from_dense(floats, quantize="int4-g128")
         products.append(lambda: packed(floats))
     threads = torch.get_num_threads()

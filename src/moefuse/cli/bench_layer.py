@@ -62,6 +62,7 @@ def layer(
     )
     from moefuse.bench.layer import Storage, Workload, sweep
     from moefuse.bench.machine import measure_machine
+    from moefuse.formats import parse_activations
     from moefuse.formats.random import check_name
     from moefuse.layers import placement
 
@@ -72,7 +73,9 @@ def layer(
         check_name(scheme)
     dtypes = [placement.choose_dtype(name.strip(), target) for name in dtype.split(",")]
     pairs = itertools.product(schemes, dtypes)
-    storages = [Storage(*pair, activation_dtype, batch_invariant) for pair in pairs]
+    storages = [
+        Storage(*pair, parse_activations(activation_dtype), batch_invariant) for pair in pairs
+    ]
     shapes = _read_shapes(models or []) | shapes
 
     machine = measure_machine(target)

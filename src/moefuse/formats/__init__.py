@@ -1,5 +1,6 @@
 """What a quantized matrix is, whichever file it came from and whichever backend will run it."""
 
+from moefuse.formats.activations import FLOAT_ACTIVATIONS, ActivationFormat, parse_activations
 from moefuse.formats.alignment import align, restore
 from moefuse.formats.format import ELEMENT_BITS, Format
 from moefuse.formats.ordering import sort_columns, unsort
@@ -26,6 +27,8 @@ from moefuse.formats.weight import (
 
 __all__ = [
     "ELEMENT_BITS",
+    "FLOAT_ACTIVATIONS",
+    "ActivationFormat",
     "Format",
     "QuantizedWeight",
     "Scheme",
@@ -37,6 +40,7 @@ __all__ = [
     "format_of",
     "gather_rows",
     "map_tensors",
+    "parse_activations",
     "parse_scheme",
     "quantize",
     "restore",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moefuse import formats
 from moefuse.backends import Bank, Packed
-from moefuse.formats import Weight
+from moefuse.formats import ActivationFormat, Weight
 from moefuse.layers import packing
 from moefuse.ops.checks import FLOATS, check_tensor
 from moefuse.spec import MAX_HIDDEN, MAX_SIDE, Activation, check_size
@@ -28,7 +28,7 @@ class Source:
     device: torch.device
     activation: Activation
     biases: Biases
-    activation_dtype: str | None
+    activations: ActivationFormat | None
 
 
 def check_shapes(projections: Projections) -> None:
@@ -66,7 +66,7 @@ class _Builder:
     def __init__(self, source: Source, chosen: list[int], *, joined: bool) -> None:
         self._source, self._chosen, self._joined = source, chosen, joined
         self._first, self._up, self._down = (
-            packing.Packer(len(chosen), source.device, source.activation_dtype) for _ in range(3)
+            packing.Packer(len(chosen), source.device, source.activations) for _ in range(3)
         )
         self.hidden_order: Tensor | None = None  # on the CPU: only `values` needs it
 
@@ -171,7 +171,7 @@ def map_matrices(bank: Bank, change: Callable[[Packed], Packed]) -> Bank:
     return dataclasses.replace(bank, gate_up=gate_up, down=down, up=up[0] if up else None)
 
 
-def move(bank: Bank, device: torch.device, activation_dtype: str | None) -> Bank:
-    moved = map_matrices(bank, lambda matrix: packing.move(matrix, device, activation_dtype))
+def move(bank: Bank, device: torch.device, activations: ActivationFormat | None) -> Bank:
+    moved = map_matrices(bank, lambda matrix: packing.move(matrix, device, activations))
     members = None if bank.members is None else bank.members.to(device)
     return dataclasses.replace(moved, members=members)

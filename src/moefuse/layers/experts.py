@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moefuse import formats, ops
 from moefuse.backends import Bank
-from moefuse.formats import QuantizedWeight, Weight
+from moefuse.formats import ActivationFormat, QuantizedWeight, Weight
 from moefuse.layers import banks, packing
 from moefuse.layers.banks import Biases, Projections
 from moefuse.spec import MAX_EXPERTS, Activation, check_flag
@@ -19,7 +19,7 @@ class Experts(packing.PackedModule):
 
     _count: int
     _hidden_orders: tuple[Tensor | None, ...]  # one for each bank
-    _activation_dtype: str | None
+    _activations: ActivationFormat | None
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         raise TypeError("build Experts with Experts.from_dense or Experts.from_quantized")
@@ -54,7 +54,8 @@ class Experts(packing.PackedModule):
             )
 
         biases = gate_bias, up_bias, down_bias
-        experts = pack_experts(read, len(up), up.device, activation, biases, activation_dtype)
+        activations = formats.parse_activations(activation_dtype)
+        experts = pack_experts(read, len(up), up.device, activation, biases, activations)
         return experts._set_batch_invariant(batch_invariant)
 
     @classmethod
@@ -81,7 +82,8 @@ class Experts(packing.PackedModule):
             return None if gate is None else take(gate, run), take(up, run), take(down, run)
 
         biases, codes = (gate_bias, up_bias, down_bias), up.codes
-        experts = pack_experts(read, len(codes), codes.device, activation, biases, activation_dtype)
+        activations = formats.parse_activations(activation_dtype)
+        experts = pack_experts(read, len(codes), codes.device, activation, biases, activations)
         return experts._set_batch_invariant(batch_invariant)
 
     def dequantize(self) -> tuple[Tensor | None, Tensor, Tensor]:
@@ -129,7 +131,7 @@ class Experts(packing.PackedModule):
         return self._banks[0].down.data.device
 
     def _move(self, device: torch.device) -> None:
-        self._hold(tuple(banks.move(bank, device, self._activation_dtype) for bank in self._banks))
+        self._hold(tuple(banks.move(bank, device, self._activations) for bank in self._banks))
 
 
 def fused_experts(
@@ -157,7 +159,7 @@ def pack_experts(
     device: torch.device,
     activation: str | Activation = "silu",
     biases: Biases = (None, None, None),
-    activation_dtype: str | None = None,
+    activations: ActivationFormat | None = None,
     kinds: Sequence[Hashable] | None = None,
 ) -> Experts:
     """Pack `count` experts, asking `read` for a few at a time: no whole layer is unpacked.
@@ -168,13 +170,13 @@ def pack_experts(
         raise ValueError(f"a layer holds 1 to {MAX_EXPERTS} experts, not {count}")
     if not isinstance(activation, Activation):
         activation = Activation(activation)
-    source = banks.Source(read, device, activation, biases, activation_dtype)
+    source = banks.Source(read, device, activation, biases, activations)
     held, hidden_orders = zip(*banks.pack_banks(source, kinds or [None] * count), strict=True)
 
     experts = Experts.__new__(Experts)
     packing.PackedModule.__init__(experts)
     experts._count, experts._hidden_orders = count, hidden_orders
-    experts._activation_dtype = activation_dtype
+    experts._activations = activations
     experts._hold(held)
     return experts
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from moefuse import formats, ops
 from moefuse.backends import Packed
-from moefuse.formats import QuantizedWeight, Weight
+from moefuse.formats import ActivationFormat, QuantizedWeight, Weight
 from moefuse.layers import packing
 from moefuse.ops.checks import FLOATS, check_tensor
 from moefuse.spec import MAX_SIDE, check_flag, check_size
@@ -23,7 +23,7 @@ class Linear(packing.PackedModule, nn.Linear):
 
     _data: Tensor
     _order: Tensor | None
-    _activation_dtype: str | None
+    _activations: ActivationFormat | None
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         raise TypeError("build a Linear with Linear.from_quantized or Linear.from_dense")
@@ -40,7 +40,8 @@ class Linear(packing.PackedModule, nn.Linear):
         """Pack a quantized weight [out, in] without changing a value."""
         if not isinstance(weight, QuantizedWeight):
             raise TypeError(f"weight must be a QuantizedWeight, not {type(weight).__name__}")
-        linear = pack_linear(weight, bias, weight.codes.device, activation_dtype)
+        activations = formats.parse_activations(activation_dtype)
+        linear = pack_linear(weight, bias, weight.codes.device, activations)
         return linear._set_batch_invariant(batch_invariant)
 
     @classmethod
@@ -58,7 +59,8 @@ class Linear(packing.PackedModule, nn.Linear):
         _check_shape(weight.shape)
         scheme = None if quantize is None else formats.parse_scheme(quantize)
         prepared = weight if scheme is None else packing.quantize(weight, scheme)
-        linear = pack_linear(prepared, bias, weight.device, activation_dtype)
+        activations = formats.parse_activations(activation_dtype)
+        linear = pack_linear(prepared, bias, weight.device, activations)
         return linear._set_batch_invariant(batch_invariant)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -88,9 +90,7 @@ class Linear(packing.PackedModule, nn.Linear):
         weight, bias = self._weight, self.bias
         if bias is None:
             return weight
-        return Packed(
-            weight.layout, weight.data, bias.contiguous(), weight.int8_activations, weight.order
-        )
+        return Packed(weight.layout, weight.data, bias.contiguous(), weight.order)
 
     def _flattened(self) -> tuple[list[Tensor | None], str]:
         return [self._data, self._packed().bias, self._order], self._description
@@ -99,7 +99,7 @@ class Linear(packing.PackedModule, nn.Linear):
         return self._data.device
 
     def _move(self, device: torch.device) -> None:
-        self._hold(packing.move(self._weight, device, self._activation_dtype))
+        self._hold(packing.move(self._weight, device, self._activations))
 
 
 def _check_shape(shape: Sequence[int]) -> None:
@@ -112,14 +112,17 @@ def _check_shape(shape: Sequence[int]) -> None:
 
 
 def pack_linear(
-    weight: Weight, bias: Tensor | None, device: torch.device, activation_dtype: str | None = None
+    weight: Weight,
+    bias: Tensor | None,
+    device: torch.device,
+    activations: ActivationFormat | None = None,
 ) -> Linear:
     shape = formats.shape_of(weight)
     _check_shape(shape)
     if bias is not None:
         check_tensor("bias", bias, shape[:1], FLOATS)
         bias = nn.Parameter(bias.detach().to(device, copy=True), requires_grad=False)
-    packer = packing.Packer(1, device, activation_dtype)
+    packer = packing.Packer(1, device, activations)
     weight, order = packing.sort_columns(formats.to_device(weight, device))
     stacked = formats.map_tensors(weight, lambda tensor: tensor[None, None])
     packer.add(slice(0, 1), stacked, None if order is None else order[None])
@@ -128,6 +131,6 @@ def pack_linear(
     nn.Module.__init__(linear)
     linear.out_features, linear.in_features = shape
     linear.register_parameter("bias", bias)
-    linear._activation_dtype = activation_dtype
+    linear._activations = activations
     linear._hold(packer.finish())
     return linear

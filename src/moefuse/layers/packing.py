@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from moefuse import backends, formats
 from moefuse.backends import Layout, Packed
-from moefuse.formats import QuantizedWeight, Scheme, Weight
-from moefuse.spec import check_choice
+from moefuse.formats import ActivationFormat, QuantizedWeight, Scheme, Weight
 
 # Few enough that the temporaries of one step stay small beside a layer, and in the CPU's cache.
 # On a GPU, enough that a step's kernels outlast their launches.
@@ -25,13 +24,12 @@ def expert_runs(
     return (slice(first, min(first + step, experts)) for first in range(start, experts, step))
 
 
-def check_activation_dtype(activation_dtype: str | None, device: torch.device) -> None:
-    check_choice("activation_dtype", activation_dtype, (None, "int8", "float"))
+def check_activations(wanted: ActivationFormat | None, device: torch.device) -> None:
     backend = backends.select(device)
-    if activation_dtype == "int8" and not backend.offers_int8_activations:
+    if wanted is not None and wanted.element not in backend.activation_elements(device):
         raise ValueError(
-            f"activation_dtype='int8' is not offered on {device} by the {backend.name} backend; "
-            "use 'float' or leave it out"
+            f"activation_dtype={wanted.element!r} is not offered on {device} by the "
+            f"{backend.name} backend; use 'float' or leave it out"
         )
 
 
@@ -62,18 +60,21 @@ def with_order(orders: Tensor | None, experts: int, run: slice, order: Tensor) -
 class Packer:
     """Packs a stack of matrices a few experts at a time, straight into its final buffer."""
 
-    def __init__(self, experts: int, device: torch.device, activation_dtype: str | None) -> None:
-        check_activation_dtype(activation_dtype, device)
+    def __init__(
+        self, experts: int, device: torch.device, activations: ActivationFormat | None
+    ) -> None:
+        check_activations(activations, device)
         self._experts, self._device = experts, device
         self._backend = backends.select(device)
-        self._wants_int8 = self._backend.offers_int8_activations and activation_dtype != "float"
+        self._wanted = activations
         self._packed: Packed | None = None
         self._order: Tensor | None = None
 
     def add(self, run: slice, weight: Weight, order: Tensor | None = None) -> None:
         """`weight` is [experts in the run, parts, rows, columns], sorted, on any device."""
         format, (_, parts, rows, columns) = formats.format_of(weight), formats.shape_of(weight)
-        layout = Layout(self._backend.name, format, parts, rows, columns)
+        activations = self._backend.choose_activations(format, self._wanted)
+        layout = Layout(self._backend.name, format, parts, rows, columns, activations=activations)
         if self._experts == 1:  # of several, a later one might not fit
             layout = self._backend.narrowest(weight, layout)
         if self._packed is not None and layout != self._packed.layout:
@@ -85,7 +86,7 @@ class Packer:
         weight = formats.to_device(weight, self._device)
         if self._packed is None:
             whole = self._final_buffer(run, self._backend.pack(weight, layout))
-            self._packed = Packed(layout, whole, None, self._wants_int8 and format.is_integer)
+            self._packed = Packed(layout, whole)
         else:
             self._backend.pack_into(weight, layout, self._packed.data[run])
         if order is not None:
@@ -110,7 +111,7 @@ def unpack(packed: Packed, run: slice = slice(None)) -> Weight:
     return backends.named(packed.layout.backend).unpack(packed.data[run], packed.layout)
 
 
-def move(packed: Packed, device: torch.device, activation_dtype: str | None) -> Packed:
+def move(packed: Packed, device: torch.device, activations: ActivationFormat | None) -> Packed:
     """The same weights on another device, repacked if that has another backend."""
     layout, experts = packed.layout, len(packed.data)
     bias, order = (
@@ -118,7 +119,7 @@ def move(packed: Packed, device: torch.device, activation_dtype: str | None) -> 
     )
     if backends.select(device).name == layout.backend:
         return dataclasses.replace(packed, data=packed.data.to(device), bias=bias, order=order)
-    packer = Packer(experts, device, activation_dtype)
+    packer = Packer(experts, device, activations)
     for run in expert_runs(experts, layout.parts * layout.rows * layout.columns, device):
         packer.add(run, unpack(packed, run))
     moved = dataclasses.replace(packer.finish(bias), order=order)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moefuse import formats
-from moefuse.formats import Weight
+from moefuse.formats import ActivationFormat, Weight
 from moefuse.layers.banks import Biases, Projections
 from moefuse.layers.experts import Experts, fused_experts, pack_experts
 from moefuse.layers.linear import pack_linear
@@ -95,7 +95,7 @@ def shard_experts(
     shard: Shard,
     device: torch.device,
     activation: str | Activation = "silu",
-    activation_dtype: str | None = None,
+    activations: ActivationFormat | None = None,
 ) -> ExpertsPart:
     """Packs this rank's experts, or its slice of each."""
     own, cut, places = slice(0, whole.count), slice(0, whole.width), None
@@ -122,7 +122,7 @@ def shard_experts(
     biases = gate_bias, up_bias, outer if cut.start == 0 else None
     kinds = None if whole.kinds is None else whole.kinds[own]
     count = own.stop - own.start
-    experts = pack_experts(read, count, device, activation, biases, activation_dtype, kinds)
+    experts = pack_experts(read, count, device, activation, biases, activations, kinds)
     return ExpertsPart(experts, whole.count, places)
 
 
@@ -145,9 +145,9 @@ def pack_columns(
     columns: slice,
     bias: Tensor | None,
     device: torch.device,
-    activation_dtype: str | None = None,
+    activations: ActivationFormat | None = None,
 ) -> nn.Module:
     """Takes only these inputs of a whole matrix. The part that starts at 0 adds the bias."""
     part, indices = formats.take_columns(weight, columns)
-    linear = pack_linear(part, bias if columns.start == 0 else None, device, activation_dtype)
+    linear = pack_linear(part, bias if columns.start == 0 else None, device, activations)
     return linear if indices is None else Gathering(linear, indices.to(device))

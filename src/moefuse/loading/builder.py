@@ -37,7 +37,7 @@ class Builder:
             self._device,
             activation,
             stored.biases,
-            self._options.activation_dtype,
+            self._options.activations,
             stored.kinds,
         )
 
@@ -77,7 +77,7 @@ class Builder:
         may_stay_plain = self._device.type == "cuda" and not self._options.batch_invariant
         if isinstance(weight, Tensor) and may_stay_plain:
             return _plain_linear(weight, bias)
-        return layers.pack_linear(weight, bias, self._device, self._options.activation_dtype)
+        return layers.pack_linear(weight, bias, self._device, self._options.activations)
 
     def _prepare_experts(self, name: str, projections: Projections) -> Projections:
         (gate, *others), scheme = projections, self._options.recipe.feed_forward

@@ -142,8 +142,9 @@ def describe_kernels(model: PreTrainedModel) -> str:
     packed = [each._packed() for each in model.modules() if isinstance(each, layers.Linear)]
     experts = (each for each in model.modules() if isinstance(each, layers.Experts))
     packed += [bank.down for each in experts for bank in each._packed()]
-    int8 = any(each.int8_activations for each in packed)
-    activations = "int8" if int8 else str(model.dtype).removeprefix("torch.")
+    used = (each.layout.activations for each in packed)
+    floats = str(model.dtype).removeprefix("torch.")
+    activations = next((each.element for each in used if each.is_quantized), floats)
     backend = backends.select(model.device).description if packed else "PyTorch (nothing is packed)"
     step = ", native decoder step" if native.is_attached(model) else ""
     routed_apart = any(isinstance(each, RoutedExperts) for each in model.modules())
@@ -161,7 +162,7 @@ def _agree_with_other_ranks(
             "device": options.device.type,
             "dtype": dtype,
             "quantize": options.quantize,
-            "activation_dtype": options.activation_dtype,
+            "activation_dtype": options.activations and options.activations.element,
             "batch_invariant": options.batch_invariant,
             "expert_parallel": options.shard.by_expert,
             "the load format": random_weights,

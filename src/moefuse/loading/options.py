@@ -8,7 +8,7 @@ from moefuse import formats
 from moefuse.checkpoints import Checkpoint
 from moefuse.distributed import group
 from moefuse.formats import Scheme
-from moefuse.layers.packing import check_activation_dtype
+from moefuse.layers.packing import check_activations
 from moefuse.layers.placement import choose_device, choose_dtype
 from moefuse.spec import check_flag
 
@@ -66,8 +66,8 @@ class Options:
         self._dtype = dtype
         self.dtype_for(None)  # refuses a bad one now
         self.quantize, self.recipe = quantize, _recipe(quantize)
-        check_activation_dtype(activation_dtype, self.device)
-        self.activation_dtype = activation_dtype
+        self.activations = formats.parse_activations(activation_dtype)
+        check_activations(self.activations, self.device)
         self.attn_implementation = attn_implementation
         check_flag("batch_invariant", batch_invariant)
         self.batch_invariant = batch_invariant

@@ -44,7 +44,7 @@ class PartBuilder(Builder):
             self.plan.shard_of_experts(name),
             self._device,
             activation,
-            self._options.activation_dtype,
+            self._options.activations,
         )
 
     def linear(self, name: str, stock: Any) -> nn.Module:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from moefuse.backends import Bank, Layout, Packed
-from moefuse.formats import Format
+from moefuse.formats import ActivationFormat, Format
 from moefuse.spec import Activation
 
 Flattened = tuple[list[Tensor | None], str]
 
 
-def _described(matrix: Packed) -> list[Any]:
-    return [dataclasses.asdict(matrix.layout), matrix.int8_activations]
+def _described(matrix: Packed) -> dict[str, Any]:
+    return dataclasses.asdict(matrix.layout)
 
 
 def flatten_matrix(matrix: Packed) -> Flattened:
@@ -36,38 +36,38 @@ def flatten_banks(banks: Sequence[Bank]) -> Flattened:
     return tensors, json.dumps([described, dataclasses.asdict(banks[0].activation)])
 
 
-def _parsed(layout: dict[str, Any], int8_activations: bool) -> tuple[Layout, bool]:
-    fields: dict[str, Any] = layout | {"format": Format(**layout["format"])}
-    return Layout(**fields), int8_activations
+def _parsed(layout: dict[str, Any]) -> Layout:
+    format, activations = Format(**layout["format"]), ActivationFormat(**layout["activations"])
+    fields: dict[str, Any] = layout | {"format": format, "activations": activations}
+    return Layout(**fields)
 
 
 @functools.cache
-def parse_matrix(description: str) -> tuple[Layout, bool]:
-    return _parsed(*json.loads(description))
+def parse_matrix(description: str) -> Layout:
+    return _parsed(json.loads(description))
 
 
 @functools.cache
-def _parse_banks(description: str) -> tuple[list[list[tuple[Layout, bool]]], Activation]:
+def _parse_banks(description: str) -> tuple[list[list[Layout]], Activation]:
     described, activation = json.loads(description)
-    return [[_parsed(*each) for each in bank] for bank in described], Activation(**activation)
+    return [[_parsed(each) for each in bank] for bank in described], Activation(**activation)
 
 
 def matrix_from(tensors: list[Any], description: str) -> Packed:
-    (layout, int8_activations), (data, bias, order) = parse_matrix(description), tensors
-    return Packed(layout, data, bias, int8_activations, order)
+    return Packed(parse_matrix(description), *tensors)
 
 
 def banks_from(tensors: list[Any], description: str) -> tuple[Bank, ...]:
     remaining: Iterator[Any] = iter(tensors)
 
-    def matrix(layout: Layout, int8_activations: bool) -> Packed:
+    def matrix(layout: Layout) -> Packed:
         data, bits, order = next(remaining), next(remaining), next(remaining)
         bias = None if bits is None else bits.view(torch.float32)
-        return Packed(layout, data, bias, int8_activations, order)
+        return Packed(layout, data, bias, order)
 
     described, activation = _parse_banks(description)
     banks = []
     for bank in described:
-        gate_up, down, *up = [matrix(*each) for each in bank]
+        gate_up, down, *up = [matrix(each) for each in bank]
         banks.append(Bank(gate_up, down, activation, up[0] if up else None, next(remaining)))
     return tuple(banks)

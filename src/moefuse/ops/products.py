@@ -153,7 +153,7 @@ def _linear(x: Tensor, weight: Packed) -> Tensor:
     out = x.new_empty((x.shape[0], weight.layout.rows))
     if weight.order is not None:
         x = x.index_select(1, weight.order[0])
-        weight = Packed(weight.layout, weight.data, weight.bias, weight.int8_activations)
+        weight = Packed(weight.layout, weight.data, weight.bias)
     if x.shape[0]:
         backends.named(weight.layout.backend).linear(x.contiguous(), weight, out)
     return out
@@ -217,7 +217,7 @@ _moe_operation.register_fake(_shaped_like_input)
 
 @_linear_operation.register_fake
 def _one_column_per_row(x: Tensor, tensors: list[Tensor | None], description: str) -> Tensor:
-    layout, _ = flattening.parse_matrix(description)
+    layout = flattening.parse_matrix(description)
     return x.new_empty((x.shape[0], layout.rows))
 
 

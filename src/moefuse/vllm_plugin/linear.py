@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from moefuse.checkpoints import CheckpointError, Weights
 from moefuse.checkpoints.bands import COLUMNS, ROWS, Band
 from moefuse.checkpoints.quantization import Quantization
-from moefuse.formats import Weight
+from moefuse.formats import FLOAT_ACTIVATIONS, Weight
 from moefuse.layers import pack_linear
 from moefuse.layers.sharding import pack_columns
 from moefuse.vllm_plugin import forward
@@ -144,8 +144,8 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
     def _pack(self, weight: Weight) -> nn.Module:
         weight = cast(weight, self._dtype)
         if self._has_all_columns:
-            return pack_linear(weight, None, self._device, "float")
-        return pack_columns(weight, self._columns, None, self._device, "float")
+            return pack_linear(weight, None, self._device, FLOAT_ACTIVATIONS)
+        return pack_columns(weight, self._columns, None, self._device, FLOAT_ACTIVATIONS)
 
 
 def _sections(layer: Any, own_rows: list[int]) -> list[_Section]:

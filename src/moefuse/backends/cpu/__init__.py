@@ -38,7 +38,6 @@ def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
 
 
 class Native(Backend):
-    offers_int8_activations = True
     has_decoder = True
 
     def __init__(self, name: str) -> None:
@@ -47,6 +46,15 @@ class Native(Backend):
         self.description = _DESCRIPTIONS[name]
         if not _core.is_threaded:
             self.description += ", one thread (built without OpenMP)"
+
+    def activation_elements(self, device: torch.device) -> tuple[str, ...]:
+        return "int8", "float"
+
+    def choose_activations(
+        self, format: formats.Format, wanted: formats.ActivationFormat | None
+    ) -> formats.ActivationFormat:
+        rounds = format.is_integer and wanted != formats.FLOAT_ACTIVATIONS
+        return formats.ActivationFormat("int8" if rounds else "float")
 
     def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
         *rows, columns = weight.shape

@@ -61,7 +61,7 @@ def native_activation(activation: Activation) -> _core.Activation:
 
 def native_matrix(packed: Packed) -> "_core._Matrix":
     layout = native_layout(packed.layout)
-    return layout, packed.data, packed.bias, packed.int8_activations, packed.order
+    return layout, packed.data, packed.bias, packed.layout.activations.is_quantized, packed.order
 
 
 def native_bank(bank: Bank, expert_map: Tensor | None) -> "_core._Bank":

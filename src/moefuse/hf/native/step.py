@@ -33,7 +33,7 @@ class Step:
         self._cache_keyword = internals.cache_keyword(model)
         self._window = getattr(model.config, "sliding_window", None)
         # Beside int8 activations, float16 keys and values lose little, and halve a long read.
-        self._narrows_cache = weights.layers[0].projections[0].int8_activations
+        self._narrows_cache = weights.layers[0].projections[0].layout.activations.is_quantized
 
     def cache_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float16 if self._narrows_cache and dtype == torch.float32 else dtype
