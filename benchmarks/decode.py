@@ -13,7 +13,7 @@ from transformers.utils import logging
 from moefuse.checkpoints import Checkpoint
 from moefuse.cli.flags import use_device
 from moefuse.hf.generation import Completer
-from moefuse.hf.tokenizer import encode_prompt, load_tokenizer
+from moefuse.hf.text import Codec
 from moefuse.loading import Options, describe_kernels, load_checkpoint
 
 
@@ -45,7 +45,7 @@ def main() -> None:
     logging.disable_progress_bar()
     device = use_device(arguments.device, arguments.threads)
     checkpoint = Checkpoint(arguments.model, None)
-    prompt = encode_prompt(load_tokenizer(checkpoint), arguments.prompt)
+    prompt = Codec(checkpoint).encode_prompt(arguments.prompt)
     work = prompt, arguments.tokens, arguments.rounds
 
     model = load_checkpoint(checkpoint, Options(device=device, quantize=arguments.quantize))

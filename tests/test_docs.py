@@ -18,7 +18,7 @@ from moefuse.cli import app
 from tests.support.documents import PAGES, ROOT, anchors_of, blocks_of, inline_of, links_of
 from tests.support.models import save_random_model
 from tests.support.processes import slow
-from tests.support.serving import byte_tokenizer
+from tests.support.tokenizers import byte_tokenizer
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 # Folders of these names hold tiny models, so that no example has to be rewritten.

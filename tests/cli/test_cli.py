@@ -1,5 +1,6 @@
 """The `moefuse` command, as a user meets it."""
 
+import io
 import json
 import resource
 import subprocess
@@ -13,6 +14,7 @@ import moefuse
 from moefuse import dependencies
 from moefuse.bench import layer as layer_bench
 from moefuse.bench import machine
+from moefuse.cli.printing import AnswerPrinter
 from tests.support.checkpoint_files import FIXTURES, add_tokenizer, copy_of, expected
 from tests.support.models import greedy_tokens, save_random_model
 from tests.support.processes import MOEFUSE
@@ -42,7 +44,33 @@ def test_generate_prints_the_greedy_answer_and_names_the_backend(command, tmp_pa
     status, out, err = command("generate", tmp_path, "w5 w9 w40", "--max-new-tokens", 9, *EXACT)
     assert (status, ids_in(out)) == (0, greedy_tokens(mixtral, [5, 9, 40], 9))
     assert any(path in err for path in ("AVX", "NEON", "portable"))
-    assert "9 tokens (the limit) at" in err
+    assert "9 tokens (the limit) at" in err and "has no chat template" in err
+
+
+@pytest.mark.parametrize("data", [b"w5 w9", b"\xef\xbb\xbfw5 w9\r\n"])
+def test_generate_reads_a_prompt_from_standard_input(command, tmp_path, mixtral, monkeypatch, data):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+    _, out, _ = command("generate", tmp_path, "-", "--max-new-tokens", 4, *EXACT)
+    assert ids_in(out) == greedy_tokens(mixtral, [5, 9], 4)
+    assert "standard input holds nothing" in command("generate", tmp_path, "-")[0]
+
+
+def test_generate_follows_the_generation_config_but_stays_greedy(command, tmp_path, mixtral):
+    rules = {"repetition_penalty": 1.4, "suppress_tokens": greedy_tokens(mixtral, [5, 9], 1)}
+    answer = mixtral.generate(torch.tensor([[5, 9]]), max_new_tokens=8, **rules)[0, 2:].tolist()
+    leftovers = {"cache_implementation": "gone", "num_return_sequences": 3, "max_length": 3}
+    leftovers |= {"return_dict_in_generate": True, "do_sample": True, "temperature": 9}
+    stop = {"stop_strings": [f"w{answer[4]} w{answer[5]}"]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(rules | leftovers | stop))
+    status, out, err = command("generate", tmp_path, "w5 w9", *EXACT)
+    assert (status, ids_in(out)) == (0, answer[:4]) and "Answer: 6 tokens at" in err
+
+
+def test_an_answer_cannot_drive_the_terminal(capsys):
+    printer = AnswerPrinter()
+    for piece in "a\x1b[2J\x9b\x07", "b\r", "c\r", "\n\té\b":
+        printer.write(piece)
+    assert capsys.readouterr().out == "a\\x1b[2J\\x9b\\x07b\\rc\r\n\té\\x08"
 
 
 def test_generate_applies_the_chat_template_and_stops_at_the_end(command, tmp_path, mixtral):
@@ -52,7 +80,7 @@ def test_generate_applies_the_chat_template_and_stops_at_the_end(command, tmp_pa
     settings = {"eos_token_id": [answer[-1]], "do_sample": True, "temperature": 9.0}
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
     _, out, _ = command("generate", tmp_path, "w5", *EXACT)
-    assert ids_in(out) == answer[: answer.index(answer[-1]) + 1]
+    assert ids_in(out) == answer[: answer.index(answer[-1])]
 
 
 def test_generate_keeps_within_the_models_length(command, tmp_path, mixtral):
@@ -69,7 +97,7 @@ def test_generate_names_what_keeps_it_from_answering(command, tmp_path, mixtral)
     message, out, _ = command("generate", tmp_path, "w5 w9")
     assert "logits are not finite" in message and not out.strip()
     (tmp_path / "chat_template.jinja").write_text("{% for")
-    assert "the chat template of" in command("generate", tmp_path, "w5 w9")[0]
+    assert "chat_template.jinja does not parse" in command("generate", tmp_path, "w5 w9")[0]
 
 
 def test_generate_runs_a_quantized_checkpoint(command, tmp_path):

@@ -48,9 +48,9 @@ def model(tmp_path):
 def start():
     started = []
 
-    def run(*command):
+    def run(*command, **options):
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        started.append(start_process(*command, env=environment))
+        started.append(start_process(*command, env=environment, **options))
         return started[-1]
 
     yield run
@@ -83,17 +83,17 @@ def two_machines(start, *command):
     return [start(*torchrun, f"--node-rank={node}", *meeting, *command) for node in range(2)]
 
 
-def generate(folder, count=8):
-    return "generate", folder, "w5 w6 w7", "--max-new-tokens", count, *TWO_RANKS
+def generate(folder, count=8, prompt="w5 w6 w7"):
+    return "generate", folder, prompt, "--max-new-tokens", count, *TWO_RANKS
 
 
 @slow
 def test_generate_starts_its_ranks_and_answers_once(start, model):
     folder, answer = model
-    process = start(*MOEFUSE, *generate(folder))
-    output, report = process.communicate(timeout=STARTING_SECONDS)
+    process = start(*MOEFUSE, *generate(folder, prompt="-"), stdin=subprocess.PIPE)
+    output, report = process.communicate("w5 w6 w7\n", timeout=STARTING_SECONDS)
     assert (process.returncode, output.strip()) == (0, answer), report
-    fallback, backend, _ = report.splitlines()
+    _, fallback, backend, _ = report.splitlines()
     assert "native step, because the model is split" in fallback
     assert "2 ranks by tensor" in backend
 

@@ -11,7 +11,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, StoppingCri
 import moefuse
 from moefuse.checkpoints import Checkpoint
 from moefuse.distributed import group
-from moefuse.hf.tokenizer import encode_prompt, load_tokenizer
+from moefuse.hf.text import Codec
 from moefuse.layers import sharding
 from moefuse.loading import describe_kernels
 from moefuse.models.modules import MoEBlock, RoutedExperts
@@ -215,8 +215,8 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def granite(expert_parallel=False):
-    tokenizer = load_tokenizer(Checkpoint(GRANITE, None))
-    prompt = encode_prompt(tokenizer, "Explain in two sentences why the sky is blue.")
+    codec = Codec(Checkpoint(GRANITE, None))
+    prompt = codec.encode_prompt("Explain in two sentences why the sky is blue.")
     model = load(GRANITE, quantize="int4", expert_parallel=expert_parallel)
     experts = [each for each in model.modules() if isinstance(each, moefuse.Experts)]
     size = sum(buffer.nbytes for each in experts for buffer in each.buffers())

@@ -9,7 +9,8 @@ from transformers import AutoTokenizer, pipeline
 
 import moefuse
 from moefuse.checkpoints import Checkpoint
-from moefuse.hf.tokenizer import encode_prompt, load_tokenizer
+from moefuse.hf.text import Codec
+from moefuse.hf.tokenizer import load_tokenizer
 from tests.support.checkpoint_files import FIXTURES, add_tokenizer, change_config, change_tensors
 from tests.support.models import FAMILIES, greedy_tokens, relative_error, save_random_model
 
@@ -155,9 +156,10 @@ def test_text_files_may_have_a_byte_order_mark(command, tmp_path, encoding):
         path.write_text(path.read_text(), encoding, newline="\r\n")
     assert relative_error(load(source)(IDS).logits, stock(IDS).logits) < 1e-5
     assert command("quantize", source, out, "--device", "cpu")[0] == 0
-    for tokenizer in load_tokenizer(Checkpoint(source, None)), AutoTokenizer.from_pretrained(out):
-        assert encode_prompt(tokenizer, "w5 w6") == [7, 5, 6]
-        assert tokenizer.eos_token_id == 9
+    codec, stock_tokenizer = Codec(Checkpoint(source, None)), AutoTokenizer.from_pretrained(out)
+    asked = stock_tokenizer.apply_chat_template([{"role": "user", "content": "w5 w6"}]).input_ids
+    assert codec.encode_prompt("w5 w6") == asked == [7, 5, 6]
+    assert codec.tokenizer.eos_token_id == stock_tokenizer.eos_token_id == 9
 
 
 @pytest.mark.parametrize(

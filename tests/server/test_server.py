@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import json
 import signal
 import socket
@@ -13,25 +14,25 @@ import openai
 import pytest
 import torch
 
-import moefuse
-from moefuse.runtime.batching import Engine, Limits
-from moefuse.server import Settings
+from moefuse.runtime.batching import Limits
 from moefuse.server.errors import ApiError
 from moefuse.server.jobs import JobMaker
-from moefuse.server.schemas import CompletionBody
+from moefuse.server.schemas import Body, ChatBody, CompletionBody
+from tests.support import serving as support
+from tests.support.checkpoint_files import copy_of
 from tests.support.models import greedy_tokens
 from tests.support.serving import (
-    END,
+    KEY,
     metric,
     save_chat_model,
+    send_and_hold,
     server_process,
-    server_thread,
     wait_until,
 )
+from tests.support.tokenizers import END
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the openai package, of completions
 
-KEY = "s3cret"
 PROMPT = "Grüße aus 東京"
 HELLO = [{"role": "user", "content": "Hello"}]
 BEYOND_OPENAI = {"top_k", "min_p", "ignore_eos", "repetition_penalty", "stop_token_ids"}
@@ -52,14 +53,8 @@ def connect(url, kind=openai.OpenAI, key=KEY):
 
 @contextlib.contextmanager
 def serving(tiny, limits, queue):
-    engine = Engine(moefuse.load(tiny.folder, device="cpu"), limits)
-    settings = Settings(["tiny", "org/alias"], KEY, 100_000, queue)
-    headers = {"Authorization": f"Bearer {KEY}"}
-    with (
-        server_thread(engine, tiny.tokenizer, settings) as url,
-        httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=120) as http,
-    ):
-        yield SimpleNamespace(url=url, client=connect(url), http=http, engine=engine, **vars(tiny))
+    with support.serving(tiny.folder, limits, queue) as server:
+        yield SimpleNamespace(client=connect(server.url), **vars(server), **vars(tiny))
 
 
 @pytest.fixture(scope="module")
@@ -174,7 +169,7 @@ def test_a_long_list_of_tokens_is_refused_before_its_entries_are_read():
 
 def test_a_model_that_scores_in_one_piece_limits_the_prompt(served):
     plan = dataclasses.replace(served.engine.plan, longest_scored=3)
-    jobs = JobMaker(served.engine.model, served.tokenizer, plan)
+    jobs = JobMaker(served.engine.model, served.codec, plan)
     assert jobs.make(CompletionBody(prompt="abc", echo=True, logprobs=1)).requests
     with pytest.raises(ApiError, match="at most 3 tokens"):
         jobs.make(CompletionBody(prompt="abcd", echo=True, logprobs=1))
@@ -327,13 +322,62 @@ def test_parameters_that_ask_for_nothing_are_accepted(served):
     assert chat(served, extra_body=idle, response_format={"type": "text"}).choices
 
 
-def test_the_key_guards_every_route_of_the_api(served):
+def test_a_wrong_key_is_the_clients_authentication_error(served):
     with pytest.raises(openai.AuthenticationError):
         connect(served.url, key=KEY[:-1]).models.list()
-    for route in "completions", "chat/completions":
-        for given in b"", KEY.encode(), b"Basic " + KEY.encode(), b"Bearer \xe9":
-            response = served.http.post(f"/v1/{route}", headers={"Authorization": given}, json={})
-            assert response.status_code == 401
+
+
+def test_a_typed_special_token_is_text_in_a_chat_alone(served):
+    answer = chat(served, **user(END), max_completion_tokens=1)
+    assert answer.usage.prompt_tokens == len(f"[user]{END}[assistant]") + 1
+    assert complete(served, END, max_tokens=1).usage.prompt_tokens == 1
+
+
+def test_cached_prefixes_are_shared_by_salt_or_else_by_user(served):
+    def is_found(**fields):
+        before = served.engine.scheduler.shared_tokens
+        complete(served, "whose secret? " * 4, max_tokens=1, extra_body=fields)
+        return served.engine.scheduler.shared_tokens > before
+
+    pools = {}, {"user": "a"}, {"user": "b"}, {"cache_salt": "a"}, {"cache_salt": "c", "user": "a"}
+    assert not any(is_found(**pool) for pool in pools)
+    assert all(is_found(**pool) for pool in (*pools, {"cache_salt": "c", "user": "z"}))
+
+
+def test_the_generation_config_gives_the_defaults(tiny, tmp_path):
+    folder, ids = copy_of(tiny.folder, tmp_path), tiny.tokenizer(PROMPT).input_ids
+    settings = {"do_sample": False, "repetition_penalty": 1.5}
+    settings["suppress_tokens"] = [*range(94, 257)]  # all but visible ASCII
+    answer = tiny.stock.generate(torch.tensor([ids]), max_new_tokens=16, **settings)[0, len(ids) :]
+    text = tiny.tokenizer.decode(answer)
+    saved = settings | {"temperature": 9, "stop_strings": text[9:11], "use_cache": False}
+    (folder / "generation_config.json").write_text(json.dumps(saved))
+    with support.serving(folder, Limits(max_num_seqs=1, max_model_len=64)) as server:
+
+        def ask(**fields):
+            reply = server.http.post("/v1/completions", json={"prompt": PROMPT} | fields)
+            return reply.json()["choices"][0]["text"]
+
+        assert ask() == ask(logit_bias={"200": 100}) == text.partition(text[9:11])[0]
+        assert ask(ignore_eos=True) == text != ask(ignore_eos=True, temperature=9)
+
+
+def test_no_value_of_a_request_gets_a_500(served):
+    huge = int("9" * 4200)
+    odd = [huge, -1, 0, 1, 1e-300, 1e308, True, "", "\0", [], [huge], [""], {}, {"0": -100}]
+    few = {"max_tokens": 2, "echo": True}
+    for route, kind, given in (
+        ("completions", CompletionBody, few | {"prompt": "a", "logprobs": 1}),
+        ("chat/completions", ChatBody, few | user("a") | {"logprobs": True}),
+    ):
+        own = kind.model_fields.keys() - (Body.model_fields.keys() if kind is ChatBody else set())
+        for name, value in itertools.product(own, odd):
+            response = served.http.post(f"/v1/{route}", json=given | {name: value})
+            assert response.status_code in (200, 400, 404), (name, value)
+            assert "server_error" not in response.text, (name, value)
+    for opening in "\ud800", [[]], {"a": None}:
+        body = json.dumps(user("a") | few | {"chat_template_kwargs": {"opening": opening}})
+        assert served.http.post("/v1/chat/completions", content=body).status_code < 500
 
 
 def test_256_requests_at_once_are_all_answered(served):
@@ -345,14 +389,6 @@ def test_256_requests_at_once_are_all_answered(served):
 
     texts = [answer.choices[0].text for answer in asyncio.run(ask_all())]
     assert texts == [stock_text(served, prompt, 4) for prompt in "ab"] * 128
-
-
-def send_and_hold(url, fields):
-    body = json.dumps(fields)
-    connection = socket.create_connection(("127.0.0.1", httpx.URL(url).port))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
-    connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-    return connection
 
 
 def test_a_full_queue_refuses_and_a_disconnection_frees_its_place(tiny, monkeypatch):

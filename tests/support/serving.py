@@ -2,36 +2,23 @@
 
 import asyncio
 import contextlib
+import json
 import re
+import socket
 import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import httpx
-import uvicorn
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
+import moefuse
+from moefuse.runtime.batching import Engine
 from tests.support.models import save_random_model
+from tests.support.tokenizers import byte_tokenizer, codec_of
 
-END = "<|end|>"
-TEMPLATE = (
-    "{% for m in messages %}{% if m.content == 'fail' %}{{ raise_exception('no') }}{% endif %}"
-    "[{{ m.role }}]{{ m.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{{ opening | default('') }}{% endif %}"
-)
-
-
-def byte_tokenizer():
-    """A token for each byte, so that random answers are full of split characters."""
-    vocabulary = {piece: id for id, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token=END, chat_template=TEMPLATE
-    )
+KEY = "s3cret"
 
 
 def save_chat_model(folder):
@@ -44,18 +31,16 @@ def save_chat_model(folder):
 
 
 @contextlib.contextmanager
-def server_thread(engine, tokenizer, settings):
+def server_thread(engine, codec, settings):
     """Gives its URL."""
     from moefuse.server import running
-    from moefuse.server.app import make_app
 
-    service = running.make_service(engine, tokenizer, settings)
-    server = uvicorn.Server(uvicorn.Config(make_app(service), log_level="critical", lifespan="off"))
+    server, broker = running.make_server(engine, codec, settings)
     failures = []
 
     def serve():
         try:
-            asyncio.run(running.serve(server, service.broker, listener))
+            asyncio.run(running.serve(server, broker, listener))
         except Exception as error:
             failures.append(error)
 
@@ -70,6 +55,32 @@ def server_thread(engine, tokenizer, settings):
             thread.join()
     if failures:
         raise failures[0]
+
+
+@contextlib.contextmanager
+def serving(folder, limits, queue=1024, *, origins=(), hosts=(), body_bytes=100_000):
+    """A server in a thread, and an HTTP client that has its key."""
+    from moefuse.server import Access, Settings
+
+    engine, codec = Engine(moefuse.load(folder, device="cpu"), limits), codec_of(folder)
+    access = Access.from_flags(KEY, origins, hosts, "127.0.0.1", "127.0.0.1")
+    settings = Settings(["tiny", "org/alias"], access, body_bytes, queue)
+    headers = {"Authorization": f"Bearer {KEY}"}
+    with (
+        server_thread(engine, codec, settings) as url,
+        httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=120) as http,
+    ):
+        yield SimpleNamespace(url=url, http=http, engine=engine, codec=codec)
+
+
+def send_and_hold(url, fields):
+    """The socket of a completion request. It takes little of the answer unless it is read."""
+    body, connection = json.dumps(fields), socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(("127.0.0.1", httpx.URL(url).port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
+    connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+    return connection
 
 
 @contextlib.contextmanager
@@ -96,7 +107,8 @@ def server_process(model, *arguments):
 
 
 def metric(url, name):
-    text = httpx.get(f"{url}/metrics", trust_env=False).text
+    headers = {"Authorization": f"Bearer {KEY}"}
+    text = httpx.get(f"{url}/metrics", headers=headers, trust_env=False).text
     match = re.search(rf"^{re.escape(name)} (\S+)$", text, re.MULTILINE)
     return float(match[1]) if match else 0
 

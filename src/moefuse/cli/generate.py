@@ -1,58 +1,89 @@
 """`moefuse generate`."""
 
+import itertools
+import re
 import sys
 from typing import Annotated
 
 from typer import Argument, Option
 
 from moefuse.cli.loading import Loading, loads_a_model
-from moefuse.cli.printing import report
+from moefuse.cli.printing import AnswerPrinter, report
+
+_LARGEST_INPUT = 64 << 20
+_PROMPT = Argument(metavar="PROMPT", help="What to answer, or to continue. - reads standard input.")
 
 
 @loads_a_model
 def generate(
     loading: Loading,
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="What to answer, or to continue.")],
+    prompt: Annotated[str, _PROMPT],
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer, in tokens.")] = 256,
 ) -> None:
     """Stream the model's answer to stdout, and the backend and speed to stderr."""
-    loading.start_ranks()
+    rank = loading.start_ranks()
+    is_piped = prompt == "-"
+    if is_piped and rank == 0:
+        prompt = _read_input()
+    from moefuse.distributed import group
     from moefuse.hf.generation import Completer
-    from moefuse.hf.tokenizer import TextStream, encode_prompt, load_tokenizer
+    from moefuse.hf.text import Codec
     from moefuse.loading import describe_kernels, load_checkpoint
 
     checkpoint, options = loading.open()
-    tokenizer = load_tokenizer(checkpoint)
-    prompt_ids = encode_prompt(tokenizer, prompt)
-    total = loading.token_limit(checkpoint)
+    if is_piped and options.shard.ranks > 1:
+        prompt = group.share(prompt)
+    if re.search("[\ud800-\udfff]", prompt):  # as argv keeps bad bytes
+        raise ValueError("the prompt is not valid UTF-8")
+    codec, total = Codec(checkpoint), loading.token_limit(checkpoint)
+    if codec.chat is None:
+        report(f"{checkpoint.name} has no chat template, so the prompt is continued as plain text.")
+    prompt_ids = codec.encode_prompt(prompt, total)
     limit = _answer_limit(len(prompt_ids), max_new_tokens, total)
     loaded = load_checkpoint(checkpoint, options)
     completer = Completer(loaded, len(prompt_ids) + limit)
     report(f"Backend: {describe_kernels(loaded)}; {completer.description}")
 
-    text = TextStream(tokenizer, _write)
-    ends = loaded.generation_config.eos_token_id
-    ends = [ends] if isinstance(ends, int) else ends or []
-    completion = completer.complete(prompt_ids, limit, ends=ends, take=text.take)
-    text.end()
-    _write("\n")
+    defaults, printer = codec.defaults, AnswerPrinter()
+    answer, taken = codec.answer(defaults.ends, defaults.stops), itertools.count(1)
+
+    def take(token: int) -> bool:
+        printer.write(answer.add(token, is_last=next(taken) == limit))
+        return answer.stopped
+
+    completion = completer.complete(
+        prompt_ids,
+        limit,
+        ends=defaults.ends,
+        sampling=defaults.greedy,
+        min_tokens=defaults.min_tokens(len(prompt_ids)),
+        take=take,
+    )
+    printer.write("\n")
     count, speed = len(completion.ids), completion.tokens_per_second
     report(
         f"Prompt: {len(prompt_ids)} tokens in {completion.seconds[0]:.2f} s. "
-        f"Answer: {count} token{'s' * (count > 1)}{' (the limit)' * (count == limit)}"
+        f"Answer: {count} token{'s' * (count > 1)}{' (the limit)' * (not answer.stopped)}"
         + ("." if speed is None else f" at {speed:.1f} tokens/s.")
     )
 
 
+def _read_input() -> str:
+    """Without the line break that `echo` or an editor puts last."""
+    data = sys.stdin.buffer.read(_LARGEST_INPUT + 1) if sys.stdin else b""
+    if len(data) > _LARGEST_INPUT:
+        raise ValueError(f"standard input holds more than {_LARGEST_INPUT >> 20} MiB")
+    if not (text := re.sub(r"\r?\n\Z", "", data.decode("utf-8-sig", "surrogateescape"))):
+        raise ValueError("the prompt is empty: standard input holds nothing")
+    return text
+
+
 def _answer_limit(prompt: int, wanted: int, total: int | None) -> int:
+    if not prompt:
+        raise ValueError("the prompt is empty")
     if total is not None and prompt >= total:
         raise ValueError(
-            f"the prompt has {prompt} tokens, which leaves no room within {total}; "
+            f"the prompt has at least {prompt} tokens, which leaves no room within {total}; "
             "shorten it or raise --max-model-len"
         )
     return wanted if total is None else min(wanted, total - prompt)
-
-
-def _write(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"  # a legacy terminal must not end the answer
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)

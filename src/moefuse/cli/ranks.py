@@ -18,12 +18,13 @@ _POLL_SECONDS = 0.05
 _SETTLING_SECONDS = 1  # a rank that dies drops its connections before it can be waited for
 GRACE_SECONDS = 30
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_LIFELINE = "_MOEFUSE_LIFELINE"  # names a pipe whose other end the launcher holds
 
 _rank: int | None = None  # of this process, if it is one of several
 
 
 def start(count: int, device: str | None, grace: float) -> int:
-    """Call first in a command, to get this process's rank. Only rank 0's output is shown.
+    """Call first in a command, to get this process's rank. Rank 0 has the input and output.
 
     Unless torchrun has started the ranks, this runs the same command line in `count` new
     processes, and exits as they do. After a signal, rank 0 has `grace` seconds to finish.
@@ -40,7 +41,7 @@ def start(count: int, device: str | None, grace: float) -> int:
         _launch(count, grace)
     _rank = int(os.environ["RANK"])
     interruption.before_exit.append(finish)
-    if RENDEZVOUS in os.environ:
+    if _LIFELINE in os.environ:
         threading.Thread(target=_follow_launcher, daemon=True).start()
     if _rank:
         sys.stdout = sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
@@ -75,8 +76,8 @@ def _failure_file(folder: Path, rank: int) -> Path:
 
 
 def _follow_launcher() -> None:
-    """Its end of our standard input closes however it dies."""
-    os.read(0, 1)
+    """Its end of the pipe closes however it dies."""
+    os.read(int(os.environ[_LIFELINE]), 1)
     os._exit(1)
 
 
@@ -88,14 +89,16 @@ def _launch(count: int, grace: float) -> NoReturn:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, frame: signals.append(number))
     command = [sys.executable, "-P", "-m", "moefuse", *sys.argv[1:]]
+    lifeline, _ = os.pipe()
     with tempfile.TemporaryDirectory(prefix="moefuse-") as folder:
         try:
             for rank in range(count):
                 # In a session of its own, so that Ctrl-C reaches rank 0 once and the others never.
                 process = subprocess.Popen(
                     command,
-                    env=_environment(rank, count, folder),
-                    stdin=subprocess.PIPE,
+                    env=_environment(rank, count, folder) | {_LIFELINE: str(lifeline)},
+                    pass_fds=[lifeline],
+                    stdin=subprocess.DEVNULL if rank else None,
                     stdout=subprocess.DEVNULL if rank else None,
                     start_new_session=True,
                 )
@@ -106,7 +109,7 @@ def _launch(count: int, grace: float) -> NoReturn:
             for process in processes:
                 process.kill()
             for process in processes:
-                process.communicate()
+                process.wait()
         if was_signalled:
             status = processes[0].returncode
             sys.exit(128 - status if status < 0 else status)  # as a shell reports it

@@ -1,6 +1,5 @@
 """`moefuse serve`."""
 
-import ipaddress
 import math
 import warnings
 from typing import Annotated
@@ -22,7 +21,13 @@ def serve(
     host: Annotated[str, Option(help="0.0.0.0 opens the server to other machines.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="MOEFUSE_API_KEY", help="The key that /v1 then asks for.")
+        str | None, Option(envvar="MOEFUSE_API_KEY", help="Needed then on all but /health.")
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, Option(help="A web origin that may call, or *. Repeatable.")
+    ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None, Option(help="A name that clients call the server by, or *. Repeatable.")
     ] = None,
     served_model_name: Annotated[
         list[str] | None, Option(help="What clients call the model. By default MODEL. Repeatable.")
@@ -48,15 +53,20 @@ def serve(
         raise ValueError("--api-key is empty")
     rank = loading.start_ranks(grace=math.inf)  # to finish its requests
     from moefuse import server
-    from moefuse.hf.tokenizer import load_tokenizer
+    from moefuse.hf.text import Codec
     from moefuse.loading import describe_kernels, load_checkpoint
     from moefuse.runtime import batching
 
     listener = server.bind(host, port) if rank == 0 else None
-    if listener and not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+    address = listener.getsockname()[0] if listener else host
+    allowed = allowed_origins or [], allowed_hosts or []
+    access = server.Access.from_flags(api_key, *allowed, host, address)
+    if not api_key and not server.is_loopback(address):
         warnings.warn(f"anyone who can reach {host} can use the model; set --api-key", stacklevel=1)
     checkpoint, options = loading.open()
-    tokenizer = load_tokenizer(checkpoint)
+    codec = Codec(checkpoint)
+    if codec.chat is None:
+        report(f"{checkpoint.name} has no chat template, so chat requests will be refused.")
     loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
     limits = batching.Limits(
         loading.max_model_len,
@@ -70,7 +80,7 @@ def serve(
         return engine.run()
     report(f"Backend: {describe_kernels(loaded)}; {engine.plan.description}")
     names = served_model_name or [loading.model]
-    settings = server.Settings(names, api_key, max_body_bytes, max_queued_seqs)
+    settings = server.Settings(names, access, max_body_bytes, max_queued_seqs)
     server.run(
-        engine, tokenizer, settings, listener, lambda url: report(f"Serving {names[0]} at {url}")
+        engine, codec, settings, listener, lambda url: report(f"Serving {names[0]} at {url}")
     )

@@ -1,5 +1,6 @@
 """A checkpoint's JSON files as transformers' objects, and the weightless model they describe."""
 
+import contextlib
 import copy
 import re
 from typing import Any
@@ -33,6 +34,13 @@ _LARGEST = {
 }
 _LONGEST_BUFFER_AXIS, _LARGEST_BUFFER = 1 << 24, 1 << 30
 _TIED = "tie_word_embeddings"
+# How a trainer or a quantizer last ran `generate`. They change no answer, but can stop or slow one.
+_LEFTOVERS = re.compile(
+    r"use_cache|cache_(implementation|config)|max_cache_len|(disable_)?compile(_config)?"
+    r"|continuous_batching_config|prefill_chunk_size|low_memory|synced_gpus"
+)
+# These change no single answer either, and are kept unless transformers would refuse them.
+_DISPENSABLE = ("early_stopping", "max_new_tokens", "num_return_sequences", "pad_token_id")
 # Language models that transformers cannot build alone, each with the family that computes the same
 # for text, and the settings that it must then have. They differ in rotating by three positions,
 # for time, height and width, and for a text token those are equal.
@@ -129,14 +137,18 @@ def _screened(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
-    fields = checkpoint.generation_config()
-    ends = (fields or {}).get("eos_token_id") or []
+    if (fields := checkpoint.generation_config()) is None:
+        return None
+    ends = fields.get("eos_token_id") or []
     if not all(isinstance(end, int) for end in (ends if isinstance(ends, list) else [ends])):
         raise CheckpointError(
             f"generation_config.json's eos_token_id must be integers, not {ends!r}"
         )
+    fields = {key: value for key, value in fields.items() if not _LEFTOVERS.fullmatch(key)}
+    with contextlib.suppress(Exception):
+        return GenerationConfig.from_dict(fields)
     try:
-        return None if fields is None else GenerationConfig.from_dict(fields)
+        return GenerationConfig.from_dict(fields | dict.fromkeys(_DISPENSABLE))
     except Exception as error:  # transformers uses the fields without checking their types
         raise CheckpointError(f"generation_config.json is not valid: {one_line(error)}") from error
 

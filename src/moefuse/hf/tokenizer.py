@@ -1,14 +1,12 @@
-"""A checkpoint's tokenizer, and text on its way in and out."""
+"""A checkpoint's tokenizer."""
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from jinja2 import TemplateError
-from transformers import AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer
 
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
@@ -33,8 +31,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     config = configs.model_config(checkpoint)
     with _without_marks(checkpoint.folder) as folder:
         try:
+            # Where mistral-common is installed, it would take the template's place.
             tokenizer = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=False
+                folder, config=config, trust_remote_code=False, mistral_format=False
             )
         except Exception as error:  # the tokenizers library raises plain Exception
             _name_a_damaged_file(checkpoint.folder)
@@ -42,8 +41,6 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
                 f"the tokenizer of {checkpoint.name} cannot be read: {one_line(error)}"
             ) from error
     tokenizer.name_or_path = str(checkpoint.folder)
-    if isinstance(tokenizer.chat_template, str):  # a mark may have been pasted into the JSON
-        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
     return tokenizer
 
 
@@ -68,39 +65,7 @@ def _name_a_damaged_file(folder: Path) -> None:
         if path.suffix == ".json":
             read_json(path)
         elif path.is_file():
-            refuse_pointer(path, path.read_bytes())
-
-
-def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
-    """As a user's message, if the tokenizer has a chat template."""
-    if any("\ud800" <= character <= "\udfff" for character in prompt):  # as argv keeps bad bytes
-        raise ValueError("the prompt is not valid UTF-8")
-    if tokenizer.chat_template:
-        messages = [{"role": "user", "content": prompt}]
-        try:
-            ids = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=False
-            )
-        except TemplateError as error:
-            raise CheckpointError(
-                f"the chat template of {tokenizer.name_or_path} fails: {one_line(error)}"
-            ) from error
-    else:
-        ids = tokenizer(prompt).input_ids
-    if not ids:
-        raise ValueError("the prompt is empty")
-    return ids
-
-
-class TextStream(TextStreamer):
-    """Turns tokens into text for `write`, never splitting a character. `end` gives the rest."""
-
-    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        self._write = write
-
-    def take(self, token: int) -> None:
-        self.put(torch.tensor([token]))
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._write(text)
+            refuse_pointer(path, data := path.read_bytes())
+            is_utf8 = data.decode(errors="ignore").encode() == data
+            if path.suffix == ".jinja" and not is_utf8 and not is_marked(path):
+                raise CheckpointError(f"{path} is not UTF-8 text")

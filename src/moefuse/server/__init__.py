@@ -4,7 +4,8 @@ from moefuse.dependencies import require
 
 require("fastapi", "uvicorn", "prometheus_client", "psutil")
 
+from moefuse.server.access import Access, is_loopback  # noqa: E402
 from moefuse.server.running import bind, run  # noqa: E402
 from moefuse.server.settings import Settings  # noqa: E402
 
-__all__ = ["Settings", "bind", "run"]
+__all__ = ["Access", "Settings", "bind", "is_loopback", "run"]

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any
 
+from moefuse.hf.text import Codec
 from moefuse.runtime.batching import Engine, Failure, Update
 from moefuse.server.choices import Choice, Delta
 from moefuse.server.errors import ApiError
@@ -53,10 +53,10 @@ class Broker:
 class Answer:
     """A job while the engine works on it. `close` cancels whatever is unfinished."""
 
-    def __init__(self, broker: Broker, job: Job, tokenizer: Any) -> None:
+    def __init__(self, broker: Broker, job: Job, codec: Codec) -> None:
         broker.check_alive()
         self._broker, self._metrics = broker, broker.metrics
-        self._choices = [Choice(job, index, tokenizer) for index in range(len(job.requests))]
+        self._choices = [Choice(job, index, codec) for index in range(len(job.requests))]
         self._open = {choice.request.id: choice for choice in self._choices}
         self._inbox: asyncio.Queue[Update] = asyncio.Queue()
         self._start = time.perf_counter()
@@ -70,6 +70,8 @@ class Answer:
 
     async def __anext__(self) -> Delta:
         while self._open:
+            if not self._inbox.empty():
+                await asyncio.sleep(0)  # a backlog must not keep other clients waiting
             update = await self._inbox.get()
             if (choice := self._open.get(update.request)) is None:
                 continue  # it came after a stop string
@@ -77,7 +79,10 @@ class Answer:
                 self._finish(update.request, "error")
                 raise ApiError(update.message, status=500)
             before = choice.tokens
-            delta = choice.take(update)
+            if update.prompt_scores:  # every token of the prompt is spelled
+                delta = await asyncio.to_thread(choice.take, update)
+            else:
+                delta = choice.take(update)
             self.tokens += choice.tokens - before
             self._measure(choice, delta)
             if delta.finish_reason:

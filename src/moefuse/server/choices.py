@@ -1,12 +1,11 @@
 """One choice of an answer, as its tokens arrive."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
+from moefuse.hf.text import Codec, Detokenizer
 from moefuse.runtime.batching import Score, Token
 from moefuse.server.jobs import Job
 from moefuse.server.schemas import CompletionBody
-from moefuse.server.text import CONTEXT_TOKENS, Detokenizer, StopFilter
 
 
 @dataclass(frozen=True)
@@ -37,16 +36,20 @@ class Delta:
 
 
 class Choice:
-    def __init__(self, job: Job, index: int, tokenizer: Any) -> None:
-        self._job, self._index, self._tokenizer = job, index, tokenizer
+    def __init__(self, job: Job, index: int, codec: Codec) -> None:
+        self._job, self._index, self._tokenizer = job, index, codec.tokenizer
         self.request, self.tokens = job.requests[index], 0
         # A completion goes on from its prompt, perhaps with a space. A message starts afresh.
         goes_on = isinstance(job.body, CompletionBody) or getattr(
             job.body, "continue_final_message", False
         )
-        context = self.request.prompt[-CONTEXT_TOKENS:] if goes_on else []
-        self._text = Detokenizer(tokenizer, context, job.body.skip_special_tokens is not False)
-        self._stops, self._offset = StopFilter(job.stops), 0
+        self._text = codec.answer(
+            self.request.ends,
+            job.stops,
+            after=self.request.prompt if goes_on else (),
+            skip_special=job.body.skip_special_tokens is not False,
+        )
+        self._echoed = 0
 
     def take(self, token: Token) -> Delta:
         delta = Delta(self._index, is_first=not self.tokens)
@@ -57,15 +60,12 @@ class Choice:
             return delta
         self.tokens += 1
         if token.score is not None:
-            delta.scored.append(ScoredToken(token.id, token.score, self._offset))
-        is_end = token.id in self.request.ends
-        is_last = is_end or self.tokens == self.request.max_tokens
-        text = ("" if is_end else self._text.add(token.id)) + (self._text.end() if is_last else "")
-        self._offset += len(text)
-        delta.texts.append(self._stops.add(text))
-        if is_last or self._stops.stopped:
-            delta.texts.append(self._stops.end())
-            delta.finish_reason = "stop" if is_end or self._stops.stopped else "length"
+            offset = self._echoed + self._text.length
+            delta.scored.append(ScoredToken(token.id, token.score, offset))
+        is_last = self.tokens == self.request.max_tokens
+        delta.texts.append(self._text.add(token.id, is_last))
+        if is_last or self._text.stopped:
+            delta.finish_reason = "stop" if self._text.stopped else "length"
         return delta
 
     def _echo(self, delta: Delta, scores: list[Score] | None) -> None:
@@ -74,9 +74,9 @@ class Choice:
         if text is None:
             text = self._tokenizer.decode(prompt.ids, clean_up_tokenization_spaces=False)
         delta.texts.append(text)
-        self._offset = len(text)
+        self._echoed = len(text)
         if scores is not None:
-            spelled, offset = Detokenizer(self._tokenizer, skip_special=False), 0
+            spelled, offset = Detokenizer(self._tokenizer), 0
             for token, score in zip(prompt.ids, [None, *scores], strict=True):
                 delta.scored.append(ScoredToken(token, score, offset))
                 # The tokenizer may have added a token, or a space, that the text does not hold.

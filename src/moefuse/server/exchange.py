@@ -12,6 +12,7 @@ from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from moefuse.hf.text import Codec
 from moefuse.server.broker import Answer, Broker
 from moefuse.server.choices import Delta
 from moefuse.server.errors import ApiError
@@ -19,7 +20,7 @@ from moefuse.server.jobs import JobMaker, count_choices
 from moefuse.server.replies import Reply
 from moefuse.server.schemas import Body, StreamOptions
 from moefuse.server.settings import BODY_SECONDS, Settings
-from moefuse.server.text import Spelling
+from moefuse.server.spelling import Spelling
 
 # In ASCII, since clients that read by lines also break them at U+2028 and U+0085.
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
@@ -34,7 +35,7 @@ class Service:
     settings: Settings
     broker: Broker
     jobs: JobMaker
-    tokenizer: Any
+    codec: Codec
     spelling: Spelling
 
     def check_name(self, name: str | None) -> None:
@@ -64,7 +65,7 @@ class Exchange(Response):
         service = self._service
         job = await asyncio.to_thread(service.jobs.make, body)
         reply = Reply(job, body.model or service.settings.names[0], service.spelling)
-        with contextlib.closing(Answer(service.broker, job, service.tokenizer)) as answer:
+        with contextlib.closing(Answer(service.broker, job, service.codec)) as answer:
             if body.stream:
                 return await _stream(answer, reply, body.stream_options or StreamOptions(), send)
             whole = [Delta(index) for index in range(len(job.requests))]

@@ -1,10 +1,12 @@
 """From a request's body to the sequences that the engine must continue."""
 
+import hashlib
 import itertools
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from moefuse.hf.text import Codec
 from moefuse.runtime.batching import Plan, Request, Sampling
 from moefuse.server import prompts, settings
 from moefuse.server.errors import ApiError
@@ -12,7 +14,8 @@ from moefuse.server.prompts import Prompt
 from moefuse.server.schemas import Body, ChatBody, CompletionBody
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
+_SAMPLING |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
 @dataclass(frozen=True)
@@ -40,34 +43,28 @@ def count_choices(body: Body) -> int:
 
 
 class JobMaker:
-    def __init__(self, model: Any, tokenizer: Any, plan: Plan) -> None:
-        self._tokenizer, self._max_model_len = tokenizer, plan.max_model_len
+    def __init__(self, model: Any, codec: Codec, plan: Plan) -> None:
+        self._codec, self._max_model_len = codec, plan.max_model_len
         self._longest_scored = plan.longest_scored
         self._vocabulary = model.get_input_embeddings().num_embeddings
-        config = model.generation_config
-        ends = (
-            config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        )
-        self._ends = frozenset(each for each in (*ends, tokenizer.eos_token_id) if each is not None)
-        saved = {name: getattr(config, name, None) for name in _DEFAULTS}
-        self._defaults = _DEFAULTS | {
-            name: each for name, each in saved.items() if each is not None
-        }
         self._ids = itertools.count()
-        tokenizer("")  # the first call resets saved padding, which threads must not do together
 
     def make(self, body: Body) -> Job:
         """Slow for a long text, and safe to call from several threads."""
-        tokenizer, context = self._tokenizer, self._max_model_len
+        codec, defaults, context = self._codec, self._codec.defaults, self._max_model_len
         if isinstance(body, CompletionBody):
-            param, given = "prompt", prompts.of_completion(body, tokenizer, context)
+            param, given = "prompt", prompts.of_completion(body, codec.tokenizer, context)
             listed, scores = body.logprobs, bool(body.echo) and body.logprobs is not None
         else:
             assert isinstance(body, ChatBody)
-            param, given = "messages", [prompts.of_chat(body, tokenizer, context)]
+            param, given = "messages", [prompts.of_chat(body, codec.chat, context)]
             listed, scores = _alternatives(body), False
-        ends = frozenset(body.stop_token_ids or ()).union(() if body.ignore_eos else self._ends)
-        wanted, shared, requests = _wanted_tokens(body), self._sampling_fields(body), []
+        ends = frozenset(each for each in body.stop_token_ids or () if each < self._vocabulary)
+        stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
+        if not body.ignore_eos:
+            ends, stops = ends | defaults.ends, [*stops, *defaults.stops]
+        wanted, sampling, requests = _wanted_tokens(body), self._sampling(body), []
+        salt = _cache_salt(body)
         for prompt in given:
             limit = self._answer_limit(prompt.ids, wanted, param)
             if scores and len(prompt.ids) > self._longest_scored:
@@ -76,18 +73,23 @@ class JobMaker:
             if wanted is None and listed is not None:
                 limit = min(limit, settings.MOST_LOGPROBS // (listed + 1) // count_choices(body))
             seed = secrets.randbits(64) if body.seed is None else body.seed
+            least = defaults.min_tokens(len(prompt.ids))
+            alike = Request(0, prompt.ids, limit, ends, sampling, listed, scores, least, salt)
             for choice in range(body.n or 1):
-                number, sampling = next(self._ids), Sampling(**shared, seed=f"{seed}/{choice}")
-                requests.append(Request(number, prompt.ids, limit, ends, sampling, listed, scores))
+                seeded = replace(sampling, seed=f"{seed}/{choice}")
+                requests.append(replace(alike, id=next(self._ids), sampling=seeded))
         _check_logprobs(requests)
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
-        return Job(body, given, requests, list(filter(None, stops)), wanted == 0)
+        return Job(body, given, requests, stops, wanted == 0)
 
-    def _sampling_fields(self, body: Body) -> dict[str, Any]:
-        given = {*_DEFAULTS, "presence_penalty", "frequency_penalty"}
-        fields = self._defaults | body.model_dump(include=given, exclude_none=True)
-        bias = {self._token_named(key): each for key, each in (body.logit_bias or {}).items()}
-        return fields | {"top_k": max(0, fields["top_k"]), "logit_bias": bias}
+    def _sampling(self, body: Body) -> Sampling:
+        """The request's settings over the checkpoint's, whose banned tokens stay banned."""
+        saved = self._codec.defaults.sampling
+        bias = dict(saved.logit_bias)
+        for key, amount in (body.logit_bias or {}).items():
+            token = self._token_named(key)
+            bias[token] = bias.get(token, 0) + amount
+        given = replace(saved, **body.model_dump(include=_SAMPLING, exclude_none=True))
+        return replace(given, top_k=max(0, given.top_k), logit_bias=bias)
 
     def _token_named(self, key: str) -> int:
         if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < self._vocabulary):
@@ -109,6 +111,14 @@ class JobMaker:
                 code="context_length_exceeded",
             )
         return room if wanted is None else max(1, wanted)
+
+
+def _cache_salt(body: Body) -> str:
+    """A user's name is often known, so it never opens the pool of a salt that is spelled alike."""
+    if not body.cache_salt and body.user in (None, ""):
+        return ""
+    pool = f"salt {body.cache_salt}" if body.cache_salt else f"user {body.user}"
+    return hashlib.sha256(pool.encode()).hexdigest()
 
 
 def _wanted_tokens(body: Body) -> int | None:

@@ -1,14 +1,11 @@
 """From a request's text or messages to token ids."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any, cast
 
+from moefuse.hf.text import Chat, TextError, encode
 from moefuse.server.errors import ApiError
 from moefuse.server.schemas import ChatBody, CompletionBody, Message
-
-_CHARACTERS_IN_A_TOKEN = 5  # a first guess
-_TOKENS_AT_A_CUT = 64  # a word that is cut short may take more tokens than it does whole
 
 
 @dataclass(frozen=True)
@@ -25,51 +22,40 @@ def listed(body: CompletionBody) -> list[str | list[int]]:
 
 def of_completion(body: CompletionBody, tokenizer: Any, limit: int) -> list[Prompt]:
     special = body.add_special_tokens is not False
-    return [
-        Prompt(_encode(tokenizer, each, special, limit), each)
-        if isinstance(each, str)
-        else Prompt(each)
-        for each in listed(body)
-    ]
+    try:
+        return [
+            Prompt(encode(tokenizer, each, special, limit), each)
+            if isinstance(each, str)
+            else Prompt(each)
+            for each in listed(body)
+        ]
+    except TextError as error:
+        raise ApiError(str(error), "prompt") from None
 
 
-def of_chat(body: ChatBody, tokenizer: Any, limit: int) -> Prompt:
-    if not tokenizer.chat_template:
+def of_chat(body: ChatBody, chat: Chat | None, limit: int) -> Prompt:
+    if chat is None:
         raise ApiError("this model has no chat template; use /v1/completions", "messages")
     variables = body.chat_template_kwargs or {}
-    # These would be taken as arguments, and `chat_template` would run the client's own code.
-    reserved = {"self", "messages", "conversations", "return_assistant_tokens_mask"}
-    reserved |= inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
-    if taken := reserved & variables.keys():
+    if taken := chat.reserved & variables.keys():
         raise ApiError(f"chat_template_kwargs cannot set {min(taken)}", "chat_template_kwargs")
-    knows_developer = "developer" in str(tokenizer.chat_template)
-    messages = [_plain(message, knows_developer) for message in body.messages]
+    messages = list(map(_plain, body.messages))
     continues, opens = bool(body.continue_final_message), body.add_generation_prompt
     try:
-        text = tokenizer.apply_chat_template(
+        ids = chat.encode(
             messages,
-            tokenize=False,
-            add_generation_prompt=not continues if opens is None else opens,
-            continue_final_message=continues,
-            **variables,
+            variables,
+            opens_answer=not continues if opens is None else opens,
+            continues=continues,
+            framed=bool(body.add_special_tokens),
+            limit=limit,
         )
-    except Exception as error:  # a template is a program, and may raise anything
-        raise ApiError(f"the chat template refused the messages: {error}", "messages") from None
-    echo = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
-    return Prompt(_encode(tokenizer, text, bool(body.add_special_tokens), limit), echo)
+    except TextError as error:
+        raise ApiError(str(error), "messages") from None
+    return Prompt(ids, messages[-1]["content"] if messages[-1]["role"] == "assistant" else "")
 
 
-def _encode(tokenizer: Any, text: str, special: bool, limit: int) -> list[int]:
-    """Stops early at a start of the text that is already beyond `limit` tokens."""
-    size = _CHARACTERS_IN_A_TOKEN * limit
-    while True:
-        ids = tokenizer(text[:size], add_special_tokens=special, verbose=False).input_ids
-        if size >= len(text) or len(ids) > limit + _TOKENS_AT_A_CUT:
-            return ids
-        size *= 2
-
-
-def _plain(message: Message, knows_developer: bool) -> dict[str, Any]:
+def _plain(message: Message) -> dict[str, Any]:
     message.refuse_unsupported("messages.")
     content = message.content
     if content is None and message.role != "assistant":
@@ -80,6 +66,5 @@ def _plain(message: Message, knows_developer: bool) -> dict[str, Any]:
                 'every part of a message must be {"type": "text", "text": ...}', "messages"
             )
         content = "\n".join(part.text or "" for part in content)
-    role = "system" if message.role == "developer" and not knows_developer else message.role
     others = message.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
-    return {"role": role, "content": content or "", **others}
+    return {"role": message.role, "content": content or "", **others}

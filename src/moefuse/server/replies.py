@@ -7,7 +7,7 @@ from typing import Any
 from moefuse.server.choices import Delta, ScoredToken
 from moefuse.server.jobs import Job
 from moefuse.server.schemas import ChatBody
-from moefuse.server.text import Spelling
+from moefuse.server.spelling import Spelling
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 Json = dict[str, Any]

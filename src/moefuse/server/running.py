@@ -10,13 +10,15 @@ from typing import Any
 
 import uvicorn
 
+from moefuse.hf.text import Codec
 from moefuse.runtime.batching import Engine
 from moefuse.server.app import make_app
 from moefuse.server.broker import Broker
+from moefuse.server.connection import Connection
 from moefuse.server.exchange import Service
 from moefuse.server.jobs import JobMaker
 from moefuse.server.settings import Settings
-from moefuse.server.text import Spelling
+from moefuse.server.spelling import Spelling
 
 _BACKLOG = 2048
 # Longer than clients keep an idle connection, or they might send on one that is closing.
@@ -45,37 +47,37 @@ def bind(host: str, port: int) -> socket.socket:
 
 def run(
     engine: Engine,
-    tokenizer: Any,
+    codec: Codec,
     settings: Settings,
     listener: socket.socket,
     announce: Callable[[str], None],
 ) -> None:
     """Serve until SIGTERM, and then until the requests in hand are answered."""
-    service = make_service(engine, tokenizer, settings)
-    config = uvicorn.Config(
-        make_app(service),
-        log_level="warning",
-        lifespan="off",
-        ws="none",
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-    )
-    server = _Server(config)
+    server, broker = make_server(engine, codec, settings)
     signal.signal(signal.SIGTERM, server.handle_exit)  # before and after uvicorn listens, too
     gc.freeze()  # a full collection over the model's objects would stall every stream
     listener.listen(_BACKLOG)
     host, port = listener.getsockname()[:2]
     announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
     try:
-        asyncio.run(serve(server, service.broker, listener))
+        asyncio.run(serve(server, broker, listener))
     finally:
         gc.unfreeze()  # or extension modules report leaks at exit
 
 
-def make_service(engine: Engine, tokenizer: Any, settings: Settings) -> Service:
-    jobs = JobMaker(engine.model, tokenizer, engine.plan)
+def make_server(engine: Engine, codec: Codec, settings: Settings) -> tuple[uvicorn.Server, Broker]:
+    jobs = JobMaker(engine.model, codec, engine.plan)
     broker = Broker(engine, settings.max_queued_seqs)
-    return Service(settings, broker, jobs, tokenizer, Spelling(tokenizer))
+    config = uvicorn.Config(
+        make_app(Service(settings, broker, jobs, codec, Spelling(codec.tokenizer))),
+        http=Connection,
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    return _Server(config), broker
 
 
 async def serve(server: uvicorn.Server, broker: Broker, listener: socket.socket) -> None:

@@ -44,7 +44,7 @@ class StreamOptions(_Fields):
 class Body(_Fields):
     ignored = frozenset(
         {
-            *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
+            *("metadata", "store", "service_tier", "safety_identifier", "request_id"),
             *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
         }
     )
@@ -65,7 +65,7 @@ class Body(_Fields):
     model: str | None = None
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
-    n: Annotated[int, Field(ge=1)] | None = None
+    n: Annotated[int, Field(ge=1, le=settings.MOST_CHOICES)] | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
@@ -81,6 +81,8 @@ class Body(_Fields):
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
     echo: bool | None = None
+    cache_salt: str | None = None
+    user: str | int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 

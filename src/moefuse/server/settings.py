@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from moefuse.server.access import Access
+
 MOST_CHOICES = 256  # prompts times n, in one request
 MOST_ALTERNATIVES = 20  # log-probabilities beside each token
 MOST_LOGPROBS = 1 << 20  # in one answer
@@ -9,11 +11,12 @@ MOST_LISTED_TOKENS = 1024  # with a bias, or to stop at
 MOST_STOPS = 64
 LONGEST_STOP = 1024  # characters
 BODY_SECONDS = 60  # for a request's body to arrive
+READER_SECONDS = 30  # for a client to take any of what waits for it
 
 
 @dataclass(frozen=True)
 class Settings:
     names: list[str]
-    api_key: str | None
+    access: Access
     max_body_bytes: int
     max_queued_seqs: int

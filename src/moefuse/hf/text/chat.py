@@ -1,0 +1,74 @@
+"""The one path from messages to ids."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from moefuse.hf.text import markers
+from moefuse.hf.text.encoding import ControlTokens, TextError
+from moefuse.hf.text.template import Message, Template
+
+
+class Chat:
+    """Only the template and the assistant's messages can write control tokens."""
+
+    def __init__(self, template: Template) -> None:
+        self._template, tokenizer = template, template.tokenizer
+        turns = ""
+        for roles in ["user"], ["system", "user"], ["user", "assistant", "user"]:
+            with contextlib.suppress(Exception):  # not every template takes each of them
+                turns += template.render_probe(*roles)
+        self._controls = ControlTokens(tokenizer, markers.control_tokens(tokenizer, turns))
+        # As variables these would be taken for arguments, and `chat_template` would be run.
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
+        self.reserved = {"self", "messages", "conversations", "return_assistant_tokens_mask"}
+        self.reserved |= arguments - {"documents"}
+
+    def encode(
+        self,
+        messages: list[Message],
+        variables: dict[str, Any] | None = None,
+        *,
+        opens_answer: bool = True,
+        continues: bool = False,
+        framed: bool = False,
+        limit: int | None = None,
+    ) -> list[int]:
+        """`continues` leaves the last message open. `framed` and `limit` are as for `encode`."""
+        controls, closed = self._controls, len(messages) - continues
+        messages = [*map(self._as_template_takes, messages[:closed]), *messages[closed:]]
+
+        def render(mask: Callable[[str], str]) -> str:
+            given = [
+                each if each["role"] == "assistant" else _masked(each, mask) for each in messages
+            ]
+            options = {"add_generation_prompt": opens_answer, "continue_final_message": continues}
+            try:
+                return self._template.render(given, **options, **_masked(variables or {}, mask))
+            except Exception as error:  # a template is a program, and may raise anything
+                problem = controls.unmask(str(error))
+                raise TextError(f"the chat template refused the messages: {problem}") from None
+
+        text = render(controls.mask_tokens)
+        # A template may also join pieces into a token. Masking more prevents that, but must not
+        # change what the template does, as it would for one that looks for a tag in a message.
+        with contextlib.suppress(TextError):
+            if controls.unmask(safer := render(controls.mask_beginnings)) == controls.unmask(text):
+                text = safer
+        return controls.encode(text, framed, limit)
+
+    def _as_template_takes(self, message: Message) -> Message:
+        if message["role"] == "developer" and "developer" not in self._template.source:
+            return message | {"role": "system"}
+        if message["role"] == "assistant":
+            return message | {"content": markers.without_channels(message["content"])}
+        return message
+
+
+def _masked(value: Any, mask: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_masked(name, mask): _masked(each, mask) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_masked(each, mask) for each in value]
+    return mask(value) if isinstance(value, str) else value

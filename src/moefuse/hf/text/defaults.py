@@ -1,0 +1,164 @@
+"""The one reading of generation_config.json. Lengths are the caller's to set, and are not read."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from moefuse.checkpoints import Checkpoint, CheckpointError
+from moefuse.hf import configs
+from moefuse.runtime.batching import Sampling
+
+_FILE = "generation_config.json"
+# Each with its value if unset, and its range.
+_NUMBERS = {
+    "temperature": (1.0, 0, 100),
+    "top_k": (0, -1, math.inf),
+    "top_p": (1.0, 0, 1),
+    "min_p": (0.0, 0, 1),
+    "repetition_penalty": (1.0, 0.01, 100),
+    "frequency_penalty": (0.0, -2, 2),
+    "presence_penalty": (0.0, -2, 2),
+    "min_new_tokens": (0, -math.inf, math.inf),
+    "min_length": (0, -math.inf, math.inf),
+}
+# Settings that are not applied, each with a value that asks for nothing, as do null, 0 and [].
+# These are rules about what an answer may hold, so one that breaks them would be wrong.
+_REFUSED = {
+    "begin_suppress_tokens": None,
+    "encoder_no_repeat_ngram_size": None,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
+    "guidance_scale": 1,
+    "no_repeat_ngram_size": None,
+    "watermarking_config": None,
+}
+# These choose among ways to search or to sample, or matter only at an answer's limits.
+_PASSED_OVER = {
+    "dola_layers": None,
+    "epsilon_cutoff": None,
+    "eta_cutoff": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "num_beams": 1,
+    "penalty_alpha": None,
+    "token_healing": None,
+    "top_h": None,
+    "typical_p": 1,
+}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """How the checkpoint wants its answers chosen and ended."""
+
+    ends: frozenset[int]
+    stops: tuple[str, ...]
+    sampling: Sampling
+    min_new_tokens: int
+    min_length: int  # with the prompt
+
+    @property
+    def greedy(self) -> Sampling:
+        return replace(self.sampling, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
+
+    def min_tokens(self, prompt_tokens: int) -> int:
+        return max(0, self.min_new_tokens or self.min_length - prompt_tokens)
+
+
+def read_defaults(checkpoint: Checkpoint, tokenizer: Any) -> Defaults:
+    configs.generation_config(checkpoint)  # which checks the end tokens, as every load does
+    fields, config = checkpoint.generation_config() or {}, configs.model_config(checkpoint)
+    _check_unapplied(fields)
+    saved = (
+        fields.get("eos_token_id"),
+        checkpoint.config.get("eos_token_id"),
+        getattr(config, "eos_token_id", None),
+    )
+    listed = next((_as_list(each) for each in saved if each not in (None, [])), [])
+    known = range(config.get_text_config().vocab_size)
+    ends = frozenset(each for each in (*listed, tokenizer.eos_token_id) if _is_id(each))
+    stops = _read(fields, "stop_strings", "strings", lambda each: isinstance(each, str))
+    numbers = {name: _number(fields, name, *limits) for name, limits in _NUMBERS.items()}
+    lengths = numbers.pop("min_new_tokens"), numbers.pop("min_length")
+    if (samples := fields.get("do_sample")) not in (None, True, False):
+        raise _invalid("do_sample", "true or false", samples)
+    if samples is not None and not samples:
+        numbers["temperature"] = 0.0
+    numbers["top_k"] = max(0, numbers["top_k"])
+    bias = {token: each for token, each in _bias(fields, ends).items() if token in known}
+    ends = frozenset(token for token in ends if token in known)
+    return Defaults(ends, tuple(stops), Sampling(bias, **numbers), *lengths)
+
+
+def _check_unapplied(fields: dict[str, Any]) -> None:
+    def among(table: dict[str, Any]) -> list[str]:
+        return [name for name, idle in table.items() if fields.get(name) and fields[name] != idle]
+
+    if refused := among(_REFUSED):
+        raise _unsupported(refused[0])
+    if passed_over := among(_PASSED_OVER):
+        warnings.warn(f"{_FILE} sets {', '.join(passed_over)}: not applied", stacklevel=2)
+
+
+def _number(fields: dict[str, Any], name: str, unset: float, least: float, most: float) -> Any:
+    if (value := fields.get(name)) is None:
+        return unset
+    kind = type(unset)
+    if not _is_number(value) or not least <= value <= most or (kind is int and value % 1):
+        span = f" from {least} to {most}" * math.isfinite(most)
+        raise _invalid(name, f"a {'whole ' * (kind is int)}number{span}", value)
+    return kind(value)
+
+
+def _bias(fields: dict[str, Any], ends: frozenset[int]) -> dict[int, float]:
+    def is_ids(value: object) -> bool:
+        return isinstance(value, list) and all(map(_is_id, value))
+
+    def is_pair(value: Any) -> bool:
+        is_two = isinstance(value, list) and len(value) == 2
+        return is_two and is_ids(value[0]) and _is_number(value[1]) and value[1] < math.inf
+
+    pairs = _read(fields, "sequence_bias", "pairs of token ids and a number", is_pair)
+    words = _read(fields, "bad_words_ids", "lists of token ids", is_ids)
+    for name, runs in ("sequence_bias", [ids for ids, _ in pairs]), ("bad_words_ids", words):
+        if any(len(ids) > 1 for ids in runs):
+            raise _unsupported(f"{name} for a run of several tokens")
+    banned = [token for ids in words for token in ids if token not in ends]  # as in transformers
+    banned += _read(fields, "suppress_tokens", "token ids", _is_id)
+    biased = {token: float(amount) for ids, amount in pairs for token in ids}
+    return biased | dict.fromkeys(banned, -math.inf)
+
+
+def _read(
+    fields: dict[str, Any], name: str, meaning: str, is_valid: Callable[[Any], bool]
+) -> list[Any]:
+    values = _as_list(fields.get(name))
+    if not all(map(is_valid, values)):
+        raise _invalid(name, meaning, fields[name])
+    return values
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _is_id(value: object) -> bool:
+    return type(value) is int
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def _invalid(name: str, meaning: str, value: object) -> CheckpointError:
+    return CheckpointError(f"{_FILE}'s {name} must be {meaning}, not {value!r:.80}")
+
+
+def _unsupported(setting: str) -> CheckpointError:
+    return CheckpointError(
+        f"{_FILE} sets {setting}, which would change answers and is not supported here; "
+        "remove it from the file, or use moefuse.load and the model's own generate"
+    )
