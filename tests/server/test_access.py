@@ -1,5 +1,7 @@
 """Whom the server refuses, and that no one client can hold it up."""
 
+import contextlib
+import json
 import threading
 import time
 
@@ -10,6 +12,7 @@ from fastapi import Request
 from moefuse.runtime.batching import Limits
 from moefuse.server import Access, settings
 from moefuse.server.errors import ApiError
+from moefuse.server.schemas import CompletionBody
 from tests.support.serving import KEY, metric, save_chat_model, send_and_hold, serving, wait_until
 
 PAGE = "https://app.example"
@@ -103,10 +106,38 @@ def test_the_key_guards_every_route_but_health(served):
         assert served.http.get("/health", headers=headers).status_code == 200
 
 
+def test_a_body_that_would_take_seconds_to_parse_is_refused_unparsed(served):
+    many = [[]] * (settings.MOST_CONTAINERS + 1)
+    for value, status in (many, 400), ('\\"' + json.dumps(many), 200):
+        body = {"user": "\\", "metadata": value} | SHORT
+        assert served.http.post("/v1/completions", json=body).status_code == status
+
+
+def test_large_bodies_hold_up_neither_health_nor_small_requests(served, monkeypatch):
+    parse, entered, released = CompletionBody.parse, threading.Event(), threading.Event()
+
+    def slowly(data):
+        if len(data) > BODY_BYTES // 8:
+            entered.set()
+            assert released.wait(20)
+        return parse(data)
+
+    monkeypatch.setattr(CompletionBody, "parse", slowly)
+    with contextlib.ExitStack() as stack:
+        stack.callback(released.set)
+        for _ in range(33):  # more than asyncio has threads
+            stack.enter_context(send_and_hold(served.url, SHORT | {"user": "a" * (1 << 19)}))
+        assert entered.wait(20)
+        assert served.http.get("/health", timeout=10).status_code == 200
+        assert served.http.post("/v1/completions", json=SHORT, timeout=10).status_code == 200
+
+
 def test_a_client_that_stops_reading_loses_its_seats(served, monkeypatch):
     monkeypatch.setattr(settings, "READER_SECONDS", 0.2)
+    aborted = 'moefuse_sequences_total{reason="abort"}'
+    before = metric(served.url, aborted)
     with send_and_hold(served.url, WORDY | {"max_tokens": 4000, "stream": True}):
-        wait_until(lambda: metric(served.url, 'moefuse_sequences_total{reason="abort"}') == 4)
+        wait_until(lambda: metric(served.url, aborted) >= before + 4)
         wait_until(lambda: not served.engine.scheduler.running)
 
 

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import json
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from fastapi import Request
 from fastapi.responses import Response
@@ -24,10 +25,13 @@ from moefuse.server.spelling import Spelling
 
 # In ASCII, since clients that read by lines also break them at U+2028 and U+0085.
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
+_LARGE_BODY = 1 << 18
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
 ]
+Given = TypeVar("Given")
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,12 @@ class Service:
     jobs: JobMaker
     codec: Codec
     spelling: Spelling
+    _slow_lane: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+
+    async def prepare(self, size: int, work: Callable[[Given], Made], given: Given) -> Made:
+        """Off the event loop. Large bodies take turns, so they cannot fill the threads of all."""
+        lane = self._slow_lane if size > _LARGE_BODY else None
+        return await asyncio.get_running_loop().run_in_executor(lane, work, given)
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.settings.names:
@@ -56,14 +66,15 @@ class Exchange(Response):
             data = await _read(Request(scope, receive), self._service.settings.max_body_bytes)
         except ClientDisconnect:
             return
-        body = self._kind.parse(data)
+        self._size = len(data)
+        body = await self._service.prepare(self._size, self._kind.parse, data)
         self._service.check_name(body.model)
         with self._service.broker.reserve(count_choices(body)):
             await _unless_disconnected(self._answer(body, scope, receive, send), receive)
 
     async def _answer(self, body: Body, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
-        job = await asyncio.to_thread(service.jobs.make, body)
+        job = await service.prepare(self._size, service.jobs.make, body)
         reply = Reply(job, body.model or service.settings.names[0], service.spelling)
         with contextlib.closing(Answer(service.broker, job, service.codec)) as answer:
             if body.stream:

@@ -21,6 +21,18 @@ def _few(tokens: object) -> object:
     return tokens
 
 
+def _check_containers(data: bytes) -> None:
+    """Counted first: the parser holds the GIL, and would take seconds to make a million."""
+
+    def are_too_many(text: bytes) -> bool:
+        return text.count(b"[") + text.count(b"{") > settings.MOST_CONTAINERS
+
+    if are_too_many(data):
+        between_strings = data.replace(rb"\\", b"").replace(rb"\"", b"").split(b'"')[::2]
+        if are_too_many(b"".join(between_strings)):
+            raise ApiError(f"the body has more than {settings.MOST_CONTAINERS} arrays and objects")
+
+
 class _Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
     # Unsupported fields that any value may have, and those that have a value which asks nothing.
@@ -75,7 +87,9 @@ class Body(_Fields):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     logit_bias: Annotated[dict[str, _Bias], BeforeValidator(_few)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[_Stop], Field(max_length=settings.MOST_STOPS)] | _Stop | None = None
+    stop: (
+        Annotated[list[_Stop], Field(max_length=settings.MOST_STOPS, fail_fast=True)] | _Stop | None
+    ) = None
     stop_token_ids: Annotated[list[_Id], BeforeValidator(_few)] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
@@ -88,6 +102,7 @@ class Body(_Fields):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        _check_containers(data)
         try:
             body = cls.model_validate_json(data)
         except ValidationError as error:

@@ -8,6 +8,7 @@ MOST_CHOICES = 256  # prompts times n, in one request
 MOST_ALTERNATIVES = 20  # log-probabilities beside each token
 MOST_LOGPROBS = 1 << 20  # in one answer
 MOST_LISTED_TOKENS = 1024  # with a bias, or to stop at
+MOST_CONTAINERS = 1 << 15  # arrays and objects in a body
 MOST_STOPS = 64
 LONGEST_STOP = 1024  # characters
 BODY_SECONDS = 60  # for a request's body to arrive

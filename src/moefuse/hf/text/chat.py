@@ -51,12 +51,17 @@ class Chat:
                 raise TextError(f"the chat template refused the messages: {problem}") from None
 
         text = render(controls.mask_tokens)
+        ids = controls.encode(text, framed, limit)
+        if limit is not None and len(ids) > limit:
+            return ids
         # A template may also join pieces into a token. Masking more prevents that, but must not
         # change what the template does, as it would for one that looks for a tag in a message.
         with contextlib.suppress(TextError):
-            if controls.unmask(safer := render(controls.mask_beginnings)) == controls.unmask(text):
-                text = safer
-        return controls.encode(text, framed, limit)
+            safer = render(controls.mask_beginnings)
+            is_alike = controls.unmask(safer) == controls.unmask(text)
+            if is_alike and controls.find(safer) != controls.find(text):
+                return controls.encode(safer, framed, limit)
+        return ids
 
     def _as_template_takes(self, message: Message) -> Message:
         if message["role"] == "developer" and "developer" not in self._template.source:

@@ -59,27 +59,30 @@ class ControlTokens:
         self._tokenizer, self._ids = tokenizer, ids
         self._reserved = set(ids.values()) - {tokenizer.unk_token_id}  # which text may well give
         self._pattern = re.compile(_any_of(list(ids)) if ids else "(?!)")
-        self._masks = {text[0]: _secret() for text in ids}
+        self._masks = {ord(text[0]): _secret() for text in ids}
         self._names = {text: f"({_secret()})" for text in ids}
         if tokenizer.is_fast:
             self._twin, self._original_ids = self._make_twin()
 
     def mask_beginnings(self, text: str) -> str:
         """Every character that could begin one, whatever the template puts after it."""
-        return text.translate(str.maketrans(self._masks))  # type: ignore[arg-type]
+        return text.translate(self._masks)
 
     def mask_tokens(self, text: str) -> str:
         return self._pattern.sub(lambda match: self.mask_beginnings(match[0]), text)
 
     def unmask(self, text: str) -> str:
-        for character, mask in self._masks.items():
-            text = text.replace(mask, character)
+        for code, mask in self._masks.items():
+            text = text.replace(mask, chr(code))
         return text
+
+    def find(self, text: str) -> list[str]:
+        return self._pattern.findall(text)
 
     def encode(self, masked: str, framed: bool, limit: int | None) -> list[int]:
         tokenizer, text = self._tokenizer, self.unmask(masked)
-        true = self._pattern.findall(masked)
-        if self._pattern.findall(text) == true:
+        true = self.find(masked)
+        if self.find(text) == true:
             ids = encode(tokenizer, text, framed, limit)
             # A normalizer or a vocabulary of whole words can find more than were spelled.
             found = sum(id in self._reserved for id in ids)
