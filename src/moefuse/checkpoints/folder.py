@@ -17,6 +17,8 @@ INDEX_FILES = "*.safetensors.index.json"
 TOKENIZER_FILES = (
     "tokenizer*",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "processor_config.json",  # which may hold the chat template
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.*",

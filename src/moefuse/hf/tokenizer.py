@@ -67,5 +67,6 @@ def _name_a_damaged_file(folder: Path) -> None:
         elif path.is_file():
             refuse_pointer(path, data := path.read_bytes())
             is_utf8 = data.decode(errors="ignore").encode() == data
-            if path.suffix == ".jinja" and not is_utf8 and not is_marked(path):
+            is_converted = path.parent == folder and is_marked(path)
+            if path.suffix == ".jinja" and not (is_utf8 or is_converted):
                 raise CheckpointError(f"{path} is not UTF-8 text")
