@@ -310,3 +310,25 @@ def test_a_scale_that_would_go_unused_is_named(tmp_path, write, scheme, extra):
 def test_other_formats_are_refused_by_name(tmp_path, scheme, name):
     with pytest.raises(moefuse.CheckpointError, match=f"{name}.*not supported"):
         read(tmp_path, stored.gptq(*SHAPE)[0], scheme)
+
+
+def five_bit_weight(folder, signed):
+    parts = {"weight_packed": words(signed + 16, 5)}
+    parts["weight_scale"] = torch.full((len(signed), signed.shape[1] // 32), 0.5)
+    scheme = compressed({"num_bits": 5, "group_size": 32, "symmetric": True})
+    weights = open_weights(folder, named("up", parts), scheme)
+    return weights.matrix("up", tuple(signed.shape), torch.device("cpu"))
+
+
+def test_four_bit_codes_less_a_zero_point_are_read_from_five_bits(tmp_path):
+    signed = torch.randint(16, (16, 96)) - torch.arange(16)[:, None]
+    signed[0, :32], signed[15, :32], signed[7, :32] = 15, -15, 0
+    weight = five_bit_weight(tmp_path, signed)
+    assert weight.element == "int4"
+    assert torch.equal(formats.dequantize(weight), signed / 2)
+
+
+@pytest.mark.parametrize("ends", [(-8, 8), (-16, -16)])
+def test_five_bit_codes_that_need_five_bits_are_refused(tmp_path, ends):
+    with pytest.raises(moefuse.CheckpointError, match=r"up\.weight_packed holds 5-bit codes"):
+        five_bit_weight(tmp_path, torch.tensor(ends).repeat(4, 32))

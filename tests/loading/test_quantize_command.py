@@ -1,13 +1,20 @@
 """`moefuse quantize`: the values that it writes, as moefuse and as others read them."""
 
+import importlib.util
 import json
 import os
 import re
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForPreTraining,
+)
 
 import moefuse
 from moefuse import formats
@@ -15,12 +22,21 @@ from moefuse.checkpoints import Checkpoint
 from moefuse.checkpoints.export import output_folder
 from moefuse.hf.tokenizer import load_tokenizer
 from moefuse.layers import packing
-from tests.support.checkpoint_files import add_tokenizer, change_tensors
-from tests.support.models import relative_error, save_random_model
+from tests.support.checkpoint_files import FIXTURES, add_tokenizer, change_tensors, expected
+from tests.support.models import (
+    ALL_FAMILIES,
+    QWEN4_FAMILIES,
+    relative_error,
+    save_random_model,
+    tiny_config,
+)
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
 IDS = torch.arange(3, 93, 3).view(2, 15)
+# The families that transformers can read in no packed layout, with a part of the reason given.
+REFUSED = dict.fromkeys(["granitemoe", "gpt_oss", "mistral4"], "unquantized stacks")
+REFUSED |= dict.fromkeys(QWEN4_FAMILIES, "cannot rearrange")
 
 
 @pytest.fixture
@@ -82,7 +98,12 @@ def test_a_short_last_group_is_written_as_smaller_groups(quantize, source, out):
 
 @pytest.mark.parametrize(
     ("family", "scheme", "width"),
-    [("mixtral", "int4", 160), ("mixtral", "int4-row-sym", 100), ("llama", "int8-g32", 128)],
+    [
+        ("mixtral", "int4", 128),
+        ("mixtral", "int4", 160),
+        ("mixtral", "int4-row-sym", 100),
+        ("llama", "int8-g32", 128),
+    ],
 )
 def test_the_compressed_tensors_library_reads_the_same_values(
     quantize, source, out, family, scheme, width
@@ -113,17 +134,139 @@ def test_the_compressed_tensors_library_reads_the_same_values(
         assert torch.equal(decoded, in_use[module]), module
 
 
-@pytest.mark.parametrize(("family", "scheme"), [("llama", "int4"), ("qwen3_moe", "int8")])
-def test_transformers_runs_the_result_through_the_compressed_tensors_library(
-    quantize, source, out, family, scheme
+@pytest.mark.parametrize("family", [name for name in ALL_FAMILIES if name not in REFUSED])
+def test_transformers_with_the_compressed_tensors_library_runs_each_family(
+    command, source, out, family
 ):
     require_library()
-    save_random_model(source, family, moe_intermediate_size=128)
+    # In bfloat16 throughout, as published: 5.17 casts no tensor that it renames.
+    save_random_model(source, family).bfloat16().save_pretrained(source)
+    assert "and in transformers" in command("quantize", source, out, "--device", "cpu")[2]
+    assert_transformers_agrees(out)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "as_stored"),
+    [
+        ("qwen3_moe", "int4-row-sym", True),
+        ("olmoe", "int8", True),
+        ("llama", "int4-g32", True),
+        ("mixtral", "int4", False),  # stacks, for which it wants the names w1, w3 and w2
+        ("nemotron_h", "int4", False),
+    ],
+)
+def test_transformers_with_the_compressed_tensors_library_runs_other_schemes_and_sources(
+    quantize, source, out, family, scheme, as_stored
+):
+    require_library()
+    stock = save_random_model(source, family, tie_word_embeddings=family != "nemotron_h")
+    stock.bfloat16().save_pretrained(source, save_original_format=as_stored)
     assert quantize("--quantize", scheme) == 0
-    stock = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
-    # transformers decodes experts in their scales' type, bfloat16.
-    limit = 1e-5 if family == "llama" else 1e-2
-    assert relative_error(stock(IDS).logits, logits(out, activation_dtype="float")) < limit
+    assert torch.equal(logits(out), logits(source, quantize=scheme))
+    assert_transformers_agrees(out)
+
+
+def save_multimodal_model(folder, **changes):
+    text = tiny_config("qwen3_5_moe_text", **changes).to_dict()
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = AutoConfig.for_model("qwen3_5_moe", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).bfloat16().save_pretrained(folder)
+
+
+def test_transformers_with_the_compressed_tensors_library_runs_a_multimodal_model(
+    quantize, source, out
+):
+    require_library()
+    save_multimodal_model(source)
+    assert quantize() == 0
+    assert_transformers_agrees(out, AutoModelForCausalLM, AutoModelForImageTextToText)
+
+
+def assert_transformers_agrees(folder, *classes):
+    ours = logits(folder, activation_dtype="float")
+
+    def errors(auto, dtype):
+        stock, report = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        assert not report["missing_keys"] and not report["unexpected_keys"]
+        return (stock(IDS).logits - ours).norm(dim=-1) / ours.norm(dim=-1)
+
+    def widen(tensors):
+        tensors |= {
+            name: each.float() for name, each in tensors.items() if each.is_floating_point()
+        }
+
+    # As written it runs in bfloat16, whose rounding can give a token another expert.
+    classes = classes or [AutoModelForCausalLM]
+    assert all(errors(auto, torch.bfloat16).median() < 0.05 for auto in classes)
+    change_tensors(folder, widen)
+    assert all(errors(auto, torch.float32).max() < 1e-4 for auto in classes)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "changes", "reason"),
+    [
+        *((family, "int4", {}, reason) for family, reason in REFUSED.items()),
+        ("mixtral", "int4-g64", {}, "zero points"),
+        ("mixtral", "int4", {"intermediate_size": 160}, "one group size"),
+        ("llama", "int8", {"intermediate_size": 200}, "short last group"),
+    ],
+)
+def test_what_transformers_would_get_wrong_it_refuses(
+    command, source, out, family, scheme, changes, reason
+):
+    save_random_model(source, family, **changes)
+    status, _, said = command("quantize", source, out, "--device", "cpu", "--quantize", scheme)
+    assert status == 0 and "runs in moefuse only" in said and reason in said
+    auto = AutoModelForPreTraining if family == "mistral4" else AutoModelForCausalLM
+    with pytest.raises(ValueError, match=reason) if has_library() else pytest.raises(ImportError):
+        auto.from_pretrained(out)
+    assert '"num_bits": 5' not in (out / "config.json").read_text()  # which would gain nothing
+
+
+def test_the_compressed_tensors_library_lets_no_class_load_a_refused_model(quantize, source, out):
+    require_library()
+    save_multimodal_model(source, moe_intermediate_size=96)
+    assert quantize() == 0
+    for auto in AutoModelForCausalLM, AutoModelForImageTextToText:
+        with pytest.raises(ValueError, match="one group size"):
+            auto.from_pretrained(out)
+
+
+def test_experts_stored_in_five_bits_are_held_in_four(command, quantize, source, out):
+    save_random_model(source, "olmoe")
+    assert quantize() == 0
+    packed = load_file(out / "model.safetensors")[
+        "model.layers.0.mlp.experts.0.up_proj.weight_packed"
+    ]
+    assert packed.shape == (128, 128 * 5 // 32)
+    stored, direct = (
+        json.loads(command("inspect", *model, "--json")[1])["modules"]
+        for model in ([out], [source, "--quantize", "int4"])
+    )
+    assert [each["bytes"] for each in stored] == [each["bytes"] for each in direct]
+    assert "stored in 5 bits" in str(stored)
+
+
+def released_checkpoints():
+    """Those in tests/stored, and those in the folder that MOEFUSE_TEST_STORED names."""
+    roots = [
+        FIXTURES.with_name("stored"),
+        *map(Path, filter(None, [os.environ.get("MOEFUSE_TEST_STORED")])),
+    ]
+    found = [[path.parent for path in sorted(root.glob("*/*/config.json"))] for root in roots]
+    assert all(found)
+    return [folder for folders in found for folder in folders]
+
+
+@pytest.mark.parametrize("folder", released_checkpoints(), ids=lambda path: path.name)
+def test_what_each_release_wrote_still_gives_its_logits(folder):
+    ids, stored = expected(folder)
+    model = moefuse.load(folder, device="cpu", dtype="float32", activation_dtype="float")
+    assert relative_error(model(ids).logits, stored) < 1e-5
+
+
+def has_library():
+    return importlib.util.find_spec("compressed_tensors") is not None
 
 
 def require_library():
@@ -153,10 +296,12 @@ def values_in_use(model):
     return values
 
 
+@pytest.mark.filterwarnings("ignore:only the language model")
 def test_shards_come_with_the_tokenizer_and_unused_tensors(quantize, source, out, monkeypatch):
     save_random_model(source, "deepseek_v3", num_nextn_predict_layers=1)
     add_tokenizer(source, 96, chat_template="w7")
     spare = {"model.layers.2.eh_proj.weight": torch.randn(4, 4)}
+    spare |= {"visual.fc.weight": torch.randn(4, 4), "visual.fc.bias": torch.randn(4)}
     change_tensors(source, lambda tensors: tensors.update(spare))
     monkeypatch.setattr(output_folder, "SHARD_BYTES", 100_000)
     assert quantize() == 0

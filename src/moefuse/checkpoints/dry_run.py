@@ -70,12 +70,12 @@ class DryStore(Store):
 
     def _plausible(self, part: str, fetch: Callable[[str], Tensor], shape: Shape) -> Tensor:
         tensor, columns = fetch(part), shape[1]
-        if tensor.dtype not in (torch.int32, torch.int64):  # no other type will do for these three
+        if tensor.dtype not in (torch.int32, torch.int64):  # no other type will do for these four
             return tensor
         if part == "weight_shape" and tensor.shape[1:] == (2,):
             return tensor.new_tensor([shape])
-        if part == "weight_g_idx":
-            return torch.full_like(tensor, -1)  # its writer's mark for groups in order
+        if part in ("weight_g_idx", "weight_packed"):  # groups in order; codes that are all alike
+            return torch.full_like(tensor, -1)
         if part == "g_idx" and tensor.shape[1:] == (columns,):
             return self._in_order(fetch, columns).to(tensor.dtype)
         return tensor

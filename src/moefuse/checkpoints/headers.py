@@ -24,7 +24,7 @@ from moefuse.formats import ELEMENT_BITS, Format
 class StoredMatrix:
     format: Format  # in memory
     shape: Shape
-    stored_bits: int | None = None  # where codes are widened
+    stored_bits: int | None = None  # where files hold codes of another width
     act_order: bool = False  # by the config's word, since a header does not show a `g_idx`'s values
 
     @property
@@ -81,4 +81,4 @@ class Headers:
             bits = infer_bits(math.prod(words) // rows, columns)
         has_order = format.group_size is not None and any("g_idx" in part for part in stored.parts)
         act_order = has_order and self._says_shuffled
-        return StoredMatrix(format, stored.shape, bits if bits < 4 else None, act_order)
+        return StoredMatrix(format, stored.shape, bits if bits != 4 else None, act_order)

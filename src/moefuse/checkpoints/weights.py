@@ -93,6 +93,10 @@ class Weights:
     def stored_name(self, name: str) -> str:
         return self._store.stored_name(name)
 
+    def unread_names(self) -> list[str]:
+        """As they are on disk."""
+        return [self.stored_name(name) for name in sorted(self._store.unread)]
+
     def read_rest(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors that nobody asked for, under their names on disk."""
         for name in sorted(self._store.unread):
@@ -128,5 +132,8 @@ class Weights:
             )
 
     def _is_idle_bias(self, name: str) -> bool:
-        is_linear = self.has_matrix(name.removesuffix(".bias"))
-        return is_linear and not self._store.read([name], CPU).float().any()
+        if not self.has_matrix(name.removesuffix(".bias")):
+            return False
+        bias = self._store.read([name], CPU)
+        self._store.unread.add(name)  # a look is no use: `read_rest` must still give it
+        return not bias.float().any()

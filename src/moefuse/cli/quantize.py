@@ -33,5 +33,9 @@ def quantize(
     options = Options(device=flags.use_device(device, threads), quantize=quantize)
     checkpoint = Checkpoint(model, revision)
     with interruption.unwinding():
-        size = write_quantized(checkpoint, folder, options, overwrite)
+        size, obstacle = write_quantized(checkpoint, folder, options, overwrite)
     report(f"Wrote {format_bytes(size)} of weights to {out}")
+    if obstacle is None:
+        report("It runs in moefuse, and in transformers with the compressed-tensors library.")
+    else:
+        report(f"It runs in moefuse only. transformers refuses to load it, as {obstacle}.")

@@ -15,7 +15,7 @@ from moefuse.checkpoints.errors import one_line
 from moefuse.hf import internals
 from moefuse.spec import MAX_HIDDEN
 
-# Through these a config could pick code to run, or another quantizer.
+# Through these a config could pick code to run, another quantizer or other weights.
 _WITHHELD_KEYS = (
     "auto_map",
     "attn_implementation",
@@ -23,6 +23,7 @@ _WITHHELD_KEYS = (
     "fusion_config",
     "quantization_config",
     "compression_config",
+    "transformers_weights",
 )
 # A language model has no use for these, and transformers would make a label for each.
 _LABEL_KEYS = ("num_labels", "id2label", "label2id")
@@ -71,6 +72,12 @@ def model_config(checkpoint: Checkpoint) -> Any:
     if language_model is not config:
         _check_stands_alone(config, language_model)
     return language_model
+
+
+def whole_config(checkpoint: Checkpoint) -> Any:
+    """With a multimodal model's other parts. For a checkpoint that `model_config` has accepted."""
+    fields = _screened(internals.with_infinities(checkpoint.config))
+    return CONFIG_MAPPING[fields["model_type"]].from_dict(copy.deepcopy(fields))
 
 
 def _check_counts(fields: dict[str, Any]) -> None:

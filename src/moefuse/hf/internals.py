@@ -8,7 +8,7 @@ import contextlib
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from transformers.core_model_loading import (
     MergeModulelist,
     WeightConverter,
     WeightRenaming,
+    rename_source_key,
 )
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils import logging
@@ -164,6 +165,19 @@ def renamer(model: Any) -> Callable[[str], str]:
         return stored if stored in known and name not in known else name
 
     return rename
+
+
+def placer(model: Any, tensors: Iterable[str]) -> Callable[[str], tuple[str, bool]]:
+    """Where `from_pretrained` itself would put a stored tensor, and whether it would convert it."""
+    mapping, known = get_model_conversion_mapping(model), dict.fromkeys(tensors, True)
+    rules = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
+    conversions = [rule for rule in mapping if isinstance(rule, WeightConverter)]
+
+    def place(stored: str) -> tuple[str, bool]:
+        name, source = rename_source_key(stored, rules, conversions, model.base_model_prefix, known)
+        return (stored, False) if stored in known and name not in known else (name, bool(source))
+
+    return place
 
 
 def _only_joins(rule: WeightConverter) -> bool:

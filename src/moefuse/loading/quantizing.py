@@ -2,8 +2,9 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,20 +13,28 @@ from moefuse import formats
 from moefuse.checkpoints import Checkpoint, Weights
 from moefuse.checkpoints.export.compressed_tensors import Encoder
 from moefuse.checkpoints.export.output_folder import OutputFolder, writing
-from moefuse.checkpoints.spellings import MIXTRAL, USUAL
 from moefuse.formats import QuantizedWeight, Scheme, Weight
 from moefuse.hf import internals
 from moefuse.loading import loader
 from moefuse.loading.builder import experts_shape, quantize_named
+from moefuse.loading.export_plan import ExportPlan
 from moefuse.loading.options import Options
 from moefuse.loading.outline import Outline
 
 _CPU = torch.device("cpu")
+# Only transformers reads this key. It raises, and quotes the value, if that names no weights file.
+_WEIGHTS_FILE = "transformers_weights"
+
+
+class Written(NamedTuple):
+    bytes: int  # of the weights
+    obstacle: str | None  # why plain transformers refuses the result
 
 
 @torch.no_grad()
-def write_quantized(checkpoint: Checkpoint, folder: Path, options: Options, overwrite: bool) -> int:
-    """Returns the bytes of the weights that it wrote."""
+def write_quantized(
+    checkpoint: Checkpoint, folder: Path, options: Options, overwrite: bool
+) -> Written:
     if checkpoint.quantization is not None:
         raise ValueError(
             f"{checkpoint.name} is already quantized ({checkpoint.quantization.layout}); "
@@ -36,23 +45,27 @@ def write_quantized(checkpoint: Checkpoint, folder: Path, options: Options, over
     outline = Outline(checkpoint)
     skeleton = outline.skeleton
     weights = checkpoint.open_weights(internals.renamer(skeleton), skeleton.state_dict())
+    plan = ExportPlan(checkpoint, outline, weights, options)
     with writing(folder, overwrite) as output:
         output.copy_companions(checkpoint)
-        converter = _Converter(outline, weights, options, output)
+        converter = _Converter(outline, weights, options, plan, output)
         converter.convert_all()
         output.finish(converter.config(checkpoint.config))
-    return output.bytes
+    return Written(output.bytes, plan.obstacle)
 
 
 class _Converter:
-    """Tensors keep their names on disk, which are the ones that other engines look for."""
-
     def __init__(
-        self, outline: Outline, weights: Weights, options: Options, output: OutputFolder
+        self,
+        outline: Outline,
+        weights: Weights,
+        options: Options,
+        plan: ExportPlan,
+        output: OutputFolder,
     ) -> None:
         self._outline, self._weights, self._output = outline, weights, output
         self._recipe, self._device = options.recipe, options.device
-        self._encoder = Encoder()
+        self._plan, self._encoder = plan, Encoder(plan.folds_zeros)
         self._float_modules: set[str] = set()
 
     def convert_all(self) -> None:
@@ -77,12 +90,16 @@ class _Converter:
             self._keep(stored, tensor)
 
     def config(self, original: dict[str, Any]) -> dict[str, Any]:
-        config = copy.deepcopy(original)
+        config, plan = copy.deepcopy(original), self._plan
         config.pop("auto_map", None)  # the code that it names is not copied
-        for holder in (config, config.get("text_config")):
-            if self._recipe.head is not None and isinstance(holder, dict):
+        for holder in _language_configs(config):
+            if self._recipe.head is not None:
                 holder["tie_word_embeddings"] = False
-        return config | {"quantization_config": self._encoder.config(self._float_modules)}
+            holder.pop(_WEIGHTS_FILE, None)
+            if plan.obstacle is not None:
+                holder[_WEIGHTS_FILE] = f"none for transformers: {plan.obstacle}. Use moefuse."
+        floats = self._float_modules | plan.stock_float_linears()
+        return config | {"quantization_config": self._encoder.config(floats, plan.stock_names())}
 
     def _embedding_and_head(self) -> None:
         outline, weights, scheme = self._outline, self._weights, self._recipe.head
@@ -104,7 +121,10 @@ class _Converter:
     ) -> None:
         if weight is None:
             weight = self._weights.matrix(name, tuple(stock.weight.shape), self._device)
-        self._matrix(name, weight, scheme)
+        if scheme is None:
+            self._keep(self._weights.stored_name(f"{name}.weight"), formats.values_of(weight).cpu())
+        else:
+            self._quantize(self._plan.linear(name), formats.values_of(weight), scheme)
         self._bias(name, stock)
 
     def _bias(self, name: str, stock: nn.Linear) -> None:
@@ -115,30 +135,33 @@ class _Converter:
     def _experts(self, name: str, stock: Any) -> None:
         """Each becomes linear layers of its own, as the format has no stacks."""
         weights, shape = self._weights, experts_shape(stock)
-        stored = weights.experts(name, shape, self._device)
-        as_mixtral = shape.gated and weights.has_matrix(f"{name}.0.{MIXTRAL[1]}")
-        projections = MIXTRAL if as_mixtral else USUAL
-        if (stack := weights.stored_name(f"{name}.down_proj")).endswith(".down_proj"):
-            name = stack.removesuffix(".down_proj")
+        stored, scheme = weights.experts(name, shape, self._device), self._recipe.feed_forward
+        assert scheme is not None
         for expert in range(shape.count):
-            matrices = stored.read(slice(expert, expert + 1))
-            for projection, matrix, bias in zip(projections, matrices, stored.biases, strict=True):
-                module = f"{name}.{expert}.{projection}"
+            modules, matrices = (
+                self._plan.expert(name, expert),
+                stored.read(slice(expert, expert + 1)),
+            )
+            for module, matrix, bias in zip(modules, matrices, stored.biases, strict=True):
                 if matrix is not None:
-                    self._matrix(module, formats.values_of(matrix)[0], self._recipe.feed_forward)
+                    self._quantize(module, formats.values_of(matrix)[0], scheme)
                 if bias is not None:
-                    self._keep(weights.stored_name(f"{module}.bias"), bias[expert].clone())
+                    self._keep(f"{module}.bias", bias[expert].clone())
 
-    def _matrix(self, name: str, weight: Weight, scheme: Scheme | None) -> None:
-        stored, values = self._weights.stored_name(f"{name}.weight"), formats.values_of(weight)
-        if scheme is None:
-            self._keep(stored, values.cpu())
-            return
-        quantized = formats.to_device(quantize_named(stored, values, scheme), _CPU)
+    def _quantize(self, module: str, values: Tensor, scheme: Scheme) -> None:
+        quantized = formats.to_device(quantize_named(f"{module}.weight", values, scheme), _CPU)
         assert isinstance(quantized, QuantizedWeight)
-        self._output.add(self._encoder.encode(stored.removesuffix(".weight"), quantized, scheme))
+        self._output.add(self._encoder.encode(module, quantized, scheme))
 
     def _keep(self, stored: str, tensor: Tensor) -> None:
         if tensor.ndim == 2 and stored.endswith(".weight"):
             self._float_modules.add(stored.removesuffix(".weight"))
         self._output.add({stored: tensor})
+
+
+def _language_configs(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A config, and those nested in it down to the language model's, which may be loaded alone."""
+    yield config
+    for key in ("thinker_config", "text_config"):
+        if isinstance(inner := config.get(key), dict):
+            yield from _language_configs(inner)

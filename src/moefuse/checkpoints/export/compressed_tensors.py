@@ -2,65 +2,91 @@
 
 import math
 import re
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moefuse import formats
+from moefuse.checkpoints.layouts.parts import words_for
 from moefuse.formats import QuantizedWeight, Scheme, Weight
 
 _SMALLEST_GROUP = 32
+_FOLDED_BITS = 5
 _EXPERT = re.compile(r"(.*\.experts\.)\d+(\..*)")
+
+
+class _Form(NamedTuple):
+    bits: int
+    group_size: int | None
+    has_zeros: bool
 
 
 class Encoder:
     """Remembers each module's format, for the config."""
 
-    def __init__(self) -> None:
-        self._modules: dict[tuple[int, int | None, bool], list[str]] = defaultdict(list)
+    def __init__(self, folds_zeros: bool) -> None:
+        """`folds_zeros` stores experts as their 4-bit codes less their zero points.
+
+        That is the same values as symmetric 5-bit codes, for readers that take no zero points.
+        """
+        self._folds_zeros = folds_zeros
+        self._modules: dict[_Form, list[str]] = defaultdict(list)
 
     def encode(self, module: str, weight: QuantizedWeight, scheme: Scheme) -> dict[str, Tensor]:
-        format, shape = formats.format_of(weight), weight.codes.shape
-        # A row that is one group long is named as its neighbours are: fewer formats, more readers.
-        group_size = shape[1] if scheme.group_size == shape[1] else format.group_size
-        if group_size and shape[1] % group_size:
-            warnings.warn(
-                f"a matrix with {shape[1]} inputs ends in a short group, which moefuse reads and "
-                "other engines may refuse; a scheme such as int8-row avoids that",
-                stacklevel=2,
-            )
+        codes, zeros, bits = weight.codes, weight.zeros, formats.format_of(weight).bits
+        rows, columns = codes.shape
+        group_size = stated_group_size(scheme, columns)
+        if self._folds_zeros and zeros is not None and _EXPERT.fullmatch(module):
+            groups = codes.unflatten(1, (zeros.shape[1], -1))
+            codes = (groups + (16 - zeros)[..., None]).flatten(1)  # 16 stands for zero
+            zeros, bits = None, _FOLDED_BITS
         parts = {
-            "weight_packed": _words(weight.codes, format.bits),
+            "weight_packed": _words(codes, bits),
             "weight_scale": weight.scales,
-            "weight_shape": torch.tensor(shape),
+            "weight_shape": torch.tensor([rows, columns]),
         }
-        if weight.zeros is not None:
-            parts["weight_zero_point"] = _words(weight.zeros.T, format.bits).T
-        self._modules[format.bits, group_size, format.has_zeros].append(module)
+        if zeros is not None:
+            parts["weight_zero_point"] = _words(zeros.T, bits).T
+        self._modules[_Form(bits, group_size, zeros is not None)].append(module)
         return {f"{module}.{part}": tensor for part, tensor in parts.items()}
 
-    def config(self, float_modules: Iterable[str]) -> dict[str, Any]:
-        """The experts' format takes every linear layer that is not named elsewhere."""
+    def config(
+        self, float_modules: Iterable[str], aliases: Mapping[str, Sequence[str]]
+    ) -> dict[str, Any]:
+        """Readers match their own names for modules, so a module is listed with its `aliases`."""
 
-        def share(modules: list[str]) -> tuple[int, int]:
-            return sum(bool(_EXPERT.fullmatch(module)) for module in modules), len(modules)
+        def rank(form: _Form) -> tuple[int, bool, int]:
+            """Asked to dequantize, transformers takes the first dense format for all dense layers.
 
-        groups = {}
-        ordered = sorted(self._modules.items(), key=lambda item: share(item[1]), reverse=True)
-        for number, ((bits, group_size, has_zeros), modules) in enumerate(ordered):
+            It is one with zero points if there is any, since that fails aloud on the others.
+            """
+            modules = self._modules[form]
+            experts = sum(bool(_EXPERT.fullmatch(module)) for module in modules)
+            return experts, form.has_zeros, len(modules)
+
+        forms, groups = sorted(self._modules, key=rank, reverse=True), {}
+        usual = next((form for form in forms if form.bits != _FOLDED_BITS), None)
+        for number, form in enumerate(forms):
+            if form.bits == _FOLDED_BITS:
+                targets = [r"re:.*\.experts\.\d+\..*"]
+            elif form == usual:
+                targets = ["Linear"]  # whatever is not named elsewhere
+            else:
+                modules = self._modules[form]
+                names = (name for each in modules for name in (each, *aliases.get(each, ())))
+                targets = list(dict.fromkeys(map(_target, names)))
             groups[f"group_{number}"] = {
-                "targets": list(dict.fromkeys(map(_target, modules))) if number else ["Linear"],
+                "targets": targets,
                 "format": "pack-quantized",
                 "weights": {
-                    "num_bits": bits,
+                    "num_bits": form.bits,
                     "type": "int",
-                    "symmetric": not has_zeros,
-                    "strategy": "group" if group_size else "channel",
-                    "group_size": group_size,
+                    "symmetric": not form.has_zeros,
+                    "strategy": "group" if form.group_size else "channel",
+                    "group_size": form.group_size,
                     "dynamic": False,
                 },
             }
@@ -71,6 +97,11 @@ class Encoder:
             "config_groups": groups,
             "ignore": sorted(float_modules),
         }
+
+
+def stated_group_size(scheme: Scheme, columns: int) -> int | None:
+    """A row that is one group long is named as its neighbours are: fewer formats, more readers."""
+    return columns if scheme.group_size == columns else even_group_size(scheme.group_size, columns)
 
 
 def even_group_size(group_size: int | None, columns: int) -> int | None:
@@ -91,9 +122,14 @@ def with_even_groups(weight: Weight) -> Weight:
 
 def _words(codes: Tensor, bits: int) -> Tensor:
     """Along the last axis, lowest bits first. A code is already the signed value plus half."""
-    padded = torch.nn.functional.pad(codes, (0, -codes.shape[1] % (32 // bits)))
-    packed = padded[:, ::2] | padded[:, 1::2] << 4 if bits == 4 else padded
-    return packed.contiguous().flatten().view(torch.int32).view(len(codes), -1)
+    rows, count = codes.shape
+    eights = torch.nn.functional.pad(codes, (0, -count % 32)).flatten().view(torch.int64)
+    # Eight codes close ranks: in pairs, in fours, and then all, which fills `bits` bytes.
+    for kept, places in (1, 0x0001000100010001), (2, 0x0000000100000001), (4, 1):
+        low = eights & ((1 << kept * bits) - 1) * places
+        eights = low | (eights ^ low) >> kept * (8 - bits)
+    packed = eights.view(torch.uint8).view(rows, -1, 8)[..., :bits].flatten().view(torch.int32)
+    return packed.view(rows, -1)[:, : words_for(count, bits)]
 
 
 def _target(module: str) -> str:

@@ -19,6 +19,7 @@ PARTS = (
     "weight_g_idx",
 )
 _NAMES = {"scales": "weight_scale", "zeros": "weight_zero_point", "g_idx": "weight_g_idx"}
+_ONLY_FOLDED = "holds 5-bit codes, which are read only where they are 4-bit codes less a zero point"
 
 
 def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeight:
@@ -43,6 +44,10 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
     if g_idx is not None:  # -1 throughout is the writer's mark for a module it never reordered
         in_order = torch.arange(columns, device=g_idx.device) // group_size
         g_idx = torch.where((g_idx == -1).all(1, keepdim=True), in_order, g_idx)
+    if bits == 5:
+        if zeros is not None or g_idx is not None or columns % group_size:
+            raise BadTensor("weight_packed", _ONLY_FOLDED)
+        codes, zeros, bits = *_unfold_zeros(codes, group_size), 4
     return parts.finish_integers(
         _NAMES, codes, scales, bits, group_size=group_size, zeros=zeros, g_idx=g_idx
     )
@@ -72,6 +77,16 @@ def _codes(tensors: Tensors, shape: Shape, config: Quantization) -> tuple[Tensor
     bits = parts.stated_bits("weight_packed", bits, config)
     words = take(tensors, "weight_packed", WORDS, (rows, parts.words_for(columns, bits)))
     return parts.unpack_words(words, bits, columns), bits
+
+
+def _unfold_zeros(codes: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    """4-bit codes and zero points with the same values, as `moefuse quantize` had them."""
+    groups = codes.unflatten(-1, (-1, group_size))
+    lowest = groups.amin(-1, keepdim=True).clamp_(max=16)  # 16 stands for zero
+    narrow, zeros = groups - lowest, 16 - lowest.squeeze(-1)
+    if torch.maximum(narrow.amax(), zeros.amax()) > 15:
+        raise BadTensor("weight_packed", _ONLY_FOLDED)
+    return narrow.flatten(-2), zeros
 
 
 def _for_each_row(tensors: Tensors, rows: int) -> Tensors:

@@ -59,13 +59,14 @@ def words_for(count: int, bits: int) -> int:
 
 def infer_bits(words: int, count: int) -> int:
     """The width of a code, given that `count` of them fill `words`. A misfit counts as 4 bits."""
-    return next((bits for bits in (4, 8, 2, 3) if words_for(count, bits) == words), 4)
+    return next((bits for bits in (4, 8, 2, 3, 5) if words_for(count, bits) == words), 4)
 
 
 def stated_bits(part: str, bits: int, config: Quantization) -> int:
     """Half of a tensor looks like codes of half the width, so the config has to allow `bits`."""
     stated = [rule.bits or bits for rule in config.rules]
-    if unread := [each for each in stated if each not in (2, 3, 4, 8)]:
+    read = (2, 3, 4, 5, 8) if config.layout == "compressed-tensors" else (2, 3, 4, 8)
+    if unread := [each for each in stated if each not in read]:
         raise BadTensor(part, f"may hold {unread[0]}-bit codes; only 2, 3, 4 and 8 bits are read")
     return bits if bits in stated or not stated else stated[0]
 
@@ -89,12 +90,15 @@ def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
         fields = _spread(fields.to(torch.int16), (4, 0x0F0F))
     elif bits == 2:
         fields = _spread(fields.to(torch.int32), (12, 0x000F000F), (6, 0x03030303))
-    elif bits == 3:
+    elif bits in (3, 5):  # so many bytes hold eight fields
         rows = fields.view(*words.shape[:-1], -1)
-        triples = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % 3)).view(-1, 3)
-        eights = torch.nn.functional.pad(triples, (0, 5)).view(torch.int64)
-        masks = 0x00000FFF00000FFF, 0x003F003F003F003F, 0x0707070707070707
-        fields = _spread(eights, *zip((20, 10, 5), masks, strict=True))
+        runs = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % bits)).view(-1, bits)
+        eights = torch.nn.functional.pad(runs, (0, 8 - bits)).view(torch.int64)
+        high = torch.empty_like(eights)
+        for half, places in (4, 1), (2, 0x0000000100000001), (1, 0x0001000100010001):
+            torch.bitwise_and(eights, ((1 << half * bits) - 1) * places << half * bits, out=high)
+            eights.add_(high, alpha=(1 << half * (8 - bits)) - 1)  # moves each upper half up
+        fields = eights.view(torch.uint8)
     return fields.view(*words.shape[:-1], -1)[..., :count].contiguous()
 
 
