@@ -58,6 +58,21 @@ def rewritten(name, change):
     return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
 
 
+def written(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def with_mxfp8_for(*modules):
+    return scheme(quantized_layers={module: {"quant_algo": "MXFP8"} for module in modules})
+
+
+def with_group(target, bits=4, **fields):
+    group = {"targets": [target], "weights": {"num_bits": bits, "group_size": 64}} | fields
+    return lambda folder: change_config(
+        folder, lambda it: it["quantization_config"]["config_groups"].update(other=group)
+    )
+
+
 def renamed(old, new):
     return lambda folder: (folder / old).rename(folder / new)
 
@@ -184,6 +199,13 @@ DAMAGE = {
     "no-global-scale": (NVFP4, without(f"{EARLY}.weight_scale_2"), "weight_scale_2 is missing"),
     "turned-head": (AWQ, replaced("lm_head.weight", lambda it: it.T[1:]), "lm_head.weight must"),
     "short-norm": (AWQ, replaced("model.norm.weight", lambda it: it[1:]), "norm.weight must"),
+    "adapter": (AWQ, written("adapter_config.json", "{}"), "PEFT adapter (adapter_config.json)"),
+    "adapter-alone": (AWQ, renamed("config.json", "adapter_config.json"), "PEFT adapter"),
+    "other-configs": (AWQ, config(configuration_files=["config.5.json"]), "configuration_files"),
+    "chosen-outside": (AWQ, config(transformers_weights="../a.safetensors"), "outside its folder"),
+    "escapes": (AWQ, replaced("a.\x1b[2J\x9b\n", lambda _: torch.ones(2)), r"a.\x1b[2J\x9b\n;"),
+    "format-in-use": (NVFP4, with_mxfp8_for("model.layers.0.mlp.experts"), "ModelOpt's MXFP8"),
+    "group-in-use": (COMPRESSED, with_group("re:.*experts.*", format="marlin-24"), "marlin-24"),
     "cut-config": (AWQ, rewritten("config.json", lambda data: data[:99]), "is not valid JSON"),
 }
 
@@ -273,6 +295,28 @@ HARMLESS = {
     "declared-prediction-layer": (
         GPTQ,
         steps(added("model.layers.1.mlp.gate.weight"), config(num_nextn_predict_layers=1)),
+    ),
+    "chosen-file": (
+        GPTQ,
+        steps(
+            renamed("model.safetensors", "best.safetensors"),
+            beside("model", "lm_head.weight"),
+            config(transformers_weights="best.safetensors"),
+        ),
+    ),
+    "stale-chosen-file": (GPTQ, config(transformers_weights="original.safetensors")),
+    "format-of-skipped-tensors": (
+        NVFP4,
+        steps(added("mtp.fc.weight", "mtp.fc.weight_scale"), with_mxfp8_for("mtp.fc", "visual")),
+    ),
+    "group-of-no-tensors": (COMPRESSED, with_group("re:.*visual.*", format="marlin-24")),
+    "bits-of-no-tensors": (COMPRESSED, with_group("re:mtp.*", bits=6)),
+    "group-of-activations": (COMPRESSED, with_group("Attention", format="dense", weights=None)),
+    "cache-scales": (GPTQ, added("model.layers.0.self_attn.k_scale")),
+    "whole-numbers": (AWQ, config(rope_theta=10000, num_hidden_layers=3.0, mlp_bias=0)),
+    "left-by-training": (
+        GPTQ,
+        config(attention_dropout=None, initializer_range=None, dtype="auto", pad_token_id=10**6),
     ),
     "windows": (AWQ, rewritten("config.json", saved_on_windows)),
     "numbers": (GPTQ, scheme(bits=4.0, group_size="128")),

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, errors, snapshot_download
 
 import moefuse
 from tests.checkpoints.test_damaged_checkpoints import DAMAGE, HARMLESS, SHARDED
@@ -22,6 +22,8 @@ DOWNLOADS = {
     "stale-index-of-other-shards": _SHARDS,
     "index-of-one-file-and-another": ["head.safetensors", "model.safetensors"],
     "unnumbered-parts": ["weights_part0.SAFETENSORS", "weights_part1.SAFETENSORS"],
+    "chosen-file": ["best.safetensors"],
+    "format-of-skipped-tensors": ["model.safetensors"],
     "unrelated-files": ["4bit.safetensors"],
 }
 
@@ -65,7 +67,8 @@ def test_everything_comes_from_the_commit_that_the_revision_named_at_first(hub):
 
 
 @pytest.mark.parametrize(
-    "case", ["no-shard", "no-shard-or-index", "no-shards", "two-models", "outside", "gemv"]
+    "case",
+    ["no-shard", "no-shard-or-index", "no-shards", "two-models", "outside", "gemv", "adapter"],
 )
 def test_damage_is_named_before_any_weights_are_fetched(hub, tmp_path, case):
     source, damage, message = DAMAGE[case]
@@ -82,4 +85,48 @@ def test_other_kinds_of_file_are_named(hub, name, message, has_config):
     if has_config:
         hub.files["config.json"] = (FIXTURES / SHARDED / "config.json").read_bytes()
     with pytest.raises(moefuse.CheckpointError, match=f"{name} is a {message}"):
+        moefuse.load(HUB_ID)
+
+
+@pytest.mark.parametrize(
+    "path", ["/api/models/owner/name(/revision/main)?$", "/tree/", r"\.safetensors$"]
+)
+def test_a_busy_hub_is_asked_again(hub, command, monkeypatch, path):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.publish(FIXTURES / SHARDED)
+    hub.busy = path, [503, 429, 502]
+    assert command("inspect", HUB_ID, "--device", "cpu")[0] == 0
+    assert hub.busy == (path, [])
+
+
+def cached_without(hub, monkeypatch, name, source):
+    hub.publish(FIXTURES / source)
+    hub.files.setdefault(name, b"{}")
+    snapshot_download(HUB_ID, ignore_patterns=name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+knows_what_it_lacks = pytest.mark.skipif(
+    not hasattr(errors, "IncompleteSnapshotError"), reason="this release keeps no list of files"
+)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["merges.txt", "quantize_config.json"])
+def test_an_offline_cache_may_lack_an_optional_file(hub, monkeypatch, name):
+    cached_without(hub, monkeypatch, name, SHARDED)
+    assert_loads(FIXTURES / SHARDED)
+
+
+@knows_what_it_lacks
+def test_a_missing_file_that_may_matter_is_named(hub, monkeypatch):
+    cached_without(hub, monkeypatch, "generation_config.json", SHARDED)
+    with pytest.warns(UserWarning, match="without its generation_config.json$"):
+        assert_loads(FIXTURES / SHARDED)
+
+
+@knows_what_it_lacks
+def test_an_adapter_that_was_never_fetched_is_refused_offline_too(hub, monkeypatch):
+    cached_without(hub, monkeypatch, "adapter_config.json", SHARDED)
+    with pytest.raises(moefuse.CheckpointError, match="PEFT adapter"):
         moefuse.load(HUB_ID)

@@ -58,7 +58,8 @@ def test_what_a_machine_has_left(tmp_path, monkeypatch, own, files, swap, free):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(memory, "_PROC", tmp_path)
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("moefuse.cgroups._MEMBERSHIP", tmp_path / "self/cgroup")
+    monkeypatch.setattr("moefuse.cgroups._ROOT", tmp_path)
     assert min(pool.free for pool in memory.pools(CPU)) == free * GB
 
 

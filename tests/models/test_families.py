@@ -20,7 +20,7 @@ from moefuse.loading import describe_kernels
 from moefuse.models import families
 from moefuse.runtime import graph
 from tests.checkpoints.test_damaged_checkpoints import added, nest
-from tests.support.checkpoint_files import change_config, change_tensors
+from tests.support.checkpoint_files import change_tensors
 from tests.support.models import (
     ALL_FAMILIES,
     FAMILIES,
@@ -274,14 +274,6 @@ def test_experts_that_compute_something_else_are_refused(
     stock = save_random_model(tmp_path, "phimoe", **UNLISTED["phimoe"])
     monkeypatch.setattr(type(stock.model.layers[0].mlp.experts), attribute, replacement)
     with pytest.raises(moefuse.CheckpointError, match=f"'phimoe' is not supported.*{message}"):
-        load(tmp_path)
-
-
-@pytest.mark.parametrize("setting", [{"scoring_func": "softmax"}, {"swiglu_limit": 5.0}])
-def test_a_setting_that_transformers_would_ignore_is_refused(tmp_path, setting):
-    save_random_model(tmp_path, "minimax_m2")
-    change_config(tmp_path, lambda config: config.update(setting))
-    with pytest.raises(moefuse.CheckpointError, match=min(setting)):
         load(tmp_path)
 
 

@@ -16,7 +16,10 @@ HUB_ID, COMMIT = "owner/name", "0a1b" * 10
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        if asked := re.fullmatch(rf"/api/models/{HUB_ID}(?:/revision/(.*))?", path):
+        pattern, statuses = hub.busy
+        if statuses and re.search(pattern, path):
+            self._send(b"", statuses.pop(0))
+        elif asked := re.fullmatch(rf"/api/models/{HUB_ID}(?:/revision/(.*))?", path):
             hub.revisions.append(asked[1])
             siblings = [{"rfilename": name} for name in hub.files]
             self._send(json.dumps({"id": HUB_ID, "sha": COMMIT, "siblings": siblings}).encode())
@@ -62,6 +65,7 @@ class _Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.downloads, self.revisions = {}, [], []
+        self.busy = "", []  # a pattern of paths, and the statuses with which they fail at first
 
     def publish(self, folder):
         paths = (path for path in folder.rglob("*") if path.is_file())

@@ -8,6 +8,7 @@ from types import ModuleType
 import torch
 
 from moefuse.backends.interface import Backend, Bank, Layout, Packed
+from moefuse.backends.threads import respect_cpu_quota
 from moefuse.dependencies import DependencyError
 from moefuse.spec import check_choice
 
@@ -38,6 +39,7 @@ def select(device: torch.device) -> Backend:
     """The backend that MOEFUSE_BACKEND names, if it serves this device; otherwise the fastest."""
     if device.type not in _DEFAULT_MODULES:
         raise ValueError(f"moefuse runs on 'cpu' and 'cuda' devices, not on '{device}'")
+    respect_cpu_quota()
     if forced := os.environ.get("MOEFUSE_BACKEND"):
         check_choice("MOEFUSE_BACKEND", forced, tuple(_BACKENDS))
         if device.type in _BACKENDS[forced][1]:

@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from moefuse.checkpoints import config, hub
+from moefuse.checkpoints import config, hub, layouts, skipped
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.folder import (
+    ADAPTER_FILE,
     WeightMap,
     checked_path,
+    chosen_weight_map,
     gguf_error,
     no_weights_error,
     read_json,
@@ -32,6 +34,7 @@ from moefuse.checkpoints.weight_files import (
 from moefuse.checkpoints.weights import Weights
 
 _REQUESTS_AT_ONCE = 8
+_PLAIN_TYPES = (*layouts.FLOAT_TYPES, "I64")  # the last for tables of ids
 
 
 class Checkpoint:
@@ -42,16 +45,32 @@ class Checkpoint:
         self.name = os.fspath(folder_or_hub_id)
         self.folder = Path(self.name).expanduser()
         self._on_hub = not self.folder.is_dir()
+        uncached: Collection[str] = ()
         if self._on_hub:
             self._check_hub_id(folder_or_hub_id)
-            self.folder = hub.download_small_files(self.name, revision)
+            self.folder, uncached = hub.download_small_files(self.name, revision)
         elif revision is not None:
             raise ValueError(f"revision applies to a hub id, but {self.name} is a folder")
+        if ADAPTER_FILE in uncached or os.path.lexists(self.folder / ADAPTER_FILE):
+            raise CheckpointError(
+                f"{self.name} has a PEFT adapter ({ADAPTER_FILE}), which moefuse does not apply; "
+                "merge it into the weights, or move it away to run the model without it"
+            )
         if not (self.folder / "config.json").is_file():
             raise no_weights_error(self.name, self._place(WeightMap({})).files, "config.json")
         self.config = read_json(self.folder / "config.json")
+        if self.config.get("configuration_files"):
+            raise CheckpointError(
+                "config.json's configuration_files names other configs to be read in its place; "
+                "copy the right one over it"
+            )
         self.quantization_fields = config.find_fields(self.folder, self.config)
+        self._check_uncached(uncached)
         self.quantization = self._parse_quantization()
+
+    def has_quantized_weights(self) -> bool:
+        """Its config may be left over from before it was decoded, or be for the cache alone."""
+        return self._quantized_modules != []
 
     def generation_config(self) -> dict[str, Any] | None:
         path = self.folder / "generation_config.json"
@@ -79,14 +98,21 @@ class Checkpoint:
         self, rename: Callable[[str], str], tensors: Iterable[str] = (), *, download: bool = False
     ) -> Index:
         """Without `download`, the values of a hub model's tensors may not be there to read."""
-        weight_map = read_weight_map(self.folder)
-        place = self._place(weight_map)
+        weight_map, place = self._weight_map_and_place()
         files = find_files(place, weight_map, ModelNames(rename, tensors))
         if not files:
             raise no_weights_error(self.name, place.files, "safetensors weights")
         if download and self._on_hub and set(files) <= set(place.files):
             hub.download_files(self.name, self.folder, files)
         return joined_headers(place, files, weight_map)
+
+    def _weight_map_and_place(self) -> tuple[WeightMap, Place]:
+        """Quantizers copy config.json along, so the files that it chooses may be another's."""
+        chosen = chosen_weight_map(self.folder, self.config.get("transformers_weights"))
+        if chosen and not {*chosen.files}.isdisjoint((place := self._place(chosen)).files):
+            return chosen, place
+        weight_map = read_weight_map(self.folder)
+        return weight_map, self._place(weight_map)
 
     def _place(self, weight_map: WeightMap) -> Place:
         """The hub is asked only if the cache may lack something."""
@@ -123,20 +149,47 @@ class Checkpoint:
         if not isinstance(given, str) or not hub.is_hub_id(given):
             raise CheckpointError(f"{self.name} is neither a folder nor a hub id (owner/name)")
 
+    def _check_uncached(self, files: Collection[str]) -> None:
+        """The hub is out of reach, and the cache lacks these files of the model."""
+        fields, side = self.quantization_fields, "quantize_config.json"
+        if side in files and fields is not None and not config.states_zero_form(fields):
+            raise CheckpointError(
+                f"{self.name}/{side} says how the zero points are stored, but it is not in the "
+                "cache, and the hub cannot be reached"
+            )
+        if missed := sorted({*files} - {side}):
+            warnings.warn(
+                f"the hub cannot be reached, so {self.name} runs without its {', '.join(missed)}",
+                stacklevel=2,
+            )
+
     def _parse_quantization(self) -> Quantization | None:
-        if self.quantization_fields is None:
+        """A format is refused only if the language model has tensors in it."""
+        if (fields := self.quantization_fields) is None:
+            return None
+        with contextlib.suppress(config.UnsupportedFormat):
+            return config.parse(fields)
+        if (modules := self._quantized_modules) == []:
             return None
         try:
-            return config.parse(self.quantization_fields)
+            return config.parse(fields if modules is None else config.narrowed(fields, modules))
         except config.UnsupportedFormat as format:
+            example = f"{self.name}: {modules[0]}" if modules else self.name
             raise CheckpointError(
-                f"{self._quantized_example()} is stored as {format}, which is not supported; "
+                f"{example} is stored as {format}, which is not supported; "
                 "use an AWQ, GPTQ, compressed-tensors, FP8, NVFP4, MXFP4 or unquantized checkpoint"
             ) from None
 
-    def _quantized_example(self) -> str:
-        with contextlib.suppress(CheckpointError):  # the format is the cause to name
-            for name in self.index(str):
-                if any(word in name.rpartition(".")[2] for word in ("scale", "qweight", "packed")):
-                    return f"{self.name}: {name.rpartition('.')[0]}"
-        return self.name
+    @functools.cached_property
+    def _quantized_modules(self) -> list[str] | None:
+        """Of the language model, by their names on disk. None if the files cannot tell."""
+        try:
+            index = self.index(str)
+        except CheckpointError:
+            return None
+        modules = (
+            name.rpartition(".")[0]
+            for name in skipped.without_idle(list(index))
+            if index[name].dtype not in _PLAIN_TYPES or ".weight_scale" in name
+        )
+        return [name for name in dict.fromkeys(modules) if not skipped.is_other_modality(name)]

@@ -1,8 +1,9 @@
 """Finds a checkpoint's quantization config, and reads each writer's spelling of it."""
 
 import dataclasses
+import fnmatch
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +88,49 @@ def parse(fields: Fields) -> Quantization:
     if method not in _PARSERS:
         raise UnsupportedFormat(f"quant_method {method!r}")
     return _PARSERS[method](fields)
+
+
+def narrowed(fields: Fields, modules: Collection[str]) -> Fields:
+    """Without the settings that are for none of `modules`, which are names on disk.
+
+    A setting that is dropped by mistake makes no answer wrong: a reader then refuses the tensors.
+    """
+
+    def applies(*targets: object) -> bool:
+        return not targets or any(
+            _may_name(str(each), name) for each in targets for name in modules
+        )
+
+    def group_applies(group: Fields) -> bool:
+        targets = group.get("targets")
+        return not isinstance(targets, list) or applies(*targets)
+
+    fields = dict(fields)
+    if isinstance(fields.get("quantization"), dict):
+        fields["quantization"] = narrowed(fields["quantization"], modules)
+    groups = _object("config_groups", fields.get("config_groups")).items()
+    layers = _object("quantized_layers", fields.get("quantized_layers")).items()
+    if groups:
+        fields["config_groups"] = {
+            name: group for name, group in groups if group_applies(_object(name, group))
+        }
+    if layers:
+        holders = {name[: dot.start()] for name in modules for dot in re.finditer(r"\.|$", name)}
+        fields["quantized_layers"] = {name: each for name, each in layers if name in holders}
+    return fields
+
+
+def _may_name(target: str, module: str) -> bool:
+    if target.startswith("re:"):
+        return Rule(targets=(target[3:],)).names(module)
+    is_class = target.isidentifier() and not target.islower()
+    return is_class or fnmatch.fnmatchcase(module, f"*{target}*")
+
+
+def states_zero_form(fields: Fields) -> bool:
+    """Whether GPTQ's zero points can be read without the quantizer's own file."""
+    is_stated = _word(fields, "checkpoint_format", "format") or _flag(fields, "sym")
+    return _method(fields) != "gptq" or bool(is_stated)
 
 
 def _method(fields: Fields) -> str:
@@ -187,16 +231,17 @@ def _targets(group: Fields) -> tuple[tuple[str, ...], frozenset[str]]:
 
 
 def _compressed_tensors(fields: Fields) -> Quantization:
+    _check_transforms(_object("transform_config", fields.get("transform_config")))
     sparsity = _object("sparsity_config", fields.get("sparsity_config"))
     if sparsity and _word(sparsity, "format") != "dense":
         raise UnsupportedFormat(f"compressed-tensors sparsity ({_word(sparsity, 'format')})")
-    _check_transforms(_object("transform_config", fields.get("transform_config")))
     groups = _objects(fields, "config_groups")
-    for holder in (fields, *groups):
+    weighted = [group for group in groups if group.get("weights")]
+    for holder in (fields, *weighted):
         if _word(holder, "format") not in ("", *_COMPRESSED_FORMATS):
             raise UnsupportedFormat(f"compressed-tensors ({_word(holder, 'format')})")
     rules, blocks = [], []
-    for group in (group for group in groups if group.get("weights")):
+    for group in weighted:
         scheme = _object("weights", group["weights"])
         size = _integer(scheme, "group_size") or -1
         if _word(scheme, "strategy") == "block":
@@ -219,8 +264,9 @@ def _check_transforms(transforms: Fields) -> None:
         for use in uses if isinstance(uses, list) else [uses]:
             location = _word(_object("apply", use), "location")
             if location not in ("weight_input", "weight_output"):
-                raise UnsupportedFormat(
-                    f"compressed-tensors with a transform at run time (location {location!r})"
+                raise CheckpointError(  # even of float weights, so the tensors have no say
+                    f"compressed-tensors with a transform at run time (location {location!r}) "
+                    "is not supported"
                 )
 
 

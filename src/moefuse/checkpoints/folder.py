@@ -14,6 +14,8 @@ from moefuse.checkpoints.errors import CheckpointError
 SINGLE_FILE = "model.safetensors"
 STAGING = ".moefuse-partial"  # where `moefuse quantize` keeps files until all are written
 INDEX_FILES = "*.safetensors.index.json"
+TIKTOKEN_FILE = "tiktoken.model"
+ADAPTER_FILE = "adapter_config.json"
 TOKENIZER_FILES = (
     "tokenizer*",
     "chat_template.*",
@@ -23,6 +25,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "vocab.*",
     "merges.txt",
+    TIKTOKEN_FILE,
 )
 _DEEPEST_JSON = 32
 
@@ -81,6 +84,7 @@ class WeightMap(NamedTuple):
     places: Mapping[str, str]
     is_standard: bool = True  # under another name, it may be the index of other weights
     problem: CheckpointError | None = None  # which does not matter beside a model.safetensors
+    is_chosen: bool = False  # by config.json, over any other files
 
     @property
     def files(self) -> list[str]:
@@ -98,6 +102,22 @@ def read_weight_map(folder: Path) -> WeightMap:
         return WeightMap({}, problem=problem)
 
 
+def chosen_weight_map(folder: Path, name: object) -> WeightMap | None:
+    """For config.json's `transformers_weights`, if that names a weights file or an index."""
+    if not isinstance(name, str) or not name.endswith((".safetensors", INDEX_FILES[1:])):
+        return None
+    _check_inside("config.json", name)
+    if name.endswith(".safetensors"):
+        return WeightMap({name: name}, is_chosen=True)
+    is_there = os.path.isfile(folder / name)  # noqa: PTH113  (as in `checked_path`)
+    return WeightMap(_places(folder / name), is_chosen=True) if is_there else None
+
+
+def _check_inside(naming_file: Path | str, name: str) -> None:
+    if PurePath(name).anchor or ".." in PurePath(name).parts:
+        raise CheckpointError(f"{naming_file} names {name}, which is outside its folder")
+
+
 def _places(index: Path) -> dict[str, str]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places:
@@ -106,8 +126,7 @@ def _places(index: Path) -> dict[str, str]:
         if not isinstance(name, str) or not name.lower().endswith(".safetensors"):
             raise CheckpointError(f"{index} names {name!r}, which is not a safetensors file")
     for name in dict.fromkeys(places.values()):
-        if PurePath(name).anchor or ".." in PurePath(name).parts:
-            raise CheckpointError(f"{index} names {name}, which is outside its folder")
+        _check_inside(index, name)
     return {tensor: name.removeprefix("./") for tensor, name in places.items()}
 
 

@@ -57,7 +57,7 @@ def _module(tensor: str) -> str:
 def named_files(files: Collection[str], weight_map: WeightMap) -> list[str]:
     """The weight files, if their names alone settle it and all of them are there."""
     indexed = weight_map.files
-    if SINGLE_FILE in files and SINGLE_FILE not in indexed:
+    if SINGLE_FILE in files and SINGLE_FILE not in indexed and not weight_map.is_chosen:
         return [SINGLE_FILE]
     applies = weight_map.is_standard or set(_candidates(files)) <= set(indexed)
     return indexed if applies and set(indexed) <= set(files) else []
@@ -67,6 +67,8 @@ def find_files(place: Place, weight_map: WeightMap, model: ModelNames) -> list[s
     """Empty if there are no weights. It may name a missing file, for its reader to report."""
     if named := named_files(place.files, weight_map):
         return named
+    if weight_map.is_chosen:
+        return weight_map.files
     if weight_map.problem is not None:
         raise weight_map.problem
     indexed = weight_map.files

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moefuse import formats
-from moefuse.checkpoints import layouts
+from moefuse.checkpoints import layouts, skipped
 from moefuse.checkpoints.bands import Band, Matrices
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.experts import ExpertsShape, StoredExperts
@@ -19,17 +19,7 @@ from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.store import CPU, Store, without_zeros
 from moefuse.checkpoints.tables import StoredTable
 from moefuse.formats import Weight
-
-_ACTIVATION_SCALES = (
-    r"[._]((in|out)put|activation|[qkv]|kv|prob)_(scale|global_scale|zero_point)$|_proj\.[kv]_bias$"
-)
-# Layers for speculative decoding: by their name, or by the tensors that only they have.
-_PREDICTION_LAYERS = r"(^|\.)mtp(_layers?)?\."
-_PREDICTION_MARK = re.compile(r"(model\.layers\.\d+\.)(enorm|eh_proj)\.")
-_OTHER_MODALITIES = re.compile(
-    r"(model\.|thinker\.)?"
-    r"(vision|visual|audio|embed_(vision|audio)|image|multi_modal|mm|talker|code2wav)(_\w+)?(\.|$)"
-)
+from moefuse.terminal import printable
 
 
 class Weights:
@@ -103,25 +93,19 @@ class Weights:
             yield self.stored_name(name), self._store.read([name], CPU)[0]
 
     def check_all_read(self, ignored_patterns: Iterable[str]) -> None:
-        patterns, quantization = list(ignored_patterns), self._store.quantization
-        # ModelOpt keeps its calibrated activation scales in weight-only checkpoints too.
-        if quantization and (
-            quantization.quantizes_activations or quantization.layout == "modelopt"
-        ):
-            patterns.append(_ACTIVATION_SCALES)
-        marks = filter(None, map(_PREDICTION_MARK.match, self._store.unread))
-        patterns += [_PREDICTION_LAYERS, *{f"^{re.escape(mark[1])}" for mark in marks}]
+        patterns = list(ignored_patterns)
         left = [
             self._store.stored_name(name)
-            for name in sorted(self._store.unread)
+            for name in sorted(skipped.without_idle(self._store.unread))
             if not any(re.search(pattern, name) for pattern in patterns)
             # auto-gptq gives every linear layer a bias, whether the model has one or not.
             and not (name.endswith(".bias") and self._is_idle_bias(name))
         ]
-        unused = [name for name in left if not _OTHER_MODALITIES.match(name)]
+        unused = [name for name in left if not skipped.is_other_modality(name)]
         if left and not unused:
+            example = printable(left[0])
             warnings.warn(
-                f"only the language model is loaded; {left[0]} and its like are left out",
+                f"only the language model is loaded; {example} and its like are left out",
                 stacklevel=2,
             )
         if unused:

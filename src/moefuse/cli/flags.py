@@ -32,7 +32,10 @@ MaxModelLen = Annotated[
     int | None,
     Option(min=2, help="The most tokens in prompt and answer together. By default the model's."),
 ]
-Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default PyTorch's choice.")]
+Threads = Annotated[
+    int | None,
+    Option(min=1, help="CPU threads. By default one for each core, within a container's quota."),
+]
 TensorParallelSize = Annotated[
     int,
     Option(
@@ -73,8 +76,10 @@ def use_device(device: str | None, threads: int | None, ranks: int = 1) -> "torc
     require("torch")
     import torch
 
+    from moefuse.backends.threads import respect_cpu_quota
     from moefuse.layers.placement import choose_device
 
+    respect_cpu_quota()
     if threads is not None:
         torch.set_num_threads(threads)
     chosen = choose_device(device, ranks)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from moefuse.cli import flags
+from moefuse.terminal import printable
 from moefuse.units import format_bytes
 
 Record = dict[str, Any]
@@ -32,7 +33,7 @@ def inspect(
         print(json.dumps(report))
         return
     for label, text in _summary(report):
-        print(f"{label:<12}{text}")
+        print(f"{label:<12}{printable(text)}")
     print()
     rows = [("Module", "Layers", "Shape", "Memory", "Format"), *_rows(report["modules"])]
     widths = [max(len(row[column]) for row in rows) for column in range(4)]

@@ -3,9 +3,11 @@
 import re
 import sys
 
+from moefuse.terminal import printable
+
 
 def report(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    print(printable(line), file=sys.stderr, flush=True)
 
 
 class AnswerPrinter:

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import NoReturn, TextIO
 
+from moefuse import cgroups
 from moefuse.cli import interruption
 from moefuse.spec import RENDEZVOUS
 
@@ -117,8 +118,7 @@ def _launch(count: int, grace: float) -> NoReturn:
 
 
 def _environment(rank: int, count: int, folder: str) -> dict[str, str]:
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    cores = cgroups.usable_cores()
     loopback = "lo" if sys.platform == "linux" else "lo0"
     defaults = {
         "OMP_NUM_THREADS": str(max(1, cores // count - 1)),  # gloo's own threads need a core

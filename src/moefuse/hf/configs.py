@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from transformers import __version__ as transformers_version
 
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
-from moefuse.hf import internals
+from moefuse.hf import ignored_settings, internals
+from moefuse.hf.respelling import respelled
 from moefuse.spec import MAX_HIDDEN
 
 # Through these a config could pick code to run, another quantizer or other weights.
@@ -25,8 +27,6 @@ _WITHHELD_KEYS = (
     "compression_config",
     "transformers_weights",
 )
-# A language model has no use for these, and transformers would make a label for each.
-_LABEL_KEYS = ("num_labels", "id2label", "label2id")
 # Counts on which time or memory is spent before any tensor can contradict them, by their keys.
 _LARGEST = {
     r"(^|_)(layers?|blocks|modules|depth)$": 1 << 10,
@@ -56,19 +56,18 @@ _TEXT_TWINS: dict[str, tuple[str, dict[str, bool]]] = {
 
 
 def model_config(checkpoint: Checkpoint) -> Any:
-    model_type = checkpoint.config.get("model_type")
+    _check_counts(checkpoint.config)
+    with _blaming_config():
+        fields = _fields(checkpoint)
+    model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         raise CheckpointError(
             f"config.json has the model_type {model_type!r}, which transformers "
             f"{transformers_version} does not know, and moefuse never runs a checkpoint's own code"
         )
-    _check_counts(checkpoint.config)
-    try:
-        fields = _screened(internals.with_infinities(checkpoint.config))
+    with _blaming_config():
         config = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(fields))
         language_model = _language_model(config, fields)
-    except Exception as error:  # each model validates in its own way
-        raise CheckpointError(f"config.json is not valid: {one_line(error)}") from error
     if language_model is not config:
         _check_stands_alone(config, language_model)
     return language_model
@@ -76,8 +75,20 @@ def model_config(checkpoint: Checkpoint) -> Any:
 
 def whole_config(checkpoint: Checkpoint) -> Any:
     """With a multimodal model's other parts. For a checkpoint that `model_config` has accepted."""
-    fields = _screened(internals.with_infinities(checkpoint.config))
+    fields = _fields(checkpoint)
     return CONFIG_MAPPING[fields["model_type"]].from_dict(copy.deepcopy(fields))
+
+
+def _fields(checkpoint: Checkpoint) -> dict[str, Any]:
+    return respelled(_screened(internals.with_infinities(checkpoint.config)))
+
+
+@contextlib.contextmanager
+def _blaming_config() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each model validates in its own way
+        raise CheckpointError(f"config.json is not valid: {one_line(error)}") from error
 
 
 def _check_counts(fields: dict[str, Any]) -> None:
@@ -87,7 +98,7 @@ def _check_counts(fields: dict[str, Any]) -> None:
         if isinstance(value, dict):
             _check_counts(value)
         for pattern, largest in _LARGEST.items():
-            if isinstance(value, int) and value > largest and re.search(pattern, key):
+            if isinstance(value, (int, float)) and value > largest and re.search(pattern, key):
                 raise CheckpointError(
                     f"config.json sets {key} to {value}, but no supported model has over {largest}"
                 )
@@ -139,7 +150,7 @@ def _screened(fields: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _screened(value) if isinstance(value, dict) else value
         for key, value in fields.items()
-        if key not in _WITHHELD_KEYS + _LABEL_KEYS and not key.startswith("_")
+        if key not in _WITHHELD_KEYS and not key.startswith("_")
     }
 
 
@@ -178,12 +189,13 @@ def skeleton(config: Any) -> Any:
             raise CheckpointError(
                 f"config.json gives {name} the shape {list(buffer.shape)}, which is too large"
             )
+    ignored_settings.check_model(model)
     return model
 
 
 def _on_meta_device(config: Any) -> Any:
     try:
-        with torch.device("meta"):
+        with internals.BUILDING, torch.device("meta"):
             return internals.auto_class(config).from_config(
                 copy.deepcopy(config), trust_remote_code=False, experts_implementation="eager"
             )

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import inspect
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -32,6 +33,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from moefuse.checkpoints import CheckpointError
 
 QUANT_METHOD = "moefuse"
+# To build a model, transformers swaps torch's default dtype and some of its own methods, and later
+# puts back what it found. Two threads that overlapped would leave the swapped ones in place.
+BUILDING = threading.RLock()
 # Small, and either too decisive to quantize or held by a module that reads their `weight` itself.
 _PLAIN_LINEARS = frozenset(
     {"gate", "router", "shared_expert_gate", "weights_proj", "dt_proj", "block_inject_weight"}
@@ -145,6 +149,7 @@ def renamer(model: Any) -> Callable[[str], str]:
         rule for rule in mapping if isinstance(rule, WeightConverter) and not _only_joins(rule)
     ]
     known = model.state_dict().keys()
+    lifts_experts = model.config.model_type == "gemma4_text"  # out of the `moe` of some quantizers
     in_body = {
         name.split(".")[1] for name in known if name.startswith(f"{model.base_model_prefix}.")
     }
@@ -153,6 +158,8 @@ def renamer(model: Any) -> Callable[[str], str]:
         name = stored
         for rule in rules:
             name = rule.rename_source_key(name)[0].replace("model.language_model.", "model.")
+        if lifts_experts:
+            name = re.sub(r"\.moe\.(experts\.)?", ".experts.", name)
         is_text = not outer or name.startswith(f"{model.base_model_prefix}.layers.")
         if is_text and any(rule.rename_source_key(name)[1] for rule in conversions):
             raise CheckpointError(
@@ -210,7 +217,16 @@ def expert_sizes(experts: Any) -> tuple[int, int, int]:
     return (count, columns, rows) if experts.is_transposed else (count, rows, columns)
 
 
-def mend_types(model: Any, dtype: torch.dtype) -> None:
+def mend(model: Any, dtype: torch.dtype) -> None:
+    """Corrects the faults that some allowed release is known to have."""
+    _mend_types(model, dtype)
+    if model.config.model_type == "nemotron_h":  # 5.17 takes a bound that is meant for training
+        for module in model.modules():
+            if hasattr(module, "time_step_limit"):
+                module.time_step_limit = tuple(model.config.time_step_limit)
+
+
+def _mend_types(model: Any, dtype: torch.dtype) -> None:
     """DeepSeek-V4 mixes float32 with its 16-bit layers, which then refuse it.
 
     Its norms do so in early releases, and in float16 so does a small linear layer.

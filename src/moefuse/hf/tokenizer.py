@@ -11,15 +11,16 @@ from transformers import AutoTokenizer
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
 from moefuse.checkpoints.folder import (
+    TIKTOKEN_FILE,
     TOKENIZER_FILES,
     copy_unmarked,
     is_marked,
     read_json,
     refuse_pointer,
 )
-from moefuse.hf import configs
+from moefuse.hf import configs, tiktoken_file
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", TIKTOKEN_FILE)
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -32,7 +33,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     with _without_marks(checkpoint.folder) as folder:
         try:
             # Where mistral-common is installed, it would take the template's place.
-            tokenizer = AutoTokenizer.from_pretrained(
+            tokenizer = tiktoken_file.load(folder) or AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=False, mistral_format=False
             )
         except Exception as error:  # the tokenizers library raises plain Exception

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from moefuse import layers, ops
 from moefuse.checkpoints import Checkpoint, CheckpointError
-from moefuse.hf import configs, internals
+from moefuse.hf import configs, ignored_settings, internals
 from moefuse.layers.sharding import ExpertsPart
 from moefuse.models import families, parity
 from moefuse.models.modules import MoEBlock, PairMoEBlock, RoutedExperts, stop_at_logits
@@ -42,6 +42,8 @@ class Blocks:
                 parity.check_routing(router, self.routing, self.selection_bias)
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"config.json's routing is not valid: {error}") from error
+        if self.activations:
+            ignored_settings.check_moe(skeleton, self.routing, self.activations.values())
 
     def fuse(self, model: Any, tensors: dict[str, Tensor]) -> None:
         """`model` already holds its packed experts. `tensors` are its small ones, not yet cast."""
@@ -97,12 +99,6 @@ def _activation(experts: Any, config: Any) -> Activation:
         raise CheckpointError(
             f"{refusal} has an activation that the kernels lack"
             + (f" (hidden_act is {named!r})" if named else "")
-        )
-    stated = getattr(config, "swiglu_limit", None)
-    if config.model_type in families.FAMILIES and stated not in (None, activation.limit):
-        raise CheckpointError(
-            f"config.json sets swiglu_limit to {stated}, which this release of transformers "
-            f"does not apply to {config.model_type}; try a newer one"
         )
     return activation
 

@@ -73,6 +73,13 @@ def load(
 
 
 @contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """A load also changes the thread count for a while, and counts on the memory that is free."""
+    with internals.BUILDING:
+        yield
+
+
+@contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """Its passes over all that torch and transformers imported took a tenth of a load."""
     was_enabled = gc.isenabled()
@@ -87,6 +94,7 @@ def _collector_paused() -> Iterator[None]:
 # Tensors made in inference mode could not enter a later call outside it.
 @torch.inference_mode(False)
 @torch.no_grad()
+@_one_at_a_time()
 @_collector_paused()
 @group.together()
 def load_checkpoint(
@@ -235,7 +243,7 @@ def _model_without_large_modules(
         )
     if misplaced := [*report["missing_keys"], *report["unexpected_keys"]]:
         raise CheckpointError(f"transformers could not load {min(misplaced)} into the model")
-    internals.mend_types(model, dtype)
+    internals.mend(model, dtype)
     model.name_or_path = model.config.name_or_path = checkpoint.name
     return model
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moefuse import formats
+from moefuse.backends.threads import respect_cpu_quota
 from moefuse.checkpoints import Checkpoint
 from moefuse.distributed import group
 from moefuse.formats import Scheme
@@ -59,6 +60,7 @@ class Options:
         expert_parallel: bool = False,
         batch_invariant: bool = False,
     ) -> None:
+        respect_cpu_quota()
         self.shard = group.find_shard(tensor_parallel_size, expert_parallel)
         self.device = choose_device(device, self.shard.ranks)
         if self.shard.ranks > 1:  # now, so that the others hear of whatever fails from here on
@@ -73,7 +75,7 @@ class Options:
         self.batch_invariant = batch_invariant
 
     def refuse_quantizing_again(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.quantization is not None and self.quantize is not None:
+        if self.quantize and checkpoint.quantization and checkpoint.has_quantized_weights():
             raise ValueError(
                 f"{checkpoint.name} is already quantized ({checkpoint.quantization.layout}); "
                 "leave quantize out"

@@ -15,6 +15,7 @@ from moefuse.checkpoints.export.compressed_tensors import Encoder
 from moefuse.checkpoints.export.output_folder import OutputFolder, writing
 from moefuse.formats import QuantizedWeight, Scheme, Weight
 from moefuse.hf import internals
+from moefuse.hf.respelling import MODEL_TYPES
 from moefuse.loading import loader
 from moefuse.loading.builder import experts_shape, quantize_named
 from moefuse.loading.export_plan import ExportPlan
@@ -35,7 +36,7 @@ class Written(NamedTuple):
 def write_quantized(
     checkpoint: Checkpoint, folder: Path, options: Options, overwrite: bool
 ) -> Written:
-    if checkpoint.quantization is not None:
+    if checkpoint.quantization is not None and checkpoint.has_quantized_weights():
         raise ValueError(
             f"{checkpoint.name} is already quantized ({checkpoint.quantization.layout}); "
             "start from the unquantized model"
@@ -92,6 +93,7 @@ class _Converter:
     def config(self, original: dict[str, Any]) -> dict[str, Any]:
         config, plan = copy.deepcopy(original), self._plan
         config.pop("auto_map", None)  # the code that it names is not copied
+        config["model_type"] = MODEL_TYPES.get(config["model_type"], config["model_type"])
         for holder in _language_configs(config):
             if self._recipe.head is not None:
                 holder["tie_word_embeddings"] = False

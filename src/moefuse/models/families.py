@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +10,7 @@ from torch import nn
 
 from moefuse.checkpoints import CheckpointError
 from moefuse.checkpoints.errors import one_line
-from moefuse.hf import internals
+from moefuse.hf import ignored_settings, internals
 from moefuse.spec import Activation, Decoder, Routing
 
 _ACTIVATIONS = {
@@ -58,12 +57,6 @@ def _qwen(config: Any) -> Routing:
 
 
 def _deepseek_v2(config: Any) -> Routing:
-    if config.norm_topk_prob:
-        warnings.warn(
-            "config.json sets norm_topk_prob, which transformers ignores for deepseek_v2; "
-            "moefuse does the same, and does not renormalize",
-            stacklevel=2,
-        )
     grouped = config.topk_method == "group_limited_greedy"
     return Routing(
         config.num_experts_per_tok,
@@ -147,8 +140,15 @@ _DEEPSEEK_V3 = Family(
     float32_logits=True,
     selection_bias="gate.e_score_correction_bias",
     shared_experts="shared_experts",
-    assumes={"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)},
+    assumes={"topk_method": ("noaux_tc",), "moe_layer_freq": (1,)},
 )
+
+
+def _sparse_attention(indexer_interleaves: bool) -> Family:
+    rotation = {"rope_interleave": (True,), "indexer_rope_interleave": (indexer_interleaves,)}
+    return replace(_DEEPSEEK_V3, assumes={**_DEEPSEEK_V3.assumes, **rotation})
+
+
 FAMILIES = {
     "mixtral": Family(_softmax, _plain_decoder, _same_window),
     "minimax": Family(_softmax),
@@ -166,27 +166,21 @@ FAMILIES = {
         _deepseek_v2,
         float32_logits=True,
         shared_experts="shared_experts",
-        assumes={
-            "scoring_func": ("softmax",),
-            "topk_method": ("greedy", "group_limited_greedy"),
-            "moe_layer_freq": (1,),
-        },
+        assumes={"topk_method": ("greedy", "group_limited_greedy"), "moe_layer_freq": (1,)},
     ),
     "deepseek_v3": _DEEPSEEK_V3,
-    "deepseek_v32": _DEEPSEEK_V3,
+    "deepseek_v32": _sparse_attention(indexer_interleaves=False),
     "deepseek_v4": Family(_stock, assumes={"norm_topk_prob": (True,)}),
     "glm4_moe": _DEEPSEEK_V3,
     "glm4_moe_lite": _DEEPSEEK_V3,
-    "glm_moe_dsa": _DEEPSEEK_V3,
+    "glm_moe_dsa": _sparse_attention(indexer_interleaves=True),
     "dots1": _DEEPSEEK_V3,
     "nemotron_h": replace(_DEEPSEEK_V3, routing=_nemotron),
-    "mistral4": Family(
-        _mistral4, shared_experts="shared_experts", assumes={"scoring_func": ("softmax",)}
-    ),
+    "mistral4": Family(_mistral4, shared_experts="shared_experts"),
     "minimax_m2": Family(
         _minimax_m2,
         selection_bias="e_score_correction_bias",
-        assumes={"scoring_func": ("sigmoid",), "use_routing_bias": (True,)},
+        assumes={"use_routing_bias": (True,), "sliding_window": (None,)},
     ),
     "lfm2_moe": Family(_lfm2, selection_bias="expert_bias"),
 }
@@ -211,10 +205,7 @@ def find_family(model: Any) -> Family | None:
     family = FAMILIES.get(config.model_type, UNLISTED)
     for key, known in family.assumes.items():
         if getattr(config, key, known[0]) not in known:
-            raise CheckpointError(
-                f"config.json sets {key} to {getattr(config, key)!r}, but {config.model_type} "
-                f"is supported only with {' or '.join(map(repr, known))}"
-            )
+            ignored_settings.refuse(config, key, known)
     return family
 
 

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moefuse import cgroups
 from moefuse.distributed import group
 from moefuse.units import format_bytes
 
-_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+_PROC = Path("/proc")
 
 
 class NotEnoughMemory(MemoryError, ValueError):
@@ -110,7 +111,7 @@ def _machine_pool(machine: dict[str, int]) -> Pool:
 
 
 def _cgroup_pools(swap: int) -> Iterator[Pool]:
-    for folder in _own_cgroups():
+    for folder in cgroups.own_folders("memory"):
         # Cached files count as used, but are dropped on demand.
         use = _numbers(folder / "memory.stat")
         if (room := _left(folder, "memory.max", "memory.current")) is not None:
@@ -129,15 +130,6 @@ def _cgroup_pools(swap: int) -> Iterator[Pool]:
         yield Pool(key, max(0, room), "within the cgroup's limit")
 
 
-def _own_cgroups() -> Iterator[Path]:
-    """With their parents, whose limits also bind. A container sees its own as the root."""
-    for line in _text(_PROC / "self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers == "" or "memory" in controllers.split(","):
-            inner = Path(path.lstrip("/"))
-            yield from (_CGROUPS / controllers / each for each in (inner, *inner.parents))
-
-
 def _process_pools() -> Iterator[Pool]:
     status = _numbers(_PROC / "self/status")
     for kind, used, flag in (
@@ -151,22 +143,15 @@ def _process_pools() -> Iterator[Pool]:
 
 
 def _left(folder: Path, limit: str, used: str) -> int | None:
-    first, second = (_text(folder / name).strip() for name in (limit, used))
+    first, second = (cgroups.read(folder / name).strip() for name in (limit, used))
     return int(first) - int(second) if first.isdigit() and second.isdigit() else None
 
 
 def _numbers(path: Path) -> dict[str, int]:
     """From lines such as "MemAvailable: 123 kB", in bytes."""
-    rows = (line.split() for line in _text(path).splitlines())
+    rows = (line.split() for line in cgroups.read(path).splitlines())
     return {
         row[0].removesuffix(":"): int(row[1]) * (1024 if row[-1] == "kB" else 1)
         for row in rows
         if len(row) > 1 and row[1].isdigit()
     }
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

@@ -65,8 +65,9 @@ def infer_bits(words: int, count: int) -> int:
 def stated_bits(part: str, bits: int, config: Quantization) -> int:
     """Half of a tensor looks like codes of half the width, so the config has to allow `bits`."""
     stated = [rule.bits or bits for rule in config.rules]
+    own = [rule.bits or bits for rule in config.own(config.rules)]
     read = (2, 3, 4, 5, 8) if config.layout == "compressed-tensors" else (2, 3, 4, 8)
-    if unread := [each for each in stated if each not in read]:
+    if unread := [each for each in own if each not in read]:
         raise BadTensor(part, f"may hold {unread[0]}-bit codes; only 2, 3, 4 and 8 bits are read")
     return bits if bits in stated or not stated else stated[0]
 
