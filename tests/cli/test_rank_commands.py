@@ -90,10 +90,12 @@ def generate(folder, count=8, prompt="w5 w6 w7"):
 @slow
 def test_generate_starts_its_ranks_and_answers_once(start, model):
     folder, answer = model
-    process = start(*MOEFUSE, *generate(folder, prompt="-"), stdin=subprocess.PIPE)
+    stop = answer[answer.index(" ", 14) :]  # every rank must end there
+    (folder / "generation_config.json").write_text(json.dumps({"stop_strings": stop}))
+    process = start(*MOEFUSE, *generate(folder, 99, "-"), stdin=subprocess.PIPE)
     output, report = process.communicate("w5 w6 w7\n", timeout=STARTING_SECONDS)
-    assert (process.returncode, output.strip()) == (0, answer), report
-    _, fallback, backend, _ = report.splitlines()
+    assert (process.returncode, output.strip()) == (0, answer.partition(stop)[0]), report
+    fallback, _, backend, _ = report.splitlines()
     assert "native step, because the model is split" in fallback
     assert "2 ranks by tensor" in backend
 

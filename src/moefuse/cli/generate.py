@@ -36,12 +36,12 @@ def generate(
     if re.search("[\ud800-\udfff]", prompt):  # as argv keeps bad bytes
         raise ValueError("the prompt is not valid UTF-8")
     codec, total = Codec(checkpoint), loading.token_limit(checkpoint)
-    if codec.chat is None:
-        report(f"{checkpoint.name} has no chat template, so the prompt is continued as plain text.")
     prompt_ids = codec.encode_prompt(prompt, total)
     limit = _answer_limit(len(prompt_ids), max_new_tokens, total)
     loaded = load_checkpoint(checkpoint, options)
     completer = Completer(loaded, len(prompt_ids) + limit)
+    if codec.chat is None:
+        report(f"{checkpoint.name} has no chat template, so the prompt is continued as plain text.")
     report(f"Backend: {describe_kernels(loaded)}; {completer.description}")
 
     defaults, printer = codec.defaults, AnswerPrinter()

@@ -65,8 +65,6 @@ def serve(
         warnings.warn(f"anyone who can reach {host} can use the model; set --api-key", stacklevel=1)
     checkpoint, options = loading.open()
     codec = Codec(checkpoint)
-    if codec.chat is None:
-        report(f"{checkpoint.name} has no chat template, so chat requests will be refused.")
     loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
     limits = batching.Limits(
         loading.max_model_len,
@@ -78,6 +76,8 @@ def serve(
     engine = batching.Engine(loaded, limits)
     if listener is None:
         return engine.run()
+    if codec.chat is None:
+        report(f"{checkpoint.name} has no chat template, so chat requests will be refused.")
     report(f"Backend: {describe_kernels(loaded)}; {engine.plan.description}")
     names = served_model_name or [loading.model]
     settings = server.Settings(names, access, max_body_bytes, max_queued_seqs)

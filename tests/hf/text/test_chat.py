@@ -8,8 +8,10 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from moefuse import CheckpointError
-from moefuse.hf.text import Chat, TextError
+from moefuse.checkpoints import Checkpoint
+from moefuse.hf.text import Chat, Codec, TextError
 from moefuse.hf.text.template import Template
+from tests.support import mock_hub
 from tests.support.tokenizers import END, TEMPLATE, byte_tokenizer, codec_of, piece_tokenizer
 
 PLAIN = "({{ messages[-1].content }})"
@@ -73,6 +75,18 @@ def test_the_template_is_found_wherever_transformers_keeps_one(tmp_path, files):
 def test_a_template_that_cannot_work_is_refused_by_its_file(tmp_path, name, text, problem):
     with pytest.raises(CheckpointError, match=f"{name} {problem}"):
         codec_with(tmp_path, {name: text})
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{"additional_chat_templates/default.jinja": PLAIN}, {"processor_config.json": holding(PLAIN)}],
+    ids="+".join,
+)
+def test_the_template_is_fetched_from_the_hub(tmp_path, monkeypatch, files):
+    expected = codec_with(tmp_path / "source", files).encode_prompt("hi")
+    with mock_hub.serving(monkeypatch, tmp_path / "cache") as hub:
+        hub.publish(tmp_path / "source")
+        assert Codec(Checkpoint(mock_hub.HUB_ID, None)).encode_prompt("hi") == expected
 
 
 def test_without_a_template_a_prompt_is_raw_text(tmp_path):

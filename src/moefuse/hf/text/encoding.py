@@ -93,7 +93,7 @@ class ControlTokens:
         renamed = self.unmask(self._pattern.sub(lambda match: self._names[match[0]], masked))
         return _within(limit, renamed, lambda part: self._encode_renamed(part, framed))
 
-    def _make_twin(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _make_twin(self) -> tuple[Any, dict[int | None, int]]:
         """It shares the original's vocabulary, but numbers added tokens in its own way."""
         original = self._tokenizer.backend_tokenizer
         twin, added = Tokenizer(original.model), original.get_added_tokens_decoder()
