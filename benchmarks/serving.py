@@ -17,8 +17,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.clients import run_guidellm
 from tests.support.checkpoint_files import add_tokenizer
+from tests.support.clients import run_guidellm
 from tests.support.serving import metric, server_process
 
 

@@ -1,7 +1,5 @@
 """Checkpoints that the real quantizers wrote give the logits of those tools' own decoders."""
 
-import json
-
 import pytest
 import torch
 
@@ -14,17 +12,12 @@ from tests.support.checkpoint_files import (
     change_config,
     change_tensors,
     expected,
+    float32_limit,
 )
 from tests.support.models import relative_error, save_random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:the checkpoint asks for quantized activations")
 each_checkpoint = pytest.mark.parametrize("folder", all_checkpoints(), ids=lambda path: path.name)
-
-
-def float32_limit(folder):
-    """auto-round decodes FP8 in bfloat16, so the logits that it gives carry that rounding."""
-    scheme = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
-    return 0.01 if "autoround_version" in scheme and scheme["quant_method"] == "fp8" else 1e-4
 
 
 def error_of(model, folder):

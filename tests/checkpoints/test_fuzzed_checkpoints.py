@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from tests.checkpoints.test_damaged_checkpoints import (
+from tests.support import fuzz_checkpoints
+from tests.support.altered_checkpoints import (
     ASYMMETRIC_GPTQ,
     AWQ,
     COMPRESSED,
@@ -22,7 +23,6 @@ from tests.checkpoints.test_damaged_checkpoints import (
     scheme,
     steps,
 )
-from tests.support import fuzz_checkpoints
 from tests.support.checkpoint_files import FIXTURES, copy_of
 from tests.support.fuzz_checkpoints import READERS, refusal
 from tests.support.models import save_random_model

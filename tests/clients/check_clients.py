@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.clients import run_guidellm, run_offline
+from tests.support.clients import run_guidellm, run_offline
 from tests.support.models import greedy_tokens
 from tests.support.serving import save_chat_model, server_process
 

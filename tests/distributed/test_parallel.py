@@ -17,10 +17,10 @@ from moefuse.loading import describe_kernels
 from moefuse.models.modules import MoEBlock, RoutedExperts
 from moefuse.runtime import graph
 from moefuse.spec import Shard
-from tests.checkpoints.test_stored_experts import MIXTURES, quantize_model
 from tests.support.checkpoint_files import FIXTURES, all_checkpoints, expected
 from tests.support.models import ALL_FAMILIES, greedy_tokens, relative_error, save_random_model
 from tests.support.ranks import run_ranks, slow
+from tests.support.stored_experts import MIXTURES, quantize_model
 
 pytestmark = [
     pytest.mark.usefixtures("cpu_kernels"),

@@ -5,7 +5,9 @@ import torch
 
 import moefuse
 from moefuse.checkpoints.experts import ExpertsShape
-from tests.checkpoints.test_stored_experts import (
+from tests.support import stored_formats as stored
+from tests.support.models import relative_error
+from tests.support.stored_experts import (
     COUNT,
     IDS,
     SPELLINGS,
@@ -14,8 +16,6 @@ from tests.checkpoints.test_stored_experts import (
     read_experts,
     where,
 )
-from tests.support import stored_formats as stored
-from tests.support.models import relative_error
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 

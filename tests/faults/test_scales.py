@@ -5,9 +5,9 @@ import torch
 
 import moefuse
 from moefuse.checkpoints.experts import ExpertsShape
-from tests.checkpoints.test_layouts import FLOAT4, V2, constant
 from tests.support import stored_formats as stored
 from tests.support.cases import tolerance
+from tests.support.layout_cases import FLOAT4, V2, constant
 
 SYMMETRIC = stored.GPTQ | {"sym": True}
 # What is stored, its config, and the weight that it means in each of four groups.

@@ -8,9 +8,9 @@ from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.formats import FLOAT_ACTIVATIONS
 from moefuse.layers import sharding
 from moefuse.spec import Shard
-from tests.layers.test_sharding import parts_of
 from tests.support import stored_formats as stored
 from tests.support.cases import ACT_ORDER, INT4, Kind, Layer, tolerance, worst_row_error
+from tests.support.shards import parts_of
 
 
 @pytest.mark.parametrize(

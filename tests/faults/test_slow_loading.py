@@ -34,7 +34,7 @@ def test_the_first_and_last_rank_make_the_same_few_transfers(
     transfers = {0: [], 7: []}
     for rank, sizes in transfers.items():
         with monkeypatch.context() as patch:
-            for name in "read", "read_box":
+            for name in "read", "read_slice":
                 patch.setattr(Store, name, counted(getattr(Store, name), sizes))
             pack_rank(weights, shape, Shard(rank, 8, by_expert))
     assert transfers[0] == transfers[7]

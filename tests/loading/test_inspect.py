@@ -11,9 +11,9 @@ from moefuse.checkpoints import Checkpoint
 from moefuse.checkpoints.dry_run import DryWeights
 from moefuse.checkpoints.headers import Headers
 from moefuse.checkpoints.index import Index
-from tests.checkpoints.test_damaged_checkpoints import DAMAGE
-from tests.checkpoints.test_layouts import LAYOUTS, SHAPE
+from tests.support.altered_checkpoints import DAMAGE
 from tests.support.checkpoint_files import FIXTURES, all_checkpoints, copy_of
+from tests.support.layout_cases import LAYOUTS, SHAPE
 from tests.support.models import save_random_model
 from tests.support.stored_formats import named, open_weights
 

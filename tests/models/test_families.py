@@ -19,7 +19,7 @@ from moefuse.hf.generation import Completer
 from moefuse.loading import describe_kernels
 from moefuse.models import families
 from moefuse.runtime import graph
-from tests.checkpoints.test_damaged_checkpoints import added, nest
+from tests.support.altered_checkpoints import added, nest
 from tests.support.checkpoint_files import change_tensors
 from tests.support.models import (
     ALL_FAMILIES,

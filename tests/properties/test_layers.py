@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moefuse
-from tests.properties import strategies
-from tests.properties.strategies import floats, indices, kinds, seeds, sizes, strides
-from tests.properties.test_routes import draw_scores, expected_choices
+from tests.support import strategies
 from tests.support.cases import Layer, activate, random_weight
+from tests.support.routes import draw_scores, expected_choices
+from tests.support.strategies import floats, indices, kinds, seeds, sizes, strides
 
 activation_dtypes = st.sampled_from([None, "float"])
 token_counts = st.sampled_from([3, 1, 0, 2, 4, 5, 8, 9]) | sizes(140)

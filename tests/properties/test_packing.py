@@ -9,8 +9,8 @@ import moefuse
 from moefuse import backends, formats
 from moefuse.backends import Layout
 from moefuse.backends.gpu import layout as gpu_layout
-from tests.properties.strategies import floats, kinds, seeds, sizes, strides
 from tests.support.cases import Layer, random_weight
+from tests.support.strategies import floats, kinds, seeds, sizes, strides
 
 stacks = st.tuples(st.integers(1, 3), st.integers(1, 2), sizes(150), sizes(600))
 

@@ -12,7 +12,6 @@ from vllm.lora.request import LoRARequest
 import moefuse
 from moefuse import CheckpointError
 from moefuse.vllm_plugin import support
-from tests.checkpoints.test_checkpoints import float32_limit
 from tests.real_vllm.engine import (
     DEEPSEEK_ROUTING,
     answers,
@@ -27,7 +26,12 @@ from tests.real_vllm.engine import (
     started,
 )
 from tests.support import stored_formats
-from tests.support.checkpoint_files import all_checkpoints, change_config, change_tensors
+from tests.support.checkpoint_files import (
+    all_checkpoints,
+    change_config,
+    change_tensors,
+    float32_limit,
+)
 from tests.support.models import relative_error, save_random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:the checkpoint asks for quantized activations")

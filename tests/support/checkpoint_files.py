@@ -55,3 +55,9 @@ def add_tokenizer(folder, size, **settings):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def float32_limit(folder):
+    """auto-round decodes FP8 in bfloat16, so the logits that it gives carry that rounding."""
+    scheme = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
+    return 0.01 if "autoround_version" in scheme and scheme["quant_method"] == "fp8" else 1e-4

@@ -9,9 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from moefuse.checkpoints import config, hub, layouts, skipped
+from moefuse.checkpoints import config, layouts, skipped
 from moefuse.checkpoints.errors import CheckpointError
-from moefuse.checkpoints.folder import (
+from moefuse.checkpoints.index import Index, read_header
+from moefuse.checkpoints.quantization import Quantization
+from moefuse.checkpoints.sources import hub
+from moefuse.checkpoints.sources.folder import (
     ADAPTER_FILE,
     WeightMap,
     checked_path,
@@ -21,9 +24,7 @@ from moefuse.checkpoints.folder import (
     read_json,
     read_weight_map,
 )
-from moefuse.checkpoints.index import Index, read_header
-from moefuse.checkpoints.quantization import Quantization
-from moefuse.checkpoints.weight_files import (
+from moefuse.checkpoints.sources.weight_files import (
     Header,
     ModelNames,
     Place,

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from moefuse.checkpoints.errors import CheckpointError
-from moefuse.checkpoints.folder import read_json
 from moefuse.checkpoints.quantization import Quantization, Rule
+from moefuse.checkpoints.sources.folder import read_json
 
 SIDE_FILES = (
     "quantize_config.json",

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from moefuse import formats
-from moefuse.checkpoints.bands import COLUMNS, ROWS, Band
 from moefuse.checkpoints.projections import Projection, Separate, Stacked, stacked_parts
+from moefuse.checkpoints.shard_ranges import COLUMNS, ROWS, ShardRange
 from moefuse.checkpoints.spellings import GATED, UNGATED
 from moefuse.checkpoints.store import Store, without_zeros
 from moefuse.formats import Weight
@@ -53,8 +53,8 @@ class StoredExperts:
         if self._joined:
             first = self._read_halves(run, cut)
         else:
-            first = [each.read(run, device, cut and Band(ROWS, cut)) for each in inner]
-        weights = *first, outer.read(run, device, cut and Band(COLUMNS, cut))
+            first = [each.read(run, device, cut and ShardRange(ROWS, cut)) for each in inner]
+        weights = *first, outer.read(run, device, cut and ShardRange(COLUMNS, cut))
         *first, down = map(without_zeros, weights) if self._drop_zeros else weights
         return first[0] if self._shape.gated else None, first[-1], down
 
@@ -77,10 +77,10 @@ class StoredExperts:
     def _read_halves(self, run: slice, cut: slice | None) -> list[Weight]:
         joined, width = self._projections[0], self._shape.width
         if cut is not None and not self._shape.interleaved:
-            bands = (Band(ROWS, slice(at + cut.start, at + cut.stop)) for at in (0, width))
-            return [joined.read(run, self._device, band) for band in bands]
+            halves = (ShardRange(ROWS, slice(at + cut.start, at + cut.stop)) for at in (0, width))
+            return [joined.read(run, self._device, half) for half in halves]
         both = joined.read(
-            run, self._device, cut and Band(ROWS, slice(2 * cut.start, 2 * cut.stop))
+            run, self._device, cut and ShardRange(ROWS, slice(2 * cut.start, 2 * cut.stop))
         )
         return [formats.slice_rows(both, half) for half in self._halves(width)]
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moefuse.checkpoints.errors import CheckpointError, one_line
-from moefuse.checkpoints.folder import gguf_error, refuse_pointer
+from moefuse.checkpoints.sources.folder import gguf_error, refuse_pointer
 
 _DTYPES = {
     "F16": torch.float16,

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from moefuse import formats
 from moefuse.checkpoints import layouts
-from moefuse.checkpoints.bands import Band, Matrices
-from moefuse.checkpoints.boxes import Box
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.layouts import FLOATS, BadTensor, Shape
+from moefuse.checkpoints.shard_ranges import Matrices, ShardRange
 from moefuse.checkpoints.store import CPU, Parts, Store
+from moefuse.checkpoints.tensor_slices import TensorSlice
 from moefuse.formats import Weight
 
 # Whether these are stored changes nothing about the format in memory.
@@ -30,7 +30,9 @@ class Projection(Protocol):
     def alike(self, run: slice, device: torch.device) -> list[Matrices]:
         """A run of experts, in pieces that are each stored alike."""
 
-    def read(self, run: slice, device: torch.device, band: Band | None = None) -> Weight: ...
+    def read(
+        self, run: slice, device: torch.device, shard_range: ShardRange | None = None
+    ) -> Weight: ...
 
     def pass_over(self) -> None:
         """Other ranks read the experts that this one does not."""
@@ -58,11 +60,13 @@ class Separate:
             return [self._stack(run, device)]
         return self._singles(run, device)
 
-    def read(self, run: slice, device: torch.device, band: Band | None = None) -> Weight:
+    def read(
+        self, run: slice, device: torch.device, shard_range: ShardRange | None = None
+    ) -> Weight:
         if len(pieces := self.alike(run, device)) == 1:
             with contextlib.suppress(CheckpointError):  # one by one, it will name the right one
-                return pieces[0].read(band)
-        singles = (one.read(band) for one in self._singles(run, device))
+                return pieces[0].read(shard_range)
+        singles = (one.read(shard_range) for one in self._singles(run, device))
         return formats.stack([formats.map_tensors(one, lambda each: each[0]) for one in singles])
 
     def _singles(self, run: slice, device: torch.device) -> list[Matrices]:
@@ -71,9 +75,11 @@ class Separate:
     def _stack(self, run: slice, device: torch.device) -> Matrices:
         store, first = self._store, run.start
 
-        def fetch(part: str, box: Box | None) -> Tensor:
+        def fetch(part: str, tensor_slice: TensorSlice | None) -> Tensor:
             names = [parts[part] for parts in self.matrices[run]]
-            return store.read(names, device) if box is None else store.read_box(names, device, box)
+            if tensor_slice is None:
+                return store.read(names, device)
+            return store.read_slice(names, device, tensor_slice)
 
         shapes = {part: shape for part, (_, shape) in self._headers[first].items()}
         module, parts = self._modules[first], self.matrices[first]
@@ -129,14 +135,16 @@ class Stacked:
         return None
 
     def alike(self, run: slice, device: torch.device) -> list[Matrices]:
-        def fetch(part: str, box: Box | None) -> Tensor:
-            return self._fetch(part, run, device, box)
+        def fetch(part: str, tensor_slice: TensorSlice | None) -> Tensor:
+            return self._fetch(part, run, device, tensor_slice)
 
         shapes = {part: self._shape_of_one(part) for part in self._parts}
         return [Matrices(self._store, self._name, self._parts, self._shape, shapes, fetch)]
 
-    def read(self, run: slice, device: torch.device, band: Band | None = None) -> Weight:
-        return self.alike(run, device)[0].read(band)
+    def read(
+        self, run: slice, device: torch.device, shard_range: ShardRange | None = None
+    ) -> Weight:
+        return self.alike(run, device)[0].read(shard_range)
 
     def pass_over(self) -> None:
         self._store.pass_over(self._name, self._parts)
@@ -156,7 +164,9 @@ class Stacked:
             return self._shape[0], 1
         return stored[::-1] if self._is_turned(part) else stored
 
-    def _fetch(self, part: str, run: slice, device: torch.device, box: Box | None) -> Tensor:
+    def _fetch(
+        self, part: str, run: slice, device: torch.device, tensor_slice: TensorSlice | None
+    ) -> Tensor:
         store, name = self._store, self._parts[part]
         stored = store[name].shape
         if part in _SCALES and stored in ((), (1,)):  # one for all the experts
@@ -165,14 +175,15 @@ class Stacked:
             raise BadTensor(part, f"must hold {self._count} experts, but is {list(stored)}")
         if self._is_pair(part):
             scales = store.read([name], device, run)[0].repeat_interleave(self._shape[0] // 2, 1)
-            return scales[..., None][(slice(None), *(box or ()))]
+            return scales[..., None][(slice(None), *(tensor_slice or ()))]
         if self._halves and part in _SCALES:
             self._check_blocks(part)
         is_turned = self._is_turned(part)
-        if box is None:
+        if tensor_slice is None:
             tensor = store.read([name], device, run)[0]
         else:
-            tensor = store.read_box([name], device, (run, *(box[::-1] if is_turned else box)))[0]
+            as_stored = tensor_slice[::-1] if is_turned else tensor_slice
+            tensor = store.read_slice([name], device, (run, *as_stored))[0]
         return _transpose(tensor) if is_turned else tensor
 
     def _check_blocks(self, part: str) -> None:

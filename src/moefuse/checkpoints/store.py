@@ -10,11 +10,11 @@ from torch import Tensor
 
 from moefuse import formats
 from moefuse.checkpoints import layouts
-from moefuse.checkpoints.boxes import Box, read_box
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.index import Entry, Index
 from moefuse.checkpoints.layouts import Shape, awq
 from moefuse.checkpoints.quantization import Quantization
+from moefuse.checkpoints.tensor_slices import TensorSlice, read_slice
 from moefuse.formats import Weight
 
 Parts = Mapping[str, str]  # the name of each of a matrix's tensors, by what it is: "scales", ...
@@ -68,9 +68,13 @@ class Store:
         self.unread.difference_update(names)
         return self._index.read([self._stored_names[name] for name in names], device, run)
 
-    def read_box(self, names: Sequence[str], device: torch.device, box: Box) -> Tensor:
+    def read_slice(
+        self, names: Sequence[str], device: torch.device, tensor_slice: TensorSlice
+    ) -> Tensor:
         self.unread.difference_update(names)
-        return read_box(self._index, [self._stored_names[name] for name in names], device, box)
+        return read_slice(
+            self._index, [self._stored_names[name] for name in names], device, tensor_slice
+        )
 
     def pass_over(self, module: str, parts: Parts) -> None:
         """For a matrix that another rank reads."""

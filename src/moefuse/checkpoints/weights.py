@@ -9,13 +9,13 @@ from torch import Tensor
 
 from moefuse import formats
 from moefuse.checkpoints import layouts, skipped
-from moefuse.checkpoints.bands import Band, Matrices
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.experts import ExpertsShape, StoredExperts
 from moefuse.checkpoints.index import Index
 from moefuse.checkpoints.layouts import FLOATS, Shape
 from moefuse.checkpoints.projections import Separate
 from moefuse.checkpoints.quantization import Quantization
+from moefuse.checkpoints.shard_ranges import Matrices, ShardRange
 from moefuse.checkpoints.store import CPU, Store, without_zeros
 from moefuse.checkpoints.tables import StoredTable
 from moefuse.formats import Weight
@@ -51,11 +51,11 @@ class Weights:
         return self._store.as_stored(name, shape, (torch.int64, torch.int32), CPU)
 
     def matrix(
-        self, module: str, shape: Shape, device: torch.device, band: Band | None = None
+        self, module: str, shape: Shape, device: torch.device, shard_range: ShardRange | None = None
     ) -> Weight:
         """The weight [out, in] of a linear layer. Packed bytes go to `device` before unpacking."""
         stored = self._stored(module, shape, device)
-        stack = stored.read(band)
+        stack = stored.read(shard_range)
         if self._store.zeros_are_needless([stored.parts]):
             stack = without_zeros(stack)
         return formats.map_tensors(stack, lambda tensor: tensor[0])

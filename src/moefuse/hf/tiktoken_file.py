@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from moefuse.checkpoints import CheckpointError
-from moefuse.checkpoints.folder import TIKTOKEN_FILE, read_json, refuse_pointer
+from moefuse.checkpoints.sources.folder import TIKTOKEN_FILE, read_json, refuse_pointer
 
 # The file holds ranks alone. These three facts of Kimi's are in its code.
 _CLASS, _SPECIAL_IDS = "TikTokenTokenizer", 256

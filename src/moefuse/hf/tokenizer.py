@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
-from moefuse.checkpoints.folder import (
+from moefuse.checkpoints.sources.folder import (
     TIKTOKEN_FILE,
     TOKENIZER_FILES,
     copy_unmarked,

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from moefuse import formats, layers
 from moefuse.checkpoints import CheckpointError, Weights
-from moefuse.checkpoints.bands import Band
 from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.checkpoints.export.compressed_tensors import with_even_groups
+from moefuse.checkpoints.shard_ranges import ShardRange
 from moefuse.formats import Scheme, Weight
 from moefuse.hf import internals
 from moefuse.layers.banks import Projections
@@ -60,9 +60,9 @@ class Builder:
         stored = self._weights.table(name, (stock.num_embeddings, stock.embedding_dim))
         return HostEmbedding(stored.read(), stored.scale, self._dtype)
 
-    def _matrix(self, name: str, stock: nn.Linear, band: Band | None = None) -> Weight:
+    def _matrix(self, name: str, stock: nn.Linear, shard_range: ShardRange | None = None) -> Weight:
         shape = stock.out_features, stock.in_features
-        return self._weights.matrix(name, shape, self._device, band)
+        return self._weights.matrix(name, shape, self._device, shard_range)
 
     def _bias(self, name: str, stock: nn.Linear) -> Tensor | None:
         if stock.bias is None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from moefuse.checkpoints.bands import COLUMNS, ROWS, Band
+from moefuse.checkpoints.shard_ranges import COLUMNS, ROWS, ShardRange
 from moefuse.checkpoints.spellings import MIXTRAL, USUAL
 from moefuse.distributed.modules import Narrowed
 from moefuse.hf import internals
@@ -30,7 +30,7 @@ _VOCABULARY_UNIT = 8  # cuBLAS is slower on other multiples
 class Cut:
     """A run of a layer's outputs, or of its inputs. The latter may be empty."""
 
-    band: Band
+    shard_range: ShardRange
     is_summed: bool = False  # over the ranks, straight after the product
 
 
@@ -106,7 +106,7 @@ class Plan:
         """Returns how many logits each rank gives."""
         ranks = self._shard.ranks
         runs = [Shard(rank, ranks).cut(vocabulary, _VOCABULARY_UNIT) for rank in range(ranks)]
-        self.cuts[name] = Cut(Band(ROWS, _or_first(runs[self._shard.rank])))
+        self.cuts[name] = Cut(ShardRange(ROWS, _or_first(runs[self._shard.rank])))
         return list(map(_length, runs))
 
     def _has(self, name: str, *children: str) -> bool:
@@ -119,8 +119,8 @@ class Plan:
             shard = self._turned(self._feed_forwards)
             self._feed_forwards += 1
             own = shard.cut(self._large[down].in_features, unit_of(down))
-            self.cuts |= dict.fromkeys(inner, Cut(Band(ROWS, _or_first(own))))
-            self.cuts[down] = Cut(Band(COLUMNS, own), is_summed=not is_shared)
+            self.cuts |= dict.fromkeys(inner, Cut(ShardRange(ROWS, _or_first(own))))
+            self.cuts[down] = Cut(ShardRange(COLUMNS, own), is_summed=not is_shared)
 
     def _cut_attention(self, name: str, module: Any) -> None:
         output = "o_proj" if hasattr(module, "o_proj") else "out_proj"
@@ -142,10 +142,10 @@ class Plan:
                 if hasattr(module, norm) and len(getattr(module, norm).weight) > module.head_dim:
                     self._norms[f"{name}.{norm}"] = rows  # it needs every head, so cut after it
                 else:
-                    self.cuts[f"{name}.{child}"] = Cut(Band(ROWS, rows))
+                    self.cuts[f"{name}.{child}"] = Cut(ShardRange(ROWS, rows))
         inputs = _times(heads.queries, getattr(module, output).in_features // queries)
         inputs = slice(0, 0) if heads.is_spare else inputs
-        self.cuts[f"{name}.{output}"] = Cut(Band(COLUMNS, inputs), is_summed=True)
+        self.cuts[f"{name}.{output}"] = Cut(ShardRange(COLUMNS, inputs), is_summed=True)
 
     def fit(self, model: Any) -> None:
         """Tell the stock attention, and whatever makes a cache for it, how many heads are here."""

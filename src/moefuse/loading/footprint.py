@@ -75,7 +75,7 @@ def _own_shares(records: Sequence[Record], outline: Outline, options: Options) -
     def share(record: Record) -> float:
         name, shape = record["name"], record["shape"]
         if "experts" not in record:
-            own_shape = plan.cuts[name].band.of(shape) if name in plan.cuts else shape
+            own_shape = plan.cuts[name].shard_range.of(shape) if name in plan.cuts else shape
             return math.prod(own_shape) / math.prod(shape)
         layer = name.rpartition(".")[0]
         count, _, width = internals.expert_sizes(outline.large[layer])

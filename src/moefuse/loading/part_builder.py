@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moefuse import formats
-from moefuse.checkpoints.bands import COLUMNS, ROWS, Band
+from moefuse.checkpoints.shard_ranges import COLUMNS, ROWS, ShardRange
 from moefuse.distributed.modules import Joined, Summed
 from moefuse.formats import Scheme
 from moefuse.layers import sharding
@@ -50,9 +50,9 @@ class PartBuilder(Builder):
     def linear(self, name: str, stock: Any) -> nn.Module:
         if (cut := self.plan.cuts.get(name)) is None:
             return super().linear(name, stock)
-        if cut.band.axis == ROWS:
+        if cut.shard_range.axis == ROWS:
             return self._rows(name, stock, self._options.recipe.inner_scheme(name))
-        part = self._columns(name, stock, cut.band)
+        part = self._columns(name, stock, cut.shard_range)
         return Summed(part) if cut.is_summed else part
 
     def head(self, name: str, stock: Any, tied_table: Tensor | None) -> nn.Module:
@@ -63,24 +63,24 @@ class PartBuilder(Builder):
     def _rows(
         self, name: str, stock: Any, scheme: Scheme | None, whole: Tensor | None = None
     ) -> nn.Module:
-        band, bias = self.plan.cuts[name].band, self._bias(name, stock)
-        weight = self._matrix(name, stock, band) if whole is None else whole[band.run]
-        own_bias = None if bias is None else bias[band.run]
+        shard_range, bias = self.plan.cuts[name].shard_range, self._bias(name, stock)
+        weight = self._matrix(name, stock, shard_range) if whole is None else whole[shard_range.run]
+        own_bias = None if bias is None else bias[shard_range.run]
         return self._pack(self._prepare(name, weight, scheme), own_bias)
 
-    def _columns(self, name: str, stock: Any, band: Band) -> nn.Module:
+    def _columns(self, name: str, stock: Any, shard_range: ShardRange) -> nn.Module:
         shape, bias = (stock.out_features, stock.in_features), self._bias(name, stock)
-        if band.run.start == band.run.stop:
+        if shard_range.run.start == shard_range.run.stop:
             self._weights.pass_over(name)
             return sharding.Nothing(stock.out_features)
         unit, by_rows = self._grouping_of(name)
-        wide = band.widened(unit, shape[1])
+        wide = shard_range.widened(unit, shape[1])
         if by_rows or self._weights.is_shuffled(name, shape):
-            wide = Band(COLUMNS, slice(0, shape[1]))
+            wide = ShardRange(COLUMNS, slice(0, shape[1]))
         scheme = self._options.recipe.inner_scheme(name)
         weight = self._prepare(name, self._matrix(name, stock, wide), scheme)
-        weight, indices = formats.take_columns(weight, band.within(wide))
-        linear = self._pack(weight, bias if band.run.start == 0 else None)
+        weight, indices = formats.take_columns(weight, shard_range.within(wide))
+        linear = self._pack(weight, bias if shard_range.run.start == 0 else None)
         return linear if indices is None else sharding.Gathering(linear, indices)
 
     def _grouping_of(self, name: str) -> tuple[int, bool]:

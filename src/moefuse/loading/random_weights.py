@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse.checkpoints.bands import Band
 from moefuse.checkpoints.experts import ExpertsShape
+from moefuse.checkpoints.shard_ranges import ShardRange
 from moefuse.formats import Scheme, Weight
 from moefuse.formats.random import random_weight
 from moefuse.hf import internals
@@ -52,9 +52,13 @@ class RandomWeights:
         return scores.topk(shape[1]).indices
 
     def matrix(
-        self, module: str, shape: tuple[int, int], device: torch.device, band: Band | None = None
+        self,
+        module: str,
+        shape: tuple[int, int],
+        device: torch.device,
+        shard_range: ShardRange | None = None,
     ) -> Weight:
-        sizes = shape if band is None else band.of(shape)
+        sizes = shape if shard_range is None else shard_range.of(shape)
         if module not in self._packed:
             return self.tensor(f"{module}.weight", sizes, device)
         return random_weight(sizes, self._scheme(module), self._dtype, device)

@@ -16,8 +16,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from moefuse.checkpoints import CheckpointError, Weights
-from moefuse.checkpoints.bands import COLUMNS, ROWS, Band
 from moefuse.checkpoints.quantization import Quantization
+from moefuse.checkpoints.shard_ranges import COLUMNS, ROWS, ShardRange
 from moefuse.formats import FLOAT_ACTIVATIONS, Weight
 from moefuse.layers import pack_linear
 from moefuse.layers.sharding import pack_columns
@@ -128,7 +128,7 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
             for section in sections:
                 rows = slice(start + section.own.start, start + section.own.stop)
                 if rows.start < rows.stop:
-                    own.append(weights.matrix(module, shape, self._device, Band(ROWS, rows)))
+                    own.append(weights.matrix(module, shape, self._device, ShardRange(ROWS, rows)))
                 start += section.rows
         return own
 
@@ -136,10 +136,10 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
         """The groups that this rank's columns fall in. `_columns` then counts from their start."""
         if weights.is_shuffled(module, shape):
             return weights.matrix(module, shape, self._device)
-        wanted = Band(COLUMNS, self._columns)
-        band = wanted.widened(weights.group_size(module, shape) or 1, self._inputs)
-        self._columns = wanted.within(band)
-        return weights.matrix(module, shape, self._device, band)
+        wanted = ShardRange(COLUMNS, self._columns)
+        shard_range = wanted.widened(weights.group_size(module, shape) or 1, self._inputs)
+        self._columns = wanted.within(shard_range)
+        return weights.matrix(module, shape, self._device, shard_range)
 
     def _pack(self, weight: Weight) -> nn.Module:
         weight = cast(weight, self._dtype)

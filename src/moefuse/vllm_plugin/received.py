@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from moefuse.checkpoints import CheckpointError, Weights, index, layouts, store
-from moefuse.checkpoints.boxes import Box
 from moefuse.checkpoints.quantization import Quantization
+from moefuse.checkpoints.tensor_slices import TensorSlice
 from moefuse.formats import Weight
 from moefuse.vllm_plugin.support import unsupported
 
@@ -96,12 +96,14 @@ class _Index(index.Index):
         }
 
     def read(self, names: Sequence[str], device: torch.device, run: slice | None = None) -> Tensor:
-        return self.read_box(names, device, () if run is None else (run,))
+        return self.read_slice(names, device, () if run is None else (run,))
 
-    def read_box(self, names: Sequence[str], device: torch.device, box: Box) -> Tensor:
-        boxes = [self._tensors[name][box] for name in names]
-        stack = boxes[0].new_empty(len(names), *boxes[0].shape, device=device)
-        for place, values in zip(stack, boxes, strict=True):
+    def read_slice(
+        self, names: Sequence[str], device: torch.device, tensor_slice: TensorSlice
+    ) -> Tensor:
+        tensor_slices = [self._tensors[name][tensor_slice] for name in names]
+        stack = tensor_slices[0].new_empty(len(names), *tensor_slices[0].shape, device=device)
+        for place, values in zip(stack, tensor_slices, strict=True):
             place.copy_(values)
         return stack
 
@@ -109,9 +111,11 @@ class _Index(index.Index):
 class _Store(store.Store):
     _index: _Index
 
-    def read_box(self, names: Sequence[str], device: torch.device, box: Box) -> Tensor:
+    def read_slice(
+        self, names: Sequence[str], device: torch.device, tensor_slice: TensorSlice
+    ) -> Tensor:
         self.unread.difference_update(names)
-        return self._index.read_box(list(map(self.stored_name, names)), device, box)
+        return self._index.read_slice(list(map(self.stored_name, names)), device, tensor_slice)
 
 
 class _Weights(Weights):

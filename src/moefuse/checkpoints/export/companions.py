@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from moefuse.checkpoints.checkpoint import Checkpoint
-from moefuse.checkpoints.folder import TOKENIZER_FILES, checked_path, copy_unmarked
+from moefuse.checkpoints.sources.folder import TOKENIZER_FILES, checked_path, copy_unmarked
 
 TEMPLATES = "additional_chat_templates"
 # Readers look for these by name, so one that an older checkpoint left would be read with the new.

@@ -17,7 +17,7 @@ from moefuse.checkpoints.config import SIDE_FILES
 from moefuse.checkpoints.errors import CheckpointError, one_line
 from moefuse.checkpoints.export import companions
 from moefuse.checkpoints.export.staging import CONFIG, Staging
-from moefuse.checkpoints.folder import SINGLE_FILE, STAGING, read_json, read_weight_map
+from moefuse.checkpoints.sources.folder import SINGLE_FILE, STAGING, read_json, read_weight_map
 
 SHARD_BYTES = 1 << 30
 _INDEX = f"{SINGLE_FILE}.index.json"

@@ -16,7 +16,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from moefuse.checkpoints.folder import STAGING
+from moefuse.checkpoints.sources.folder import STAGING
 
 CONFIG = "config.json"
 

@@ -9,7 +9,7 @@ from jinja2 import TemplateSyntaxError
 
 from moefuse.checkpoints import CheckpointError
 from moefuse.checkpoints.errors import one_line
-from moefuse.checkpoints.folder import read_json
+from moefuse.checkpoints.sources.folder import read_json
 
 Message = dict[str, Any]
 

@@ -7,12 +7,12 @@ import torch
 
 import moefuse
 from moefuse import formats
-from moefuse.checkpoints.bands import COLUMNS, ROWS, Band
 from moefuse.checkpoints.experts import ExpertsShape
+from moefuse.checkpoints.shard_ranges import COLUMNS, ROWS, ShardRange
 from moefuse.checkpoints.store import Store
 from moefuse.spec import Shard
-from tests.checkpoints.test_stored_experts import COUNT, SPELLINGS, random_stacks, stack_of
 from tests.support import stored_formats as stored
+from tests.support.stored_experts import COUNT, SPELLINGS, random_stacks, stack_of
 from tests.support.stored_formats import AWQ, FP8, GPTQ, MODELOPT, compressed, named, open_weights
 
 CPU = torch.device("cpu")
@@ -49,7 +49,7 @@ def bytes_read(monkeypatch):
 
         return counted
 
-    for name in "read", "read_box":
+    for name in "read", "read_slice":
         monkeypatch.setattr(Store, name, counting(getattr(Store, name)))
     return sizes
 
@@ -59,29 +59,31 @@ def size_of(tensors):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_band_has_its_values_and_costs_its_share(tmp_path, bytes_read, layout):
+def test_a_range_has_its_values_and_costs_its_share(tmp_path, bytes_read, layout):
     write, scheme = LAYOUTS[layout]
     parts, values = write(*SHAPE)
     weights = open_weights(tmp_path, named("layer", parts), scheme)
-    bands = [Band(ROWS, slice(*ends)) for ends in ((0, 128), (131, 250), (517, 520))]
-    bands += [Band(COLUMNS, slice(*ends)) for ends in ((0, 128), (384, 512), (512, 608))]
-    for band in bands:
+    shard_ranges = [ShardRange(ROWS, slice(*ends)) for ends in ((0, 128), (131, 250), (517, 520))]
+    shard_ranges += [
+        ShardRange(COLUMNS, slice(*ends)) for ends in ((0, 128), (384, 512), (512, 608))
+    ]
+    for shard_range in shard_ranges:
         bytes_read.clear()
-        found = formats.dequantize(weights.matrix("layer", SHAPE, CPU, band))
-        wanted = values[band.run] if band.axis == ROWS else values[:, band.run]
+        found = formats.dequantize(weights.matrix("layer", SHAPE, CPU, shard_range))
+        wanted = values[shard_range.run] if shard_range.axis == ROWS else values[:, shard_range.run]
         torch.testing.assert_close(found, wanted, rtol=1e-6, atol=0)
-        assert sum(bytes_read) < 0.3 * size_of(parts), band
+        assert sum(bytes_read) < 0.3 * size_of(parts), shard_range
     weights.check_all_read([])
 
 
 @pytest.mark.parametrize("part", ["qweight", "qzeros", "scales", "g_idx"])
-def test_damage_outside_a_band_is_still_named(tmp_path, part):
+def test_damage_outside_a_range_is_still_named(tmp_path, part):
     parts, _ = stored.gptq(*SHAPE)
     parts[part] = parts[part][..., :-1]
     weights = open_weights(tmp_path, named("layer", parts), GPTQ)
     for axis in ROWS, COLUMNS:
         with pytest.raises(moefuse.CheckpointError, match=f"layer.{part}"):
-            weights.matrix("layer", SHAPE, CPU, Band(axis, slice(0, 64)))
+            weights.matrix("layer", SHAPE, CPU, ShardRange(axis, slice(0, 64)))
 
 
 def check_cuts(folder, tensors, scheme, shape, wholes, bytes_read):

@@ -8,9 +8,9 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from moefuse.checkpoints.errors import CheckpointError
-from moefuse.checkpoints.folder import SINGLE_FILE, WeightMap
 from moefuse.checkpoints.index import Entry, Index
 from moefuse.checkpoints.layouts import ALL_PARTS
+from moefuse.checkpoints.sources.folder import SINGLE_FILE, WeightMap
 from moefuse.checkpoints.store import Store
 from moefuse.checkpoints.tables import SHARD
 

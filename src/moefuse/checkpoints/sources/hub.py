@@ -11,8 +11,8 @@ from huggingface_hub.utils import http_backoff, tqdm, validate_repo_id
 
 from moefuse.checkpoints.config import SIDE_FILES
 from moefuse.checkpoints.errors import CheckpointError, one_line
-from moefuse.checkpoints.folder import ADAPTER_FILE, INDEX_FILES, TOKENIZER_FILES
 from moefuse.checkpoints.index import Entry
+from moefuse.checkpoints.sources.folder import ADAPTER_FILE, INDEX_FILES, TOKENIZER_FILES
 
 _SMALL_FILES = [
     "config.json",

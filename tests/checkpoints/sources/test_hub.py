@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants, errors, snapshot_download
 
 import moefuse
-from tests.checkpoints.test_damaged_checkpoints import DAMAGE, HARMLESS, SHARDED
+from tests.support.altered_checkpoints import DAMAGE, HARMLESS, SHARDED
 from tests.support.checkpoint_files import FIXTURES, copy_of, expected
 from tests.support.mock_hub import COMMIT, HUB_ID, serving
 from tests.support.models import relative_error
