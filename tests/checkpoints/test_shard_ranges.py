@@ -29,6 +29,7 @@ LAYOUTS = {
         partial(stored.packed, symmetric=False),
         compressed(INT4 | {"symmetric": False}),
     ),
+    "packed-folded": (stored.folded, compressed(INT4 | {"num_bits": 5})),
     "int8": (stored.int8, compressed({"num_bits": 8, "strategy": "channel", "symmetric": True})),
     "fp8-blocks": (stored.fp8, FP8),
     "fp8-rows": (partial(stored.fp8, block=(1, 608), name="weight_scale"), FP8_ROWS),

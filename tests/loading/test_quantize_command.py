@@ -1,6 +1,5 @@
 """`moefuse quantize`: the values that it writes, as moefuse and as others read them."""
 
-import importlib.util
 import json
 import os
 import re
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from transformers import (
     AutoConfig,
@@ -142,7 +142,9 @@ def test_transformers_with_the_compressed_tensors_library_runs_each_family(
     # In bfloat16 throughout, as published: 5.17 casts no tensor that it renames.
     save_random_model(source, family).bfloat16().save_pretrained(source)
     assert "and in transformers" in command("quantize", source, out, "--device", "cpu")[2]
-    assert_transformers_agrees(out)
+    # 5.17 cannot run DeepSeek-V4 in bfloat16, quantized or not.
+    is_broken = family == "deepseek_v4" and transformers.__version__.startswith("5.17.")
+    assert_transformers_agrees(out, as_written=not is_broken)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +184,7 @@ def test_transformers_with_the_compressed_tensors_library_runs_a_multimodal_mode
     assert_transformers_agrees(out, AutoModelForCausalLM, AutoModelForImageTextToText)
 
 
-def assert_transformers_agrees(folder, *classes):
+def assert_transformers_agrees(folder, *classes, as_written=True):
     ours = logits(folder, activation_dtype="float")
 
     def errors(auto, dtype):
@@ -197,7 +199,8 @@ def assert_transformers_agrees(folder, *classes):
 
     # As written it runs in bfloat16, whose rounding can give a token another expert.
     classes = classes or [AutoModelForCausalLM]
-    assert all(errors(auto, torch.bfloat16).median() < 0.05 for auto in classes)
+    if as_written:
+        assert all(errors(auto, torch.bfloat16).median() < 0.05 for auto in classes)
     change_tensors(folder, widen)
     assert all(errors(auto, torch.float32).max() < 1e-4 for auto in classes)
 
@@ -211,14 +214,15 @@ def assert_transformers_agrees(folder, *classes):
         ("llama", "int8", {"intermediate_size": 200}, "short last group"),
     ],
 )
-def test_what_transformers_would_get_wrong_it_refuses(
+def test_transformers_with_the_compressed_tensors_library_refuses_what_it_would_get_wrong(
     command, source, out, family, scheme, changes, reason
 ):
+    require_library()
     save_random_model(source, family, **changes)
     status, _, said = command("quantize", source, out, "--device", "cpu", "--quantize", scheme)
     assert status == 0 and "runs in moefuse only" in said and reason in said
     auto = AutoModelForPreTraining if family == "mistral4" else AutoModelForCausalLM
-    with pytest.raises(ValueError, match=reason) if has_library() else pytest.raises(ImportError):
+    with pytest.raises(ValueError, match=reason):
         auto.from_pretrained(out)
     assert '"num_bits": 5' not in (out / "config.json").read_text()  # which would gain nothing
 
@@ -230,6 +234,12 @@ def test_the_compressed_tensors_library_lets_no_class_load_a_refused_model(quant
     for auto in AutoModelForCausalLM, AutoModelForImageTextToText:
         with pytest.raises(ValueError, match="one group size"):
             auto.from_pretrained(out)
+
+
+def test_the_last_line_says_where_the_result_runs(command, source, out):
+    save_random_model(source, "granitemoe")
+    assert "moefuse only" in command("quantize", source, out, "--device", "cpu")[2].splitlines()[-1]
+    assert "stacks" in AutoConfig.from_pretrained(out).transformers_weights
 
 
 def test_experts_stored_in_five_bits_are_held_in_four(command, quantize, source, out):
@@ -263,10 +273,6 @@ def test_what_each_release_wrote_still_gives_its_logits(folder):
     ids, stored = expected(folder)
     model = moefuse.load(folder, device="cpu", dtype="float32", activation_dtype="float")
     assert relative_error(model(ids).logits, stored) < 1e-5
-
-
-def has_library():
-    return importlib.util.find_spec("compressed_tensors") is not None
 
 
 def require_library():

@@ -67,6 +67,12 @@ def packed(rows, columns, group_size=32, *, bits=4, symmetric=True, shuffled=Fal
     return parts | ({"weight_g_idx": group} if shuffled else {}), values
 
 
+def folded(rows, columns):
+    """4-bit codes less their zero points, as symmetric 5-bit ones."""
+    codes, zeros, scales, group, values = _integers(rows, columns, 4, 32, False, False)
+    return {"weight_packed": words(codes - zeros[:, group] + 16, 5), "weight_scale": scales}, values
+
+
 def int8(rows, columns):
     """compressed-tensors' int-quantized, with a scale for each row."""
     codes, _, scales, _, values = _integers(rows, columns, 8, columns, True, False)

@@ -52,7 +52,7 @@ def stock_models(checkpoint: Checkpoint, skeleton: Any) -> list[StockModel]:
     if config.model_type == skeleton.config.model_type:
         return [StockModel(skeleton)]
     mappings = MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    classes: list[Any] = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     classes += [getattr(transformers, str(name), None) for name in config.architectures or ()]
     models = []
     for kind in dict.fromkeys(filter(None, classes)):

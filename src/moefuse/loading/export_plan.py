@@ -35,7 +35,7 @@ class ExportPlan:
             if internals.is_experts(stock):
                 self._add_experts(name, stock, feed_forward)
             elif scheme := recipe.head if stock is head else recipe.inner_scheme(name):
-                self._add_linear(name, stock.in_features, scheme)
+                self._add_linear(name, stock, scheme)
         self._check_kept_tensors()
         if len(self._expert_groups) > 1:
             self._note("it reads all experts with one group size, and here their widths need two")
@@ -65,13 +65,13 @@ class ExportPlan:
         quantized = {name for names in self.stock_names().values() for name in names}
         return {name for model in self._models for name in model.linears} - quantized
 
-    def _add_linear(self, name: str, columns: int, scheme: Scheme) -> None:
+    def _add_linear(self, name: str, stock: Any, scheme: Scheme) -> None:
         names = self._stored(name), name  # some of its renaming rules know only `weight`
         found = [each for each in names if all(model.linear(each) for model in self._models)]
         self._linears[name] = (found or names)[0]
         if not found:
             self._note(f"it has no place for a quantized {names[0]}")
-        self._group_size(columns, scheme)
+        self._group_size(stock.in_features, scheme)
 
     def _add_experts(self, name: str, stock: Any, scheme: Scheme) -> None:
         shape, stack = experts_shape(stock), self._weights.stored_name(f"{name}.down_proj")
