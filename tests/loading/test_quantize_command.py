@@ -22,7 +22,14 @@ from moefuse.checkpoints import Checkpoint
 from moefuse.checkpoints.export import output_folder
 from moefuse.hf.tokenizer import load_tokenizer
 from moefuse.layers import packing
-from tests.support.checkpoint_files import FIXTURES, add_tokenizer, change_tensors, expected
+from tests.support import stored_formats
+from tests.support.checkpoint_files import (
+    FIXTURES,
+    add_tokenizer,
+    change_config,
+    change_tensors,
+    expected,
+)
 from tests.support.models import (
     ALL_FAMILIES,
     QWEN4_FAMILIES,
@@ -240,6 +247,26 @@ def test_the_last_line_says_where_the_result_runs(command, source, out):
     save_random_model(source, "granitemoe")
     assert "moefuse only" in command("quantize", source, out, "--device", "cpu")[2].splitlines()[-1]
     assert "stacks" in AutoConfig.from_pretrained(out).transformers_weights
+
+
+def test_a_vision_tower_that_the_source_had_quantized_is_an_obstacle(command, source, out):
+    save_random_model(source, "llama")
+    tower = stored_formats.named("visual.fc", stored_formats.fp8(128, 128)[0])
+    change_tensors(source, lambda tensors: tensors.update(tower))
+    change_config(source, lambda config: config.update(quantization_config=stored_formats.FP8))
+    assert "source's format" in command("quantize", source, out, "--device", "cpu")[2]
+
+
+def test_a_setting_is_also_written_as_the_oldest_transformers_reads_it(quantize, source, out):
+    save_random_model(source, "minimax_m2")
+
+    def as_published(config):
+        config.pop("partial_rotary_factor", None)
+        config.update(rotary_dim=16, rope_parameters=None)
+
+    change_config(source, as_published)
+    assert quantize() == 0
+    assert AutoConfig.from_pretrained(out).rope_parameters["partial_rotary_factor"] == 0.5
 
 
 def test_experts_stored_in_five_bits_are_held_in_four(command, quantize, source, out):

@@ -5,6 +5,7 @@ from typing import Any
 
 from moefuse.checkpoints import Checkpoint, Weights
 from moefuse.checkpoints.export.compressed_tensors import stated_group_size
+from moefuse.checkpoints.layouts import QUANTIZED_PARTS
 from moefuse.checkpoints.spellings import MIXTRAL, USUAL
 from moefuse.formats import Scheme
 from moefuse.hf import internals
@@ -36,7 +37,7 @@ class ExportPlan:
                 self._add_experts(name, stock, feed_forward)
             elif scheme := recipe.head if stock is head else recipe.inner_scheme(name):
                 self._add_linear(name, stock, scheme)
-        self._check_kept_tensors()
+        self._check_kept_tensors(checkpoint.quantization_fields is not None)
         if len(self._expert_groups) > 1:
             self._note("it reads all experts with one group size, and here their widths need two")
         has_zeros = bool(self._experts) and not feed_forward.symmetric
@@ -89,12 +90,14 @@ class ExportPlan:
             self._note("it reads this family's experts only as unquantized stacks")
         self._expert_groups |= {self._group_size(n, scheme) for n in (shape.hidden, shape.width)}
 
-    def _check_kept_tensors(self) -> None:
+    def _check_kept_tensors(self, may_be_quantized: bool) -> None:
         experts = tuple(self.expert(name, 0)[-1].rpartition("0.")[0] for name in self._experts)
         for stored in self._weights.unread_names():
             is_kept = stored.endswith(".weight") and not stored.startswith(experts)
             if is_kept and any(model.converts(stored) for model in self._models):
                 self._note(f"it cannot rearrange {stored} in a quantized model")
+            if may_be_quantized and stored.rpartition(".")[2] in QUANTIZED_PARTS:
+                self._note(f"{stored} stays in the source's format, which the config cannot name")
 
     def _group_size(self, columns: int, scheme: Scheme) -> int | None:
         size = stated_group_size(scheme, columns)

@@ -15,7 +15,7 @@ from moefuse.checkpoints.export.compressed_tensors import Encoder
 from moefuse.checkpoints.export.output_folder import OutputFolder, writing
 from moefuse.formats import QuantizedWeight, Scheme, Weight
 from moefuse.hf import internals
-from moefuse.hf.respelling import MODEL_TYPES
+from moefuse.hf.respelling import MODEL_TYPES, respelled
 from moefuse.loading import loader
 from moefuse.loading.builder import experts_shape, quantize_named
 from moefuse.loading.export_plan import ExportPlan
@@ -95,9 +95,12 @@ class _Converter:
         config.pop("auto_map", None)  # the code that it names is not copied
         config["model_type"] = MODEL_TYPES.get(config["model_type"], config["model_type"])
         for holder in _language_configs(config):
+            # Settings that some releases of transformers read under only one of their names.
+            holder |= {key: each for key, each in respelled(holder).items() if key not in holder}
             if self._recipe.head is not None:
                 holder["tie_word_embeddings"] = False
-            holder.pop(_WEIGHTS_FILE, None)
+            for key in (_WEIGHTS_FILE, "quantization_config", "compression_config"):
+                holder.pop(key, None)  # about the source's files
             if plan.obstacle is not None:
                 holder[_WEIGHTS_FILE] = f"none for transformers: {plan.obstacle}. Use moefuse."
         floats = self._float_modules | plan.stock_float_linears()
