@@ -97,10 +97,11 @@ def test_what_training_left_behind_does_not_reach_decoding(tmp_path):
     "fields",
     [
         {"quant_method": "bitsandbytes", "load_in_4bit": True},
+        {"quant_method": None},
         {"quant_method": "awq", "bits": 4, "group_size": 128},
         {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": {"bits": 8}},
     ],
-    ids=["merged", "decoded", "cache-only"],
+    ids=["merged", "emptied", "decoded", "cache-only"],
 )
 def test_float_weights_load_whatever_a_quantizer_left_in_the_config(tmp_path, fields):
     stock = save_random_model(tmp_path, "qwen3_moe")

@@ -86,7 +86,7 @@ def test_the_table_names_routing_formats_and_backend(command):
     assert any(path in out for path in ("AVX", "NEON", "portable"))
 
 
-_IN_THE_VALUES = ("infinite", "order", "unused-bias")
+_IN_THE_VALUES = ("infinite", "order", "unused-bias", "stray-zero-point")
 
 
 @pytest.mark.parametrize("case", [case for case in DAMAGE if case not in _IN_THE_VALUES])

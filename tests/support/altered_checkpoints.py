@@ -193,6 +193,11 @@ DAMAGE = {
     "short-norm": (AWQ, replaced("model.norm.weight", lambda it: it[1:]), "norm.weight must"),
     "adapter": (AWQ, written("adapter_config.json", "{}"), "PEFT adapter (adapter_config.json)"),
     "adapter-alone": (AWQ, renamed("config.json", "adapter_config.json"), "PEFT adapter"),
+    "stray-zero-point": (
+        NVFP4,
+        replaced(f"{EARLY}.weight_zero_point", lambda _: torch.ones(1)),
+        "no use for",
+    ),
     "other-configs": (AWQ, config(configuration_files=["config.5.json"]), "configuration_files"),
     "chosen-outside": (AWQ, config(transformers_weights="../a.safetensors"), "outside its folder"),
     "escapes": (AWQ, replaced("a.\x1b[2J\x9b\n", lambda _: torch.ones(2)), r"a.\x1b[2J\x9b\n;"),
@@ -288,6 +293,13 @@ HARMLESS = {
     "group-of-no-tensors": (COMPRESSED, with_group("re:.*visual.*", format="marlin-24")),
     "bits-of-no-tensors": (COMPRESSED, with_group("re:mtp.*", bits=6)),
     "group-of-activations": (COMPRESSED, with_group("Attention", format="dense", weights=None)),
+    "quantizers-notes": (
+        NVFP4,
+        steps(
+            added(f"{EARLY}.weight_shape", f"{EARLY}.input_quantizer._amax"),
+            replaced(f"{EARLY}.weight_zero_point", lambda _: torch.zeros(1)),
+        ),
+    ),
     "cache-scales": (GPTQ, added("model.layers.0.self_attn.k_scale")),
     "whole-numbers": (AWQ, config(rope_theta=10000, num_hidden_layers=3.0, mlp_bias=0)),
     "left-by-training": (

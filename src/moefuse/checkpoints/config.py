@@ -86,7 +86,8 @@ def _completed(folder: Path, fields: Fields) -> Fields:
 def parse(fields: Fields) -> Quantization:
     method = _method(fields)
     if method not in _PARSERS:
-        raise UnsupportedFormat(f"quant_method {method!r}")
+        named = f"quant_method {method!r}" if method else "a format that has no quant_method"
+        raise UnsupportedFormat(named)
     return _PARSERS[method](fields)
 
 
@@ -95,16 +96,6 @@ def narrowed(fields: Fields, modules: Collection[str]) -> Fields:
 
     A setting that is dropped by mistake makes no answer wrong: a reader then refuses the tensors.
     """
-
-    def applies(*targets: object) -> bool:
-        return not targets or any(
-            _may_name(str(each), name) for each in targets for name in modules
-        )
-
-    def group_applies(group: Fields) -> bool:
-        targets = group.get("targets")
-        return not isinstance(targets, list) or applies(*targets)
-
     fields = dict(fields)
     if isinstance(fields.get("quantization"), dict):
         fields["quantization"] = narrowed(fields["quantization"], modules)
@@ -112,7 +103,7 @@ def narrowed(fields: Fields, modules: Collection[str]) -> Fields:
     layers = _object("quantized_layers", fields.get("quantized_layers")).items()
     if groups:
         fields["config_groups"] = {
-            name: group for name, group in groups if group_applies(_object(name, group))
+            name: group for name, group in groups if _may_apply(_object(name, group), modules)
         }
     if layers:
         holders = {name[: dot.start()] for name in modules for dot in re.finditer(r"\.|$", name)}
@@ -120,11 +111,16 @@ def narrowed(fields: Fields, modules: Collection[str]) -> Fields:
     return fields
 
 
-def _may_name(target: str, module: str) -> bool:
-    if target.startswith("re:"):
-        return Rule(targets=(target[3:],)).names(module)
-    is_class = target.isidentifier() and not target.islower()
-    return is_class or fnmatch.fnmatchcase(module, f"*{target}*")
+def _may_apply(group: Fields, modules: Collection[str]) -> bool:
+    targets, listing = group.get("targets"), "\n".join(modules)
+
+    def may_name_one(target: str) -> bool:
+        if target.startswith("re:"):
+            return any(map(Rule(targets=(target[3:],)).names, modules))
+        is_class = target.isidentifier() and not target.islower()
+        return is_class or fnmatch.fnmatchcase(listing, f"*{target}*")
+
+    return not (isinstance(targets, list) and targets) or any(map(may_name_one, map(str, targets)))
 
 
 def states_zero_form(fields: Fields) -> bool:
@@ -149,7 +145,7 @@ def _method(fields: Fields) -> str:
         return "auto-round"
     if "bits" in fields and ("desc_act" in fields or "sym" in fields):
         return "gptq"
-    raise CheckpointError("the quantization config has no quant_method")
+    return ""
 
 
 def _awq(fields: Fields) -> Quantization:

@@ -36,11 +36,12 @@ class DryStore(Store):
         self._rules_differ = len({(rule.symmetric, rule.shuffled) for rule in rules}) > 1
 
     def read(self, names: Sequence[str], device: torch.device, run: slice | None = None) -> Tensor:
-        """Ones are valid as codes and scales, and middle zero points and no bias never amiss."""
+        """Ones are valid as codes and scales, and middle zero points and no offset never amiss."""
         self.unread.difference_update(names)
         stored = self.stored_name(names[0])
         dtype, shape = self._index.form(stored, run)
-        number = MIDDLE_ZEROS if stored.endswith("qzeros") else int(not stored.endswith("bias"))
+        is_offset = stored.endswith(("bias", "zero_point"))
+        number = MIDDLE_ZEROS if stored.endswith("qzeros") else int(not is_offset)
         value = torch.full((), number, device="cpu").to(dtype)
         values = value.expand(len(names), *shape)
         return values if dtype in FLOATS else values.contiguous()

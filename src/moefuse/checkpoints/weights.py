@@ -98,8 +98,7 @@ class Weights:
             self._store.stored_name(name)
             for name in sorted(skipped.without_idle(self._store.unread))
             if not any(re.search(pattern, name) for pattern in patterns)
-            # auto-gptq gives every linear layer a bias, whether the model has one or not.
-            and not (name.endswith(".bias") and self._is_idle_bias(name))
+            and not self._is_zero_offset(name)
         ]
         unused = [name for name in left if not skipped.is_other_modality(name)]
         if left and not unused:
@@ -115,9 +114,11 @@ class Weights:
                 "config.json and the weights do not belong together"
             )
 
-    def _is_idle_bias(self, name: str) -> bool:
-        if not self.has_matrix(name.removesuffix(".bias")):
+    def _is_zero_offset(self, name: str) -> bool:
+        """auto-gptq gives every layer a bias, and early compressed-tensors FP8 a zero point."""
+        module, _, part = name.rpartition(".")
+        if part not in ("bias", "weight_zero_point") or not self.has_matrix(module):
             return False
-        bias = self._store.read([name], CPU)
+        offset = self._store.read([name], CPU)
         self._store.unread.add(name)  # a look is no use: `read_rest` must still give it
-        return not bias.float().any()
+        return not offset.float().any()

@@ -7,6 +7,7 @@ that the family's source never names is not read, so it must ask for what happen
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Collection
 from typing import Any, NoReturn
 
@@ -39,7 +40,7 @@ def check_model(model: Any) -> None:
 def check_moe(model: Any, routing: Routing | None, activations: Collection[Activation]) -> None:
     """`routing` and `activations` were compared with the stock code. None: its rule is unknown."""
     if routing is None:
-        scorings = _words(type(model)) & {"softmax", "sigmoid"}
+        scorings = _words(type(model).__module__) & {"softmax", "sigmoid"}
         _check(model, {"scoring_func": scorings, "routed_scaling_factor": (1,)})
     else:
         actual = {
@@ -93,11 +94,9 @@ def _rotation(model: Any) -> dict[str, Collection[object]]:
 
 def _is_read(model: Any, key: str) -> bool:
     """A config's class may take the key in under another name."""
-    return key in _words(type(model)) or key in _words(type(model.config))
+    return any(key in _words(type(each).__module__) for each in (model, model.config))
 
 
 @functools.cache
-def _words(kind: type) -> frozenset[str]:
-    module = inspect.getmodule(kind)
-    assert module is not None
-    return frozenset(re.findall(r"\w+", inspect.getsource(module)))
+def _words(module: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", inspect.getsource(sys.modules[module])))

@@ -87,7 +87,7 @@ def _minimax_m2(fields: Fields) -> Fields:
     """transformers 5.17 does not read `rotary_dim`, and rotates whole heads."""
     if fields.get("rotary_dim") is None:
         return fields
-    head_dim = fields.get("head_dim", CONFIG_MAPPING["minimax_m2"].head_dim)
+    head_dim = fields.get("head_dim", 128)
     return {"partial_rotary_factor": fields["rotary_dim"] / head_dim} | fields
 
 
