@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "layout.h"
+#include "gemm/layout.h"
 #include "types.h"
 
 namespace moefuse {
@@ -26,7 +26,7 @@ struct BlockHeader {
 };
 
 // Sets `sums` to a bias plus the products of one tile with several tokens.
-struct TileProduct {
+struct GemmTile {
   const Layout& layout;
   const Byte* tile;       // in the first stream
   const Byte* next_tile;  // only prefetched, so it may be any address
@@ -91,7 +91,7 @@ struct DigitKernels {
   Index run_bytes;
   // Turns `column_alignment` values into a run, for weights with groups of this size.
   void (*write)(const float* values, int group_columns, Byte* run);
-  void (*multiply)(const TileProduct& product);
+  void (*gemm)(const GemmTile& product);
 };
 
 constexpr int read_streams = 4;
@@ -103,7 +103,7 @@ struct Kernels {
   void (*quantize)(const float* values, int block_columns, Byte* blocks);
   // In place on `gate`. `up` may be null, and `count` is a multiple of `width_alignment`.
   void (*activate)(const Activation& activation, float* gate, const float* up, Index count);
-  void (*multiply)(const TileProduct& product);
+  void (*gemm)(const GemmTile& product);
   const DigitKernels* digits;  // or null
 
   // Root-mean-square normalization. `out` may be `x`.

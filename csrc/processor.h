@@ -3,13 +3,13 @@
 
 #include "kernels.h"
 #include "scratch.h"
-#include "team.h"
+#include "threads/thread_pool.h"
 
 namespace moefuse {
 
 struct Processor {
   const Kernels& kernels;
-  Team& team;
+  ThreadPool& pool;
   Scratch& scratch;
 };
 

@@ -10,7 +10,7 @@
 
 namespace moefuse {
 
-// Only a team's leader takes and gives back.
+// Only a pool's leader takes and gives back.
 class Scratch {
   static constexpr std::align_val_t alignment{64};
 

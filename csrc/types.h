@@ -40,18 +40,18 @@ struct Range {
   Index begin, end;
 
   Index size() const { return end - begin; }
-  // One of `count` pieces that are as equal as can be.
-  Range piece(Index index, Index count) const {
+  // One of `count` chunks that are as equal as can be.
+  Range chunk(Index index, Index count) const {
     return {begin + size() * index / count, begin + size() * (index + 1) / count};
   }
 };
 
 template <class Body>
-void for_each_piece(Range range, Index longest, const Body& body) {
-  // Usually there is one piece, and then no need for three divisions.
+void for_each_chunk(Range range, Index longest, const Body& body) {
+  // Usually there is one chunk, and then no need for three divisions.
   if (0 < range.size() && range.size() <= longest) return body(range);
   const Index count = divide_up(range.size(), longest);
-  for (Index index = 0; index < count; ++index) body(range.piece(index, count));
+  for (Index index = 0; index < count; ++index) body(range.chunk(index, count));
 }
 
 // Contiguous floats of any of the three types.

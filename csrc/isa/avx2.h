@@ -11,7 +11,7 @@ namespace moefuse::avx2 {
 constexpr int sum_registers = 12;
 constexpr int register_tokens = 6;
 constexpr int streaming_tokens = 6;
-constexpr int prefetch_distance = 512;  // with 2048 Zen 2 read six-bit and int8 weights 10% slower
+constexpr int prefetch_distance = 512;  // tuned on Zen 2
 constexpr bool has_narrow_sums = true;
 constexpr bool has_signed_codes = false;
 constexpr bool saves_multiplies = true;  // Zen 2 has one multiplier beside three adders

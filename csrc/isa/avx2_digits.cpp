@@ -118,7 +118,7 @@ MOEFUSE_INLINE void multiply_group(const Byte* codes, const Byte* const (&runs)[
 
 template <Element scale_type>
 struct Panel {
-  using Decoder = Fp4Decoder<scale_type>;
+  using Dequantizer = Fp4Dequantizer<scale_type>;
   static constexpr int columns = scale_type == Element::fp8 ? 16 : 32;
   static constexpr int groups = column_alignment / columns;
   static constexpr int group_bytes = panel_rows * (1 + columns / 2);
@@ -140,7 +140,7 @@ struct Panel {
       Ints totals[tokens][panel_vectors];
       multiply_group<columns>(bytes + panel_rows, runs, group, totals);
       Floats scales[panel_vectors];
-      Decoder::panel_scales(bytes, scales);
+      Dequantizer::panel_scales(bytes, scales);
       unrolled<tokens * panel_vectors>([&](int turn) {
         const int t = turn / panel_vectors, v = turn % panel_vectors;
         Floats total = to_floats(totals[t][v]);
@@ -167,11 +167,12 @@ struct Panel {
       unrolled<columns>([&](int column) {
         const Floats x = splat(load<float>(values + (group * columns + column) * sizeof(float)));
         unrolled<panel_vectors>([&](int v) {
-          const Floats weights = Decoder::column(bytes + panel_rows, v * lanes, column, Floats{});
+          const Floats weights =
+              Dequantizer::column(bytes + panel_rows, v * lanes, column, Floats{});
           totals[v] = multiply_add(weights * (1.0f / (1 << e2m1_excess)), x, totals[v]);
         });
       });
-      Decoder::panel_scales(bytes, scales);
+      Dequantizer::panel_scales(bytes, scales);
       unrolled<panel_vectors>([&](int v) {
         store(sums + v * lanes, multiply_add(totals[v], scales[v], load<Floats>(sums + v * lanes)));
       });
@@ -180,7 +181,7 @@ struct Panel {
 };
 
 template <Element scale_type, int tokens>
-[[gnu::noinline, gnu::flatten]] void multiply_tile(const TileProduct& product, int first) {
+[[gnu::noinline, gnu::flatten]] void multiply_tile(const GemmTile& product, int first) {
   static_assert(tokens <= 2);
   constexpr int run_bytes = Panel<scale_type>::groups * Panel<scale_type>::group_bytes;
   const Index stream_bytes = product.layout.stream_bytes;
@@ -210,21 +211,21 @@ template <Element scale_type, int tokens>
 }
 
 template <Element scale_type>
-void multiply_with(const TileProduct& product) {
+void multiply_with(const GemmTile& product) {
   int first = 0;
   for (; first + 2 <= product.tokens; first += 2) multiply_tile<scale_type, 2>(product, first);
   if (first < product.tokens) multiply_tile<scale_type, 1>(product, first);
-  finish_sums(product, Fp4Decoder<scale_type>::scale_unit / 2);
+  finish_sums(product, Fp4Dequantizer<scale_type>::scale_unit / 2);
 }
 
-void multiply(const TileProduct& product) {
+void gemm(const GemmTile& product) {
   if (product.layout.format.scale_type == Element::fp8) return multiply_with<Element::fp8>(product);
   multiply_with<Element::e8m0>(product);
 }
 
 }  // namespace
 
-// On Zen 2, floats were level with these at 8 tokens, and half as fast again at 32.
-constexpr DigitKernels fp4_digits{8, run_size, write, multiply};
+// Beyond 8 tokens, making floats of the codes once is the cheaper way (Zen 2).
+constexpr DigitKernels fp4_digits{8, run_size, write, gemm};
 
 }  // namespace moefuse::avx2

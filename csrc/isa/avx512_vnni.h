@@ -18,7 +18,7 @@ namespace moefuse::avx512_vnni {
 constexpr int sum_registers = 24;
 constexpr int register_tokens = 6;
 constexpr int streaming_tokens = 5;
-constexpr int prefetch_distance = 2048;  // with 512 a Xeon decoded 10% slower
+constexpr int prefetch_distance = 2048;  // covers a Xeon's long memory latency
 constexpr bool has_narrow_sums = false;
 constexpr bool has_signed_codes = false;
 constexpr bool saves_multiplies = false;

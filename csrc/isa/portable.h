@@ -10,7 +10,7 @@ namespace moefuse::portable {
 // How many vectors of sums a kernel may keep in registers, and for at most how many tokens.
 constexpr int sum_registers = 8;
 constexpr int register_tokens = 2;
-// For at most how many tokens there are also registers left to decode the weights in.
+// For at most how many tokens there are also registers left to dequantize the weights in.
 constexpr int streaming_tokens = 2;
 // At least how many bytes ahead each panel is prefetched.
 constexpr int prefetch_distance = 2048;

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "products.h"
+#include "model/moe.h"
 #include "python/tensor.h"
 
 namespace moefuse {
@@ -12,20 +12,20 @@ inline int torch_threads() {
   return std::clamp(nb::cast<int>(torch().get_num_threads()), 1, max_threads);
 }
 
-// Calls `function(team, arguments...)`. The arguments are evaluated first, under the GIL.
+// Calls `function(pool, arguments...)`. The arguments are evaluated first, under the GIL.
 template <class Function, class... Arguments>
-void on_team(int threads, Function function, const Arguments&... arguments) {
+void on_pool(int threads, Function function, const Arguments&... arguments) {
   const nb::gil_scoped_release released;
-  Team::gather(threads, [&](Team& team) { function(team, arguments...); });
+  ThreadPool::run(threads, [&](ThreadPool& pool) { function(pool, arguments...); });
 }
 
 // The same for `function(processor, arguments...)`.
 template <class Function, class... Arguments>
 void on_processor(const Kernels& kernels, int threads, Function function,
                   const Arguments&... arguments) {
-  on_team(threads, [&](Team& team) {
+  on_pool(threads, [&](ThreadPool& pool) {
     Scratch scratch;
-    function(Processor{kernels, team, scratch}, arguments...);
+    function(Processor{kernels, pool, scratch}, arguments...);
   });
 }
 

@@ -1,5 +1,5 @@
 // The decoder and its cache, which are checked once, and the step, which is checked each time.
-#include "decoder.h"
+#include "model/decoder.h"
 
 #include <nanobind/stl/array.h>
 
@@ -65,7 +65,7 @@ std::optional<Dense> dense_block_from(nb::handle value, Index hidden) {
 DecoderLayer layer_from(nb::handle value, const DecoderRule& rule) {
   const nb::tuple fields = fields_of(value, 10, "a decoder layer must have ten fields");
   const Index hidden = rule.hidden, width = rule.heads.width;
-  const Index queries = rule.heads.queries * width, keys = rule.heads.keys * width;
+  const Index queries = rule.heads.query_heads * width, keys = rule.heads.kv_heads * width;
   return {row_from("attention_norm", fields[0], hidden),
           shaped(fields[1], queries, hidden),
           shaped(fields[2], keys, hidden),
@@ -78,16 +78,16 @@ DecoderLayer layer_from(nb::handle value, const DecoderRule& rule) {
           dense_block_from(fields[9], hidden)};
 }
 
-void construct_rule(DecoderRule* self, int hidden, int query_heads, int key_heads, int head_width,
+void construct_rule(DecoderRule* self, int hidden, int query_heads, int kv_heads, int head_width,
                     const Activation& activation, float norm_epsilon, float attention_scale,
                     float rotary_scale, float embedding_scale, float residual_scale,
                     float logit_divisor, bool batch_invariant) {
   require(hidden > 0 && head_width > 0 && head_width <= max_head_width &&
               hidden % width_alignment == 0 && head_width % width_alignment == 0,
           "the hidden and head widths must be multiples of 16, and a head at most 512 wide");
-  require(key_heads > 0 && query_heads > 0 && query_heads % key_heads == 0,
-          "the key heads must divide the query heads evenly");
-  const Heads heads{query_heads, key_heads, head_width, batch_invariant};
+  require(kv_heads > 0 && query_heads > 0 && query_heads % kv_heads == 0,
+          "the KV heads must divide the query heads evenly");
+  const Heads heads{query_heads, kv_heads, head_width, batch_invariant};
   new (self)
       DecoderRule{hidden,       heads,           activation,     norm_epsilon, attention_scale,
                   rotary_scale, embedding_scale, residual_scale, logit_divisor};
@@ -132,7 +132,7 @@ CacheView view_from(nb::handle tensor, HeldCache& cache) {
 
 void construct_cache(HeldCache* self, const HeldDecoder& decoder, const nb::tuple& layers) {
   const Heads& heads = decoder.decoder.rule.heads;
-  HeldCache cache{heads.keys, heads.width, std::numeric_limits<Index>::max(), {}, {}};
+  HeldCache cache{heads.kv_heads, heads.width, std::numeric_limits<Index>::max(), {}, {}};
   for (nb::handle layer : layers) {
     const nb::tuple pair = fields_of(layer, 2, "a layer's cache must be (keys, values)");
     const LayerCache views{view_from(pair[0], cache), view_from(pair[1], cache)};
@@ -171,7 +171,7 @@ void call_step(const HeldDecoder& self, const HeldCache& cache, nb::handle embed
                nb::handle kept, nb::handle logits) {
   const Decoder& decoder = self.decoder;
   const DecoderRule& rule = decoder.rule;
-  require(cache.layers.size() == decoder.layers.size() && cache.heads == rule.heads.keys &&
+  require(cache.layers.size() == decoder.layers.size() && cache.heads == rule.heads.kv_heads &&
               cache.width == rule.heads.width,
           "the cache does not fit the decoder");
   require(self.tensors.are_allocated() && cache.tensors.are_allocated(),

@@ -7,10 +7,11 @@ NB_MODULE(_core, module) {
   // Python caches small values for the life of the process.
   nb::set_leak_warnings(false);
   bind_values(module);
-  bind_products(module);
+  bind_gemm(module);
   bind_decoder(module);
   bind_unpacking(module);
-  module.def("hire_crew", [] { Team::hire_crew(torch_threads()); });
-  module.def("dismiss_crew", Team::dismiss_crew, nb::call_guard<nb::gil_scoped_release>());
+  module.def("start_thread_pool", [] { ThreadPool::start_persistent(torch_threads()); });
+  module.def("stop_thread_pool", ThreadPool::stop_persistent,
+             nb::call_guard<nb::gil_scoped_release>());
   module.attr("is_threaded") = is_threaded;
 }

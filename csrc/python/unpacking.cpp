@@ -1,5 +1,5 @@
 // Unpacking a stack of matrices.
-#include "unpacking.h"
+#include "gemm/unpacking.h"
 
 #include "python/bindings.h"
 #include "python/tensor.h"

@@ -56,7 +56,7 @@ void call_pack(const Layout& layout, nb::handle values, nb::handle scales, nb::h
   const Tensor data("data", packed);
   const Index experts = data.rows_of(layout.expert_bytes);
   const auto plain = unpacked_from(layout, experts, values, scales, zeros, global_scale, packed);
-  on_team(torch_threads(), pack, layout, experts,
+  on_pool(torch_threads(), pack, layout, experts,
           Unpacked<const Byte>{plain.values, plain.scales, plain.zeros, plain.global_scales},
           data.bytes(experts, layout.expert_bytes));
 }
@@ -65,7 +65,7 @@ void call_unpack(const Layout& layout, nb::handle values, nb::handle scales, nb:
                  nb::handle global_scale, nb::handle packed) {
   const Tensor data("data", packed);
   const Index experts = data.rows_of(layout.expert_bytes);
-  on_team(torch_threads(), unpack, layout, experts, data.bytes(experts, layout.expert_bytes),
+  on_pool(torch_threads(), unpack, layout, experts, data.bytes(experts, layout.expert_bytes),
           unpacked_from(layout, experts, values, scales, zeros, global_scale, packed));
 }
 

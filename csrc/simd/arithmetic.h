@@ -1,11 +1,11 @@
 // The two inner loops: one block of columns, for as many rows and tokens as the registers hold.
 //
 // Each has a `Weights` type, the vector that it multiplies by, of which a step has `step_vectors`
-// for each vector of rows. `decode` makes one from packed bytes. `accumulate` gets them from a
-// source, which either decodes as it goes or has done so beforehand.
+// for each vector of rows. `dequantize` makes one from packed bytes. `accumulate` gets them from a
+// source, which either dequantizes as it goes or has done so beforehand.
 #pragma once
 
-#include "simd/decoders.h"
+#include "simd/dequantizers.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
@@ -57,16 +57,16 @@ struct FloatArithmetic {
   static constexpr int widest_bits = 32;
   static constexpr int centre = 0;
   static constexpr int most_streaming_tokens = 2;  // more are bound by arithmetic either way
-  static constexpr int fewest_decoded_tokens = most_streaming_tokens + 1;
+  static constexpr int fewest_dequantized_tokens = most_streaming_tokens + 1;
   static constexpr int step_vectors = step_columns;
   static constexpr int most_steps = columns_of_block / step_columns;
 
-  MOEFUSE_INLINE static int block_columns(const TileProduct&) { return most_steps * step_columns; }
+  MOEFUSE_INLINE static int block_columns(const GemmTile&) { return most_steps * step_columns; }
   MOEFUSE_INLINE static int block_bytes(int columns) { return columns * sizeof(float); }
 
-  template <class Decoder>
-  MOEFUSE_INLINE static Weights decode(const Byte* step, int row, int index, Floats zeros) {
-    return Decoder::column(step, row, index, zeros);
+  template <class Dequantizer>
+  MOEFUSE_INLINE static Weights dequantize(const Byte* step, int row, int index, Floats zeros) {
+    return Dequantizer::column(step, row, index, zeros);
   }
 
   template <int tokens, int vectors, class Source>
@@ -112,8 +112,8 @@ struct IntegerArithmetic {
   static constexpr int widest_bits = 8;
   static constexpr bool widens_pairs = has_narrow_sums && bits == 6;
   static constexpr int most_streaming_tokens = streaming_tokens;
-  // On Zen 2, two passes over int8 were a tenth faster than decoding it for 8 tokens.
-  static constexpr int fewest_decoded_tokens =
+  // Winograd's set-up for two digits costs more than a second pass over int8.
+  static constexpr int fewest_dequantized_tokens =
       (saves_multiplies && bits == 8 ? 2 : 1) * streaming_tokens + 1;
   static constexpr bool sums_digits = has_narrow_sums && !widens_pairs;
   static constexpr int digits = sums_digits ? bits / 4 : 1;
@@ -124,14 +124,12 @@ struct IntegerArithmetic {
   static constexpr int step_vectors = digits * quads;
   static constexpr int most_steps = column_alignment / step_columns;
 
-  MOEFUSE_INLINE static int block_columns(const TileProduct& product) {
-    return product.block_columns;
-  }
+  MOEFUSE_INLINE static int block_columns(const GemmTile& product) { return product.block_columns; }
   MOEFUSE_INLINE static int block_bytes(int columns) { return sizeof(BlockHeader) + columns; }
 
-  template <class Decoder>
-  MOEFUSE_INLINE static Weights decode(const Byte* step, int row, int index, Floats) {
-    const Words codes = Decoder::quad(step, row, index % quads);
+  template <class Dequantizer>
+  MOEFUSE_INLINE static Weights dequantize(const Byte* step, int row, int index, Floats) {
+    const Words codes = Dequantizer::quad(step, row, index % quads);
     return digits == 1 ? codes ^ flip * 0x01010101 : codes >> (index / quads * 4) & 0x0F0F0F0F;
   }
 

@@ -1,4 +1,4 @@
-// Attention for many queries of one key head, whose cost is arithmetic. Queries fall in the lanes,
+// Attention for many queries of one KV head, whose cost is arithmetic. Queries fall in the lanes,
 // so that neither the two products nor the softmax ever sum across lanes.
 #pragma once
 

@@ -23,10 +23,10 @@ struct CachedRows {
 };
 
 // Prefetches a block ahead, and on into the next context, at the pace of the arithmetic. Keys and
-// values go side by side: taking each in its turn was a third slower on Zen 2.
-class Scout {
+// values go side by side, so that two streams are in flight.
+class Prefetcher {
  public:
-  MOEFUSE_INLINE Scout(const CachedHead& head, const CachedHead& next, Index passes)
+  MOEFUSE_INLINE Prefetcher(const CachedHead& head, const CachedHead& next, Index passes)
       : head_(head),
         next_(next),
         row_bytes_(head.width * float_bytes(head.type)),
@@ -77,19 +77,20 @@ MOEFUSE_INLINE float weigh(float* scores, int count, PartialSoftmax& softmax) {
 template <Element type, int queries>
 struct TokenBlock {
   const CachedRows& cached;
-  Scout& scout;
+  Prefetcher& prefetcher;
   int count;
   Index width;
   alignas(64) float weights[queries][attention_keys];
   float shrinks[queries];
 
-  MOEFUSE_INLINE TokenBlock(const CachedRows& cached, Scout& scout, int count, Index width)
-      : cached(cached), scout(scout), count(count), width(width) {}
+  MOEFUSE_INLINE TokenBlock(const CachedRows& cached, Prefetcher& prefetcher, int count,
+                            Index width)
+      : cached(cached), prefetcher(prefetcher), count(count), width(width) {}
 
   MOEFUSE_INLINE void run(const float* query, float* sums, PartialSoftmax* softmaxes) {
     constexpr int rows = lanes / queries;
     for (int first = 0; first < count; first += rows) {
-      scout.advance(smaller(rows, count - first) * width);
+      prefetcher.advance(smaller(rows, count - first) * width);
       float scores[lanes];
       store(scores, dot_block<type, queries>(cached.keys + first, query, width));
       unrolled<queries>(
@@ -109,7 +110,7 @@ struct TokenBlock {
         unrolled<vectors>([&](int v) { mixed[q][v] = load<Floats>(sum_at(q, v)) * shrinks[q]; });
       });
       for (int key = 0; key < count; ++key) {
-        scout.advance(vectors * lanes);
+        prefetcher.advance(vectors * lanes);
         unrolled<vectors>([&](int v) {
           const Index offset = (column + v * lanes) * float_bytes(type);
           const Floats value = load_floats(cached.values[key] + offset, type);
@@ -131,18 +132,18 @@ struct TokenBlock {
   const Index width = head.width;
   __builtin_memset(sums, 0, group * width * sizeof(float));
   for (Index q = 0; q < group; ++q) softmaxes[q] = {minus_infinity, 0};
-  Scout scout(head, next, (group + 1) / 2);
+  Prefetcher prefetcher(head, next, (group + 1) / 2);
   with_float_type(head.type, [&]<Element type>() {
     for (Index first = 0; first < head.length; first += attention_keys) {
       const int count = smaller<Index>(head.length - first, attention_keys);
       const CachedRows cached(head, first, count);
       Index q = 0;
       for (; q + 2 <= group; q += 2) {
-        TokenBlock<type, 2>(cached, scout, count, width)
+        TokenBlock<type, 2>(cached, prefetcher, count, width)
             .run(queries + q * width, sums + q * width, softmaxes + q);
       }
       if (q < group) {
-        TokenBlock<type, 1>(cached, scout, count, width)
+        TokenBlock<type, 1>(cached, prefetcher, count, width)
             .run(queries + q * width, sums + q * width, softmaxes + q);
       }
     }

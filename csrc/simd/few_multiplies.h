@@ -83,7 +83,7 @@ struct PairedBlock {
 struct SixBitArithmetic : IntegerArithmetic<6> {
   static constexpr int refusal = BlockHeader::sixes_may_wrap;
   static constexpr int most_streaming_tokens = 5;  // six spill their sums
-  static constexpr int fewest_decoded_tokens = 16;
+  static constexpr int fewest_dequantized_tokens = 16;
 
   template <int tokens, int vectors, class Source>
   MOEFUSE_INLINE static void accumulate(const Source& source, const Group& group,

@@ -1,11 +1,11 @@
-// Decoders for FP8 and FP4 elements, and for FP4's one-byte scales.
+// Dequantizers for FP8 and FP4 elements, and for FP4's one-byte scales.
 //
 // Each gives whatever power of two times the true value is cheapest to make. `unit` undoes that,
 // once for each finished sum. None passes through a subnormal float32 that its value does not
 // need, since some CPUs take a hundred cycles over those.
 #pragma once
 
-#include "simd/decoders.h"
+#include "simd/dequantizers.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
@@ -17,7 +17,7 @@ MOEFUSE_INLINE Floats from_e4m3(Halves codes) {
   return load_float16(reinterpret_cast<const Byte*>(&halves));
 }
 
-struct Fp8Decoder {
+struct Fp8Dequantizer {
   static constexpr int bits = 8;
   static constexpr bool has_scales = true;
   static constexpr int middle_code = 0;
@@ -28,9 +28,8 @@ struct Fp8Decoder {
     return from_e4m3(index % 2 ? pairs : pairs << 8);
   }
 
-  // For AVX2, where a panel is two vectors. Shifting both at once and converting the second from
-  // memory is 1.4 times as fast on Zen 2. Its one shifter also stores, so half the shifts are
-  // products.
+  // For AVX2, where a panel is two vectors. Zen 2 has one shifter, which also stores. So both
+  // are shifted at once, the second is converted from memory, and half the shifts are products.
   template <class Vector = Ints>
   MOEFUSE_INLINE static void panel_column(const Byte* step, int index, Floats* vectors) {
     const auto pairs = load<Vector>(step + index / 2 * panel_rows * 2);
@@ -45,7 +44,7 @@ struct Fp8Decoder {
 };
 
 template <Element scale_type>
-struct Fp4Decoder {
+struct Fp4Dequantizer {
   static constexpr int bits = 4;
   static constexpr bool has_scales = true;
   static constexpr int middle_code = 0;
@@ -76,7 +75,7 @@ struct Fp4Decoder {
 };
 
 // A unit and the global scales apply to finished sums, and so the bias comes last.
-inline void finish_sums(const TileProduct& product, float unit) {
+inline void finish_sums(const GemmTile& product, float unit) {
   const Layout& layout = product.layout;
   for (int token = 0; token < product.tokens; ++token) {
     for (int row = 0; row < tile_rows; row += lanes) {

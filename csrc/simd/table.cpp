@@ -3,7 +3,7 @@
 #include "simd/attend_prompt.h"
 #include "simd/attend_token.h"
 #include "simd/convert.h"
-#include "simd/multiply.h"
+#include "simd/gemm.h"
 #include "simd/quantize.h"
 #include "simd/read.h"
 #include "simd/round_group.h"
@@ -11,7 +11,7 @@
 
 namespace moefuse::MOEFUSE_ISA {
 
-extern constexpr Kernels kernels{widen,         narrow,        quantize,    activate, multiply,
+extern constexpr Kernels kernels{widen,         narrow,        quantize,    activate, gemm,
                                  digit_kernels, normalize,     add_scaled,  rotate,   dot_rows,
                                  attend_token,  attend_prompt, round_group, sum_words};
 

@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "attention.h"
-#include "products.h"
-#include "rounding.h"
+#include "attention/attention.h"
+#include "gemm/rounding.h"
+#include "model/moe.h"
 
 using namespace moefuse;
 
@@ -73,18 +73,18 @@ double small_float(int code, int exponent_bits, int fraction_bits) {
 Byte random_e4m3() { return generator() % 127 + generator() % 2 * 128; }  // all but NaN
 
 struct RandomMatrix {
-  RandomMatrix(Team& team, const Layout& layout, Index experts)
+  RandomMatrix(ThreadPool& pool, const Layout& layout, Index experts)
       : layout(layout), experts(experts), data(experts * layout.expert_bytes) {
     const Format& format = layout.format;
     const Index rows = experts * layout.parts * layout.rows,
                 levels = 1 << bits_of(format.element) % 16;
     if (format.element == Element::fp8 || format.element == Element::fp4) {
-      pack_small_floats(team, rows);
+      pack_small_floats(pool, rows);
       return;
     }
     if (!is_integer(format.element)) {
       const Stored floats(format.element, rows * layout.columns);
-      pack(team, layout, experts, {floats.bytes.data(), nullptr, nullptr}, data.data());
+      pack(pool, layout, experts, {floats.bytes.data(), nullptr, nullptr}, data.data());
       values = floats.values;
       return;
     }
@@ -99,10 +99,10 @@ struct RandomMatrix {
       codes[index] = lowest + generator() % levels;
       values.push_back((codes[index] - zeros[group]) * scales.values[group]);
     }
-    pack(team, layout, experts, {codes.data(), scales.bytes.data(), zeros.data()}, data.data());
+    pack(pool, layout, experts, {codes.data(), scales.bytes.data(), zeros.data()}, data.data());
   }
 
-  void pack_small_floats(Team& team, Index rows) {
+  void pack_small_floats(ThreadPool& pool, Index rows) {
     const Format& format = layout.format;
     const bool is_fp8 = format.element == Element::fp8, is_e4m3 = format.scale_type == Element::fp8;
     Stored scales(format.scale_type, is_fp8 ? rows * layout.groups : 0);
@@ -120,7 +120,7 @@ struct RandomMatrix {
                        scales.values[row * layout.groups + column / layout.group_columns] *
                        (format.has_global_scale ? global.values[row] : 1));
     }
-    pack(team, layout, experts, {codes.data(), scales.bytes.data(), nullptr, global.bytes.data()},
+    pack(pool, layout, experts, {codes.data(), scales.bytes.data(), nullptr, global.bytes.data()},
          data.data());
   }
 
@@ -147,7 +147,7 @@ struct RandomMatrix {
 
 void check_linear(const Processor& processor, Format format, bool int8_activations) {
   constexpr Index rows = 75, columns = 200;
-  const RandomMatrix weight(processor.team, {format, 1, rows, columns}, 1);
+  const RandomMatrix weight(processor.pool, {format, 1, rows, columns}, 1);
   for (const Index tokens : {1, 2, 3, 4, 5, 6, 13}) {
     // Whole numbers with 120 in each block, which rounding to int8 leaves as they are.
     std::vector<float> x(tokens * columns), y(tokens * rows);
@@ -167,8 +167,8 @@ void check_linear(const Processor& processor, Format format, bool int8_activatio
 void check_moe(const Processor& processor, bool int8_activations) {
   constexpr Index experts = 4, hidden = 136, width = 72, tokens = 20;
   const Format format{Element::int4, 32, Element::bfloat16, true};
-  const RandomMatrix gate_up(processor.team, {format, 2, width, hidden}, experts);
-  const RandomMatrix down(processor.team, {format, 1, hidden, width}, experts);
+  const RandomMatrix gate_up(processor.pool, {format, 2, width, hidden}, experts);
+  const RandomMatrix down(processor.pool, {format, 1, hidden, width}, experts);
   auto x = random_floats(tokens * hidden);
   for (float& value : x) value /= 16;
   const auto logits = random_floats(tokens * experts);
@@ -300,7 +300,7 @@ int main(int count, char** names) {
   }
   for (const char* name : std::span(names + 1, names + count)) {
     Scratch scratch;
-    Team::gather(3, [&](Team& team) { check_all({kernels_named(name), team, scratch}); });
+    ThreadPool::run(3, [&](ThreadPool& pool) { check_all({kernels_named(name), pool, scratch}); });
     std::printf("%s: %d checks, %d failed so far\n", name, checks, failures);
   }
   return failures > 0;

@@ -143,9 +143,9 @@ def test_choosing_kernels_and_threads(core):
     assert isinstance(core._core.is_threaded, bool)
     threads = torch.get_num_threads()
     for call in (
-        core._core.dismiss_crew,
-        *[core._core.hire_crew] * 2,
-        *[core._core.dismiss_crew] * 2,
+        core._core.stop_thread_pool,
+        *[core._core.start_thread_pool] * 2,
+        *[core._core.stop_thread_pool] * 2,
     ):
         call()
     assert torch.get_num_threads() == threads

@@ -69,8 +69,8 @@ class Places:
 
 
 Cache = _core.Cache
-# Between these, this thread's kernels run on lasting threads and PyTorch on one; see csrc/team.h.
-hire_crew, dismiss_crew = _core.hire_crew, _core.dismiss_crew
+# Between these, this thread's kernels run on lasting threads and PyTorch on one; see csrc/threads.
+start_thread_pool, stop_thread_pool = _core.start_thread_pool, _core.stop_thread_pool
 
 
 class NativeDecoder:

@@ -1,4 +1,4 @@
-"""The core's versions of three passes over a checkpoint's codes; see csrc/unpacking.h."""
+"""The core's versions of three passes over a checkpoint's codes; see csrc/gemm/unpacking.h."""
 
 import torch
 from torch import Tensor

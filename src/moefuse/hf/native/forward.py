@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moefuse.backends.cpu.decoder import dismiss_crew, hire_crew
+from moefuse.backends.cpu.decoder import stop_thread_pool, start_thread_pool
 from moefuse.hf import internals
 from moefuse.hf.native import minimum_length, parity, watch
 from moefuse.hf.native.current import CurrentStep
@@ -50,7 +50,7 @@ class _Generation:
         output = self._step(self.model, given)
         # Between steps, PyTorch gains from threads only in another model or in sorting many rows.
         if not self._has_assistant and (not self._samples or output[0].shape[:1] == (1,)):
-            hire_crew()
+            start_thread_pool()
         return output
 
 
@@ -79,7 +79,7 @@ def _native_class(stock: Any) -> type:
             try:
                 return _answer(model, given)
             except Obstacle as obstacle:
-                dismiss_crew()
+                stop_thread_pool()
                 report_once(str(obstacle))
                 invariance.warn_of_stock_layers(model)
         return stock.forward(model, *arguments, **options)
@@ -90,7 +90,7 @@ def _native_class(stock: Any) -> type:
         try:
             return stock.generate(model, *arguments, **options)
         finally:
-            dismiss_crew()
+            stop_thread_pool()
             _generation.reset(outer)
 
     members = {"forward": forward, "generate": generate, "__module__": stock.__module__}

@@ -6,7 +6,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from moefuse.backends.cpu.decoder import Places, hire_crew
+from moefuse.backends.cpu.decoder import Places, start_thread_pool
 from moefuse.runtime.batching.sequences import PAGE, Piece, kept_rows
 
 
@@ -44,7 +44,7 @@ class NativeStep:
         )
         ids = torch.tensor([token for piece in pieces for token in piece.ids])
         kept = torch.tensor(kept_rows(pieces), dtype=torch.int64)
-        hire_crew()
+        start_thread_pool()
         return self._decoder.step(
             self._embed(ids), torch.from_numpy(positions), self._cache, places, kept
         )

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "attention.h"
-#include "products.h"
+#include "attention/attention.h"
+#include "model/moe.h"
 
 namespace moefuse {
 

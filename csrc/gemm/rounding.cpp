@@ -1,4 +1,4 @@
-#include "rounding.h"
+#include "gemm/rounding.h"
 
 #include <algorithm>
 #include <atomic>
@@ -9,9 +9,9 @@ namespace moefuse {
 void round_weights(const Processor& processor, const Rounding& rule, Input weights, Index rows,
                    Index columns, Index group_size, Rounded out) {
   const Index groups = divide_up(columns, group_size);
-  const auto scratch = processor.scratch.take<float>(processor.team.size() * columns);
+  const auto scratch = processor.scratch.take<float>(processor.pool.size() * columns);
   std::atomic<bool> all_finite = true;
-  processor.team.for_each(rows, [&](Index row, int worker) {
+  processor.pool.for_each(rows, [&](Index row, int worker) {
     float* values = &scratch[worker * columns];
     processor.kernels.widen((weights + row * columns).data, weights.type, columns, values);
     for (Index first = 0, group = row * groups; first < columns; first += group_size, ++group) {

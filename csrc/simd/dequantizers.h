@@ -1,4 +1,4 @@
-// One decoder for each element type. It reads a step, which is 16 columns of one panel, for
+// One dequantizer for each element type. It reads a step, which is 16 columns of one panel, for
 // the `lanes` rows that start at `row`:
 //
 //   column(step, row, index, zeros)  one column as floats, less the zero points and not yet scaled
@@ -12,7 +12,7 @@ namespace moefuse::MOEFUSE_ISA {
 constexpr int step_columns = 16;
 
 template <int element_bits>
-struct IntegerDecoder {
+struct IntegerDequantizer {
   static constexpr int bits = element_bits;
   static constexpr bool has_scales = true;
   static constexpr int middle_code = 1 << (bits - 1);
@@ -33,7 +33,7 @@ struct IntegerDecoder {
   }
 };
 
-struct Int6Decoder {
+struct Int6Dequantizer {
   static constexpr int bits = 6;
   static constexpr bool has_scales = true;
   static constexpr int middle_code = 32;
@@ -54,7 +54,7 @@ struct Int6Decoder {
 };
 
 template <Element type>
-struct FloatDecoder {
+struct FloatDequantizer {
   static constexpr int bits = bits_of(type);
   static constexpr bool has_scales = false;
   static constexpr int middle_code = 0;

@@ -1,7 +1,7 @@
-// One tile times a batch of tokens, a block of columns at a time.
+// The GEMM microkernel: one tile times a batch of tokens, a block of columns at a time.
 //
-// A few tokens decode the weights in registers as they stream in. More tokens decode each block
-// once, into the L1 cache. Both reach the same sums, so a token's bits do not depend on the
+// A few tokens dequantize the weights in registers as they stream in. More tokens dequantize each
+// block once, into the L1 cache. Both reach the same sums, so a token's bits do not depend on the
 // batch.
 //
 // Later blocks are prefetched a line at a time, among the arithmetic. In a burst, prefetches wait
@@ -41,7 +41,7 @@ struct Stretch {
 // Walks a tile's blocks, and then those of the next tile.
 class Walk {
  public:
-  MOEFUSE_INLINE Walk(const Layout& layout, const TileProduct& product, int columns)
+  MOEFUSE_INLINE Walk(const Layout& layout, const GemmTile& product, int columns)
       : layout_(layout),
         columns_(columns),
         at_(product.tile),
@@ -70,9 +70,9 @@ class Walk {
   Index group_left_ = 0;
 };
 
-template <class Arithmetic, class Decoder>
+template <class Arithmetic, class Dequantizer>
 struct PackedBlock {
-  static constexpr int step_bytes = step_columns * panel_rows * Decoder::bits / 8;
+  static constexpr int step_bytes = step_columns * panel_rows * Dequantizer::bits / 8;
 
   const Byte* codes;  // in the first panel
   const Group& group;
@@ -84,15 +84,16 @@ struct PackedBlock {
 
   MOEFUSE_INLINE auto at(int step, int index, int vector) const {
     const Byte* bytes = codes + panel_of(vector) * ahead.stream_bytes + step * step_bytes;
-    return Arithmetic::template decode<Decoder>(bytes, row_of(vector), index, group.zeros[vector]);
+    return Arithmetic::template dequantize<Dequantizer>(bytes, row_of(vector), index,
+                                                        group.zeros[vector]);
   }
 
   template <class Weights, int vectors>
   MOEFUSE_INLINE void fill(int step, int index, int first, Weights (&weights)[vectors]) const {
-    if constexpr (saves_multiplies && std::is_same_v<Decoder, Fp8Decoder>) {
+    if constexpr (saves_multiplies && std::is_same_v<Dequantizer, Fp8Dequantizer>) {
       unrolled<vectors / 2>([&](int panel) {
         const Byte* bytes = codes + (panel_of(first) + panel) * ahead.stream_bytes;
-        Decoder::panel_column(bytes + step * step_bytes, index, weights + 2 * panel);
+        Dequantizer::panel_column(bytes + step * step_bytes, index, weights + 2 * panel);
       });
     } else {
       unrolled<vectors>([&](int v) { weights[v] = at(step, index, first + v); });
@@ -101,12 +102,12 @@ struct PackedBlock {
 };
 
 template <class Arithmetic>
-struct DecodedBlock {
+struct DequantizedBlock {
   typename Arithmetic::Weights weights[Arithmetic::most_steps][Arithmetic::step_vectors]
                                       [tile_vectors];
 
   template <class Source>
-  MOEFUSE_INLINE DecodedBlock(const Source& source, int steps) {
+  MOEFUSE_INLINE DequantizedBlock(const Source& source, int steps) {
     for (int step = 0; step < steps; ++step) {
       unrolled<tile_vectors>([&](int vector) {
         unrolled<Arithmetic::step_vectors>(
@@ -116,13 +117,13 @@ struct DecodedBlock {
   }
 };
 
-// One run of tokens over a decoded block, which prefetches its share of a later block.
+// One run of tokens over a dequantized block, which prefetches its share of a later block.
 template <class Arithmetic>
-struct DecodedRun {
+struct DequantizedRun {
   // Two runs are enough for the widest elements that the arithmetic takes.
   static constexpr int step_bytes = step_columns * panel_rows * Arithmetic::widest_bits / 8 / 2;
 
-  const DecodedBlock<Arithmetic>& decoded;
+  const DequantizedBlock<Arithmetic>& dequantized;
   const Stretch& ahead;
   Index offset;
 
@@ -131,7 +132,7 @@ struct DecodedRun {
   }
 
   MOEFUSE_INLINE auto at(int step, int index, int vector) const {
-    return decoded.weights[step][index][vector];
+    return dequantized.weights[step][index][vector];
   }
 
   template <class Weights, int vectors>
@@ -150,7 +151,7 @@ MOEFUSE_INLINE void accumulate(const Source& source, const Group& group, const B
   };
   if constexpr (passes == 1 || (passes == 2 && Arithmetic::step_vectors < step_columns)) {
     unrolled<passes>(run);
-  } else {  // unrolling longer code made it slower
+  } else {  // longer code gains nothing from unrolling
 #pragma GCC unroll 1
     for (int pass = 0; pass < passes; ++pass) run(pass);
   }
@@ -163,15 +164,15 @@ MOEFUSE_INLINE void with_count(int count, const Body& body) {
   if constexpr (most > 1) with_count<most - 1>(count, body);
 }
 
-// Not inlined, so that all decoders share it.
+// Not inlined, so that all dequantizers share it.
 template <class Arithmetic>
-[[gnu::noinline, gnu::flatten]] void accumulate_decoded(const DecodedBlock<Arithmetic>& source,
-                                                        const Group& group, Block block, int tokens,
-                                                        const Stretch ahead) {
-  const Index run_bytes = block.steps * DecodedRun<Arithmetic>::step_bytes;
+[[gnu::noinline, gnu::flatten]] void accumulate_dequantized(
+    const DequantizedBlock<Arithmetic>& source, const Group& group, Block block, int tokens,
+    const Stretch ahead) {
+  const Index run_bytes = block.steps * DequantizedRun<Arithmetic>::step_bytes;
   Index prefetched = 0;
   for (; tokens > 0; tokens -= register_tokens, prefetched += run_bytes) {
-    const DecodedRun<Arithmetic> run{source, ahead, prefetched < ahead.bytes ? prefetched : 0};
+    const DequantizedRun<Arithmetic> run{source, ahead, prefetched < ahead.bytes ? prefetched : 0};
     with_count<register_tokens>(smaller(tokens, register_tokens), [&]<int count>() {
       unrolled<count>([&](int token) { prefetch(block.of(token) + 2 * cache_line); });
       accumulate<Arithmetic, count>(run, group, block);
@@ -183,19 +184,19 @@ template <class Arithmetic>
 }
 
 // Refusals are rare. Not inlined and given plain values, this leaves the others' registers be.
-template <class Decoder>
+template <class Dequantizer>
 [[gnu::noinline, gnu::flatten]] void accumulate_refused(const Byte* codes, const Group& group,
                                                         Index stream_bytes, int steps,
                                                         const Byte* values,
                                                         float (*sums)[tile_rows]) {
-  using Arithmetic = IntegerArithmetic<Decoder::bits>;
+  using Arithmetic = IntegerArithmetic<Dequantizer::bits>;
   const Stretch itself{codes, 0, stream_bytes};
-  accumulate<Arithmetic, 1>(PackedBlock<Arithmetic, Decoder>{codes, group, itself}, group,
+  accumulate<Arithmetic, 1>(PackedBlock<Arithmetic, Dequantizer>{codes, group, itself}, group,
                             {steps, &values, 0, sums});
 }
 
-template <class Arithmetic, int tokens, class Decoder>
-MOEFUSE_INLINE void accumulate_few(const PackedBlock<Arithmetic, Decoder>& source,
+template <class Arithmetic, int tokens, class Dequantizer>
+MOEFUSE_INLINE void accumulate_few(const PackedBlock<Arithmetic, Dequantizer>& source,
                                    const Block& block) {
   if constexpr (requires { Arithmetic::refusal; }) {
     // A refused token goes along with the others as a block of zeros.
@@ -204,8 +205,8 @@ MOEFUSE_INLINE void accumulate_few(const PackedBlock<Arithmetic, Decoder>& sourc
     unrolled<tokens>([&](int token) {
       taken[token] = block.of(token);
       if (block.flags(token) & Arithmetic::refusal) [[unlikely]] {
-        accumulate_refused<Decoder>(source.codes, source.group, source.ahead.stream_bytes,
-                                    block.steps, block.of(token), block.sums + token);
+        accumulate_refused<Dequantizer>(source.codes, source.group, source.ahead.stream_bytes,
+                                        block.steps, block.of(token), block.sums + token);
         taken[token] = zeros;
       }
     });
@@ -216,13 +217,13 @@ MOEFUSE_INLINE void accumulate_few(const PackedBlock<Arithmetic, Decoder>& sourc
 }
 
 // One token at a time over all the rows, since its loop then has registers for the extra terms.
-template <class Decoded, class Arithmetic, class Decoder>
-MOEFUSE_INLINE void accumulate_each(const PackedBlock<Arithmetic, Decoder>& source, Block block,
+template <class Dequantized, class Arithmetic, class Dequantizer>
+MOEFUSE_INLINE void accumulate_each(const PackedBlock<Arithmetic, Dequantizer>& source, Block block,
                                     int tokens) {
   const Group& group = source.group;
   const Stretch& ahead = source.ahead;
   constexpr Index share = 2 * cache_line;  // of each panel, that one token prefetches
-  const Decoded decoded(source);
+  const Dequantized dequantized(source);
   Index prefetched = 0;
   for (; tokens > 0; --tokens, ++block.activations, ++block.sums) {
     const Byte* values = block.of(0);
@@ -231,42 +232,42 @@ MOEFUSE_INLINE void accumulate_each(const PackedBlock<Arithmetic, Decoder>& sour
       prefetched += share;
     }
     prefetch(values + 2 * cache_line);
-    if (block.flags(0) & Decoded::refusal) {
-      accumulate_refused<Decoder>(source.codes, group, ahead.stream_bytes, block.steps, values,
-                                  block.sums);
+    if (block.flags(0) & Dequantized::refusal) {
+      accumulate_refused<Dequantizer>(source.codes, group, ahead.stream_bytes, block.steps, values,
+                                      block.sums);
       continue;
     }
-    asm("" : : "r"(&decoded) : "memory");  // or GCC would hoist its loads, only to spill them
+    asm("" : : "r"(&dequantized) : "memory");  // or GCC would hoist its loads, only to spill them
     Ints totals[tile_vectors];
-    decoded.multiply(values, totals);
-    block.add_exact<Decoder::bits != 6>(0, 0, totals, group);
+    dequantized.multiply(values, totals);
+    block.add_exact<Dequantizer::bits != 6>(0, 0, totals, group);
   }
   ahead.prefetch_rest(prefetched);
 }
 
-template <class Arithmetic, class Decoder>
-MOEFUSE_INLINE void accumulate_many(const PackedBlock<Arithmetic, Decoder>& packed,
+template <class Arithmetic, class Dequantizer>
+MOEFUSE_INLINE void accumulate_many(const PackedBlock<Arithmetic, Dequantizer>& packed,
                                     const Block& block, int tokens) {
   const auto run = [&]<int quads>() {
-    if constexpr (Decoder::bits == 6) {
+    if constexpr (Dequantizer::bits == 6) {
       accumulate_each<SixBitBlock<quads>>(packed, block, tokens);
     } else {
-      accumulate_each<PairedBlock<Decoder::bits, quads>>(packed, block, tokens);
+      accumulate_each<PairedBlock<Dequantizer::bits, quads>>(packed, block, tokens);
     }
   };
   if (block.steps == Arithmetic::most_steps) return run.template operator()<16>();
   run.template operator()<8>();
 }
 
-template <class Arithmetic, class Decoder>
+template <class Arithmetic, class Dequantizer>
 MOEFUSE_INLINE void read_group(const Layout& layout, const Byte* header, Group& group) {
   const Index stream_bytes = layout.stream_bytes;
-  if constexpr (requires { Decoder::panel_scales; }) {
+  if constexpr (requires { Dequantizer::panel_scales; }) {
     unrolled<tile_panels>([&](int panel) {
-      Decoder::panel_scales(header + panel * stream_bytes,
-                            group.scales + panel * panel_rows / lanes);
+      Dequantizer::panel_scales(header + panel * stream_bytes,
+                                group.scales + panel * panel_rows / lanes);
     });
-  } else if constexpr (Decoder::has_scales) {
+  } else if constexpr (Dequantizer::has_scales) {
     with_float_type(layout.format.scale_type, [&]<Element type>() {
       unrolled<tile_vectors>([&](int vector) {
         const Byte* scales = header + panel_of(vector) * stream_bytes;
@@ -282,12 +283,12 @@ MOEFUSE_INLINE void read_group(const Layout& layout, const Byte* header, Group& 
   }
 }
 
-// `tokens` is the product's number of them, or 0 to decode each block for any number.
-template <class Arithmetic, class Decoder, int tokens>
-[[gnu::noinline, gnu::flatten]] void multiply_tile(const TileProduct& given) {
+// `tokens` is the product's number of them, or 0 to dequantize each block for any number.
+template <class Arithmetic, class Dequantizer, int tokens>
+[[gnu::noinline, gnu::flatten]] void multiply_tile(const GemmTile& given) {
   // Copies, which the compiler knows that no store to the sums can change.
   const Layout layout = given.layout;
-  const TileProduct product = given;
+  const GemmTile product = given;
   for (int token = 0; token < product.tokens; ++token) {
     for (int row = 0; row < tile_rows; row += lanes) {
       store(product.sums[token] + row, product.bias ? load<Floats>(product.bias + row) : Floats{});
@@ -296,81 +297,82 @@ template <class Arithmetic, class Decoder, int tokens>
   const int columns = Arithmetic::block_columns(product);
   const Index code_bytes = columns * layout.column_bytes;
   Block block{columns / step_columns, product.activations, 0, product.sums};
-  Walk walk(layout, product, columns), scout = walk;
-  for (Index lead = 0; lead < prefetch_distance;) lead += scout.next().bytes;
+  Walk walk(layout, product, columns), prefetcher = walk;
+  for (Index lead = 0; lead < prefetch_distance;) lead += prefetcher.next().bytes;
   Group group;
   unrolled<tile_vectors>([&](int vector) {
     group.scales[vector] = splat(1.0f);
-    group.zeros[vector] = to_floats(splat(Decoder::middle_code - Arithmetic::centre));
+    group.zeros[vector] = to_floats(splat(Dequantizer::middle_code - Arithmetic::centre));
   });
   for (Index column = 0; column < layout.padded_columns; column += columns) {
-    const Stretch here = walk.next(), ahead = scout.next();
-    if (here.bytes > code_bytes) read_group<Arithmetic, Decoder>(layout, here.begin, group);
-    const PackedBlock<Arithmetic, Decoder> packed{here.begin + here.bytes - code_bytes, group,
-                                                  ahead};
+    const Stretch here = walk.next(), ahead = prefetcher.next();
+    if (here.bytes > code_bytes) read_group<Arithmetic, Dequantizer>(layout, here.begin, group);
+    const PackedBlock<Arithmetic, Dequantizer> packed{here.begin + here.bytes - code_bytes, group,
+                                                      ahead};
     if constexpr (tokens > 0) {
       accumulate_few<Arithmetic, tokens>(packed, block);
       ahead.prefetch_rest(code_bytes);
     } else if constexpr (Arithmetic::has_fewer_multiplies) {
       accumulate_many(packed, block, product.tokens);
     } else {
-      accumulate_decoded<Arithmetic>({packed, block.steps}, group, block, product.tokens, ahead);
+      accumulate_dequantized<Arithmetic>({packed, block.steps}, group, block, product.tokens,
+                                         ahead);
     }
     block.offset += Arithmetic::block_bytes(columns);
   }
 }
 
-template <class Arithmetic, class Decoder>
-void multiply_with(const TileProduct& product) {
+template <class Arithmetic, class Dequantizer>
+void multiply_with(const GemmTile& product) {
   constexpr int most = Arithmetic::most_streaming_tokens;
-  if (product.tokens >= Arithmetic::fewest_decoded_tokens) {
-    return multiply_tile<Arithmetic, Decoder, 0>(product);
+  if (product.tokens >= Arithmetic::fewest_dequantized_tokens) {
+    return multiply_tile<Arithmetic, Dequantizer, 0>(product);
   }
-  TileProduct pass = product;
+  GemmTile pass = product;
   for (int left = product.tokens; left > 0; left -= pass.tokens) {
     const int passes = (left + most - 1) / most;
     pass.tokens = passes == 1 ? left : left / passes;
     pass.next_tile = passes == 1 ? product.next_tile : product.tile;
     with_count<most>(pass.tokens,
-                     [&]<int tokens>() { multiply_tile<Arithmetic, Decoder, tokens>(pass); });
+                     [&]<int tokens>() { multiply_tile<Arithmetic, Dequantizer, tokens>(pass); });
     pass.activations += pass.tokens;
     pass.sums += pass.tokens;
   }
 }
 
-template <class Decoder>
-void multiply_integers(const TileProduct& product) {
-  using Arithmetic = std::conditional_t<saves_multiplies && Decoder::bits == 6, SixBitArithmetic,
-                                        IntegerArithmetic<Decoder::bits>>;
-  if (product.block_columns) return multiply_with<Arithmetic, Decoder>(product);
-  multiply_with<FloatArithmetic<>, Decoder>(product);
+template <class Dequantizer>
+void multiply_integers(const GemmTile& product) {
+  using Arithmetic = std::conditional_t<saves_multiplies && Dequantizer::bits == 6,
+                                        SixBitArithmetic, IntegerArithmetic<Dequantizer::bits>>;
+  if (product.block_columns) return multiply_with<Arithmetic, Dequantizer>(product);
+  multiply_with<FloatArithmetic<>, Dequantizer>(product);
 }
 
-template <class Decoder, class Arithmetic = FloatArithmetic<>>
-void multiply_small_floats(const TileProduct& product) {
-  TileProduct unbiased = product;
+template <class Dequantizer, class Arithmetic = FloatArithmetic<>>
+void multiply_small_floats(const GemmTile& product) {
+  GemmTile unbiased = product;
   unbiased.bias = nullptr;
-  multiply_with<Arithmetic, Decoder>(unbiased);
-  finish_sums(product, Decoder::unit);
+  multiply_with<Arithmetic, Dequantizer>(unbiased);
+  finish_sums(product, Dequantizer::unit);
 }
 
-inline void multiply_fp4(const TileProduct& product) {
+inline void multiply_fp4(const GemmTile& product) {
   if (product.layout.format.scale_type == Element::e8m0) {
-    return multiply_small_floats<Fp4Decoder<Element::e8m0>, FloatArithmetic<32, e2m1_excess>>(
+    return multiply_small_floats<Fp4Dequantizer<Element::e8m0>, FloatArithmetic<32, e2m1_excess>>(
         product);
   }
-  multiply_small_floats<Fp4Decoder<Element::fp8>, FloatArithmetic<16>>(product);
+  multiply_small_floats<Fp4Dequantizer<Element::fp8>, FloatArithmetic<16>>(product);
 }
 
-inline void multiply(const TileProduct& product) {
+inline void gemm(const GemmTile& product) {
   const Element element = product.layout.format.element;
-  if (element == Element::int4) return multiply_integers<IntegerDecoder<4>>(product);
-  if (element == Element::int6) return multiply_integers<Int6Decoder>(product);
-  if (element == Element::int8) return multiply_integers<IntegerDecoder<8>>(product);
-  if (element == Element::fp8) return multiply_small_floats<Fp8Decoder>(product);
+  if (element == Element::int4) return multiply_integers<IntegerDequantizer<4>>(product);
+  if (element == Element::int6) return multiply_integers<Int6Dequantizer>(product);
+  if (element == Element::int8) return multiply_integers<IntegerDequantizer<8>>(product);
+  if (element == Element::fp8) return multiply_small_floats<Fp8Dequantizer>(product);
   if (element == Element::fp4) return multiply_fp4(product);
   with_float_type(element, [&]<Element type>() {
-    multiply_with<FloatArithmetic<>, FloatDecoder<type>>(product);
+    multiply_with<FloatArithmetic<>, FloatDequantizer<type>>(product);
   });
 }
 

@@ -8,8 +8,8 @@
 namespace moefuse {
 
 struct Heads {
-  Index queries, keys, width;    // each of `keys` serves an equal run of `queries`
-  bool batch_invariant = false;  // a prompt's tokens then attend one by one, as later ones do
+  Index query_heads, kv_heads, width;  // each KV head serves an equal run of query heads
+  bool batch_invariant = false;        // a prompt's tokens then attend one by one, as later ones do
 };
 
 // One layer's keys or values: a strided [slots, heads, width] whose last axis is dense.
@@ -34,7 +34,7 @@ struct Context {
   std::span<const Range> spans;
 };
 
-// `queries`, already scaled, and `out` are [tokens, heads.queries, heads.width]. An empty span
+// `queries`, already scaled, and `out` are [tokens, heads.query_heads, heads.width]. An empty span
 // gives zeros.
 void attend(const Processor& processor, const Heads& heads, const Context& context,
             const float* queries, float* out);

@@ -1,4 +1,4 @@
-#include "unpacking.h"
+#include "gemm/unpacking.h"
 
 #include <algorithm>
 #include <cstring>

@@ -22,16 +22,16 @@ constexpr int max_threads = 256;
 // False if the compiler had no OpenMP, in which case every task runs on the calling thread.
 extern const bool is_threaded;
 
-class Team {
+class ThreadPool {
  public:
   // Calls `lead` on this thread, with `threads - 1` others standing by.
-  static void gather(int threads, const std::function<void(Team&)>& lead);
+  static void run(int threads, const std::function<void(ThreadPool&)>& lead);
 
-  // Until `dismiss_crew`, this thread's teams are one lasting crew of their own threads, and its
+  // Until `stop_persistent`, this thread's calls share one pool with threads of its own, and its
   // OpenMP regions run on it alone. A region ends only when every thread has had its turn on a
   // core, so beside a busy process each one, however small, can cost a time slice.
-  static void hire_crew(int threads);
-  static void dismiss_crew();
+  static void start_persistent(int threads);
+  static void stop_persistent();
 
   int size() const { return size_; }
 
@@ -39,10 +39,10 @@ class Team {
   // the same `worker`, which is below `size()`. A task must not throw or post tasks of its own.
   template <class Task>
   void for_each(Index count, const Task& task) {
-    const auto run = [](const void* context, Index index, int worker) {
+    const auto call = [](const void* context, Index index, int worker) {
       (*static_cast<const Task*>(context))(index, worker);
     };
-    post(count, run, &task);
+    post(count, call, &task);
   }
 
   // Calls `body(token)` for each token, a few to a task, since a token is little work.
@@ -62,7 +62,7 @@ class Team {
     const Index parts =
         std::max<Index>(std::min(size_ / std::max<Index>(tokens, 1), length / least), 1);
     for_each_token(tokens * parts, [&](Index task) {
-      body(task / parts, Range{0, length}.piece(task % parts, parts));
+      body(task / parts, Range{0, length}.chunk(task % parts, parts));
     });
   }
 
@@ -92,21 +92,21 @@ class Team {
     Index claim(bool from_front);  // negative if none is left
   };
 
-  class Crew;
-  static thread_local std::unique_ptr<Crew> crew_;
+  class Persistent;
+  static thread_local std::unique_ptr<Persistent> persistent_;
 
-  explicit Team(int size) : size_(size), shares_(new Share[size]) {}
+  explicit ThreadPool(int size) : size_(size), shares_(new Share[size]) {}
 
   void post(Index count, Run run, const void* context);
   void work(int worker);
-  void stand_by(int worker);
-  void dismiss();
+  void worker_loop(int worker);
+  void stop();
 
   const int size_;
   const std::unique_ptr<Share[]> shares_;
 
   // The batch is read only after claiming one of its tasks, which keeps it from being replaced.
-  alignas(128) std::atomic<Index> batches_ = 0;  // negative once the team is dismissed
+  alignas(128) std::atomic<Index> batches_ = 0;  // negative once the pool is stopped
   Run run_ = nullptr;
   const void* context_ = nullptr;
   alignas(128) std::atomic<Index> unfinished_ = 0;

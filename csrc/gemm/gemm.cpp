@@ -1,4 +1,4 @@
-#include "products.h"
+#include "gemm/gemm.h"
 
 #include <algorithm>
 #include <cstring>
@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "operand.h"
+#include "gemm/operand.h"
 
 namespace moefuse {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 constexpr Index batch_tokens = 64;
 // Up to here memory sets the speed, and a result for each slot fits in the L2 cache.
 constexpr Index few_slots = 128;
-// The least of a row that is handed to another thread: about a microsecond of work. Not swept.
+// The least of a row that is handed to another thread: about a microsecond of work.
 constexpr Index fewest_shared_runs = 16;
 // A long prompt runs in chunks that keep within both of these.
 constexpr Index chunk_tokens = 1024;
@@ -65,7 +65,7 @@ void multiply(const Kernels& kernels, const Tile& tile, const Byte* next_tile, c
   for (int token = 0; token < tokens; ++token) {
     activations[token] = x.row(row_of(batch.begin + token));
   }
-  const auto kernel = x.form.digits ? x.form.digits->multiply : kernels.multiply;
+  const auto kernel = x.form.digits ? x.form.digits->gemm : kernels.gemm;
   kernel({layout, tile.data(), next_tile, matrix.bias.data ? bias : nullptr, x.form.block_columns,
           tokens, activations, sums});
 }
@@ -141,7 +141,7 @@ struct Schedule {
 Operand slot_inputs(const Processor& processor, const Matrix& matrix, const Schedule& schedule,
                     Input x) {
   Operand rows(processor, matrix, std::ssize(schedule.slots), schedule.tokens_per_expert());
-  processor.team.for_each_token(std::ssize(schedule.slots), [&](Index row) {
+  processor.pool.for_each_token(std::ssize(schedule.slots), [&](Index row) {
     const Schedule::Slot& slot = schedule.slots[row];
     rows.fill(row, x, slot.token, matrix.order_of(slot.expert));
   });
@@ -151,7 +151,7 @@ Operand slot_inputs(const Processor& processor, const Matrix& matrix, const Sche
 Operand token_inputs(const Processor& processor, const Matrix& matrix, const Schedule& schedule,
                      Input x, Index tokens) {
   Operand rows(processor, matrix, tokens, schedule.tokens_per_expert());
-  processor.team.for_each_part(
+  processor.pool.for_each_part(
       tokens, rows.runs(), fewest_shared_runs,
       [&](Index token, Range part) { rows.fill(token, x, token, nullptr, part); });
   return rows;
@@ -165,11 +165,11 @@ void project_up(const Processor& processor, const Bank& bank, const Schedule& sc
   const bool by_slot = bank.gate_up.order;
   const auto row_of = [&](Index slot) { return by_slot ? slot : schedule.slots[slot].token; };
   const Index tasks = std::ssize(schedule.runs) * tiles;
-  processor.team.for_each(tasks, [&](Index task, int) {
+  processor.pool.for_each(tasks, [&](Index task, int) {
     const Schedule::Run& run = schedule.runs[task / tiles];
     const Index following = std::min(task + 1, tasks - 1);
     const Tile next{bank.gate_up, schedule.runs[following / tiles].expert, following % tiles};
-    for_each_piece(run.slots, batch_tokens, [&](Range batch) {
+    for_each_chunk(run.slots, batch_tokens, [&](Range batch) {
       alignas(64) TileRow sums[2][batch_tokens];
       for (Index part = 0; part < parts; ++part) {
         const Tile tile{bank.gate_up, run.expert, task % tiles, part};
@@ -195,17 +195,17 @@ void project_down_by_expert(const Processor& processor, const Matrix& down,
   const Index tiles = down.layout.tiles, slots = std::ssize(schedule.slots);
   const Index tasks = std::ssize(schedule.runs) * tiles;
   const auto results = processor.scratch.take<TileRow>(tiles * slots);
-  processor.team.for_each(tasks, [&](Index task, int) {
+  processor.pool.for_each(tasks, [&](Index task, int) {
     const Schedule::Run& run = schedule.runs[task / tiles];
     const Index following = std::min(task + 1, tasks - 1);
     const Tile tile{down, run.expert, task % tiles};
     const Tile next{down, schedule.runs[following / tiles].expert, following % tiles};
-    for_each_piece(run.slots, batch_tokens, [&](Range batch) {
+    for_each_chunk(run.slots, batch_tokens, [&](Range batch) {
       multiply(kernels, tile, next.data(), hidden, batch, std::identity{},
                &results[tile.index * slots + batch.begin]);
     });
   });
-  processor.team.for_each_part(tokens, tiles, fewest_shared_runs, [&](Index token, Range part) {
+  processor.pool.for_each_part(tokens, tiles, fewest_shared_runs, [&](Index token, Range part) {
     Index own[few_slots], count = 0;
     for (Index slot = 0; slot < slots; ++slot) {
       if (schedule.slots[slot].token == token) own[count++] = slot;
@@ -227,19 +227,19 @@ void project_down_by_tile(const Processor& processor, const Matrix& down, const 
                           const Operand& hidden, Index tokens, Output out) {
   const Index tiles = down.layout.tiles, runs = std::ssize(schedule.runs);
   // Each span reads the weights again, so tokens are split only while threads are short of tasks.
-  const Index spans = std::min(divide_up(4 * processor.team.size(), tiles), divide_up(tokens, 64));
+  const Index spans = std::min(divide_up(4 * processor.pool.size(), tiles), divide_up(tokens, 64));
   const Index longest_span = divide_up(tokens, spans);
-  const auto scratch = processor.scratch.take<TileRow>(processor.team.size() * longest_span);
-  processor.team.for_each(tiles * spans, [&](Index task, int worker) {
+  const auto scratch = processor.scratch.take<TileRow>(processor.pool.size() * longest_span);
+  processor.pool.for_each(tiles * spans, [&](Index task, int worker) {
     const Index index = task / spans;
-    const Range span = Range{0, tokens}.piece(task % spans, spans);
+    const Range span = Range{0, tokens}.chunk(task % spans, spans);
     TileRow* totals = &scratch[worker * longest_span];
     std::memset(totals, 0, span.size() * sizeof(TileRow));
     for (Index turn = 0; turn < runs; ++turn) {
       const Schedule::Run& run = schedule.runs[turn];
       const Tile tile{down, run.expert, index};
       const Tile next{down, schedule.runs[(turn + 1) % runs].expert, index + (turn + 1) / runs};
-      for_each_piece(schedule.slots_of(run, span), batch_tokens, [&](Range batch) {
+      for_each_chunk(schedule.slots_of(run, span), batch_tokens, [&](Range batch) {
         alignas(64) TileRow sums[batch_tokens];
         multiply(processor.kernels, tile, next.data(), hidden, batch, std::identity{}, sums);
         for (Index position = 0; position < batch.size(); ++position) {
@@ -266,7 +266,7 @@ void project(const Processor& processor, std::initializer_list<Projection> proje
              Index tokens) {
   constexpr int most = 3;
   const Matrix& first = projections.begin()->weight;
-  for_each_piece({0, tokens}, longest_chunk(row_bytes(processor, first)), [&](Range chunk) {
+  for_each_chunk({0, tokens}, longest_chunk(row_bytes(processor, first)), [&](Range chunk) {
     const Index batches = divide_up(chunk.size(), batch_tokens);
     std::optional<Operand> operands[most];
     const Operand* operand_of[most];
@@ -279,20 +279,20 @@ void project(const Processor& processor, std::initializer_list<Projection> proje
       operand_of[index] = &*operands[operands[index] ? index : 0];
       task_ends[index++] = tasks += each.weight.layout.tiles * batches;
     }
-    processor.team.for_each_token(chunk.size(), [&](Index token) {
+    processor.pool.for_each_token(chunk.size(), [&](Index token) {
       for (int index = 0; const Projection& each : projections) {
         auto& operand = operands[index++];
         if (operand) operand->fill(token, x, chunk.begin + token, each.weight.order);
       }
     });
     const auto row_of = [&](Index token) { return token - chunk.begin; };
-    processor.team.for_each(tasks, [&](Index task, int) {
+    processor.pool.for_each(tasks, [&](Index task, int) {
       int index = 0;
       while (task >= task_ends[index]) ++index;
       if (index > 0) task -= task_ends[index - 1];
       const Projection& projection = projections.begin()[index];
       const Tile tile{projection.weight, 0, task / batches};
-      const Range batch = chunk.piece(task % batches, batches);
+      const Range batch = chunk.chunk(task % batches, batches);
       alignas(64) TileRow sums[batch_tokens];
       multiply(processor.kernels, tile, tile.end(), *operand_of[index], batch, row_of, sums);
       for (Index token = 0; projection.divisor != 1 && token < batch.size(); ++token) {
@@ -306,7 +306,7 @@ void project(const Processor& processor, std::initializer_list<Projection> proje
 void project_each(const Processor& processor, const Matrix& weight, Indices ids, Input x,
                   Index tokens, Output out) {
   const Layout& layout = weight.layout;
-  for_each_piece({0, tokens}, longest_chunk(row_bytes(processor, weight)), [&](Range chunk) {
+  for_each_chunk({0, tokens}, longest_chunk(row_bytes(processor, weight)), [&](Range chunk) {
     const Schedule schedule(processor.kernels, weight.experts, {}, {{}, ids, 1}, chunk);
     const Operand rows = slot_inputs(processor, weight, schedule, x + chunk.begin * layout.columns);
     project_down(processor, weight, schedule, rows, chunk.size(), out + chunk.begin * layout.rows);
@@ -319,7 +319,7 @@ void experts(const Processor& processor, const Bank& bank, const Choices& choice
   const bool by_slot = bank.gate_up.order;
   const Index bytes_per_token = (by_slot ? choices.top_k : 1) * row_bytes(processor, bank.gate_up) +
                                 choices.top_k * row_bytes(processor, bank.down);
-  for_each_piece({0, tokens}, longest_chunk(bytes_per_token), [&](Range chunk) {
+  for_each_chunk({0, tokens}, longest_chunk(bytes_per_token), [&](Range chunk) {
     const Schedule schedule(processor.kernels, bank.down.experts, bank.expert_map, choices, chunk);
     const Input rows = x + chunk.begin * width;
     const Operand input = by_slot
@@ -328,20 +328,6 @@ void experts(const Processor& processor, const Bank& bank, const Choices& choice
     Operand hidden(processor, bank.down, std::ssize(schedule.slots), schedule.tokens_per_expert());
     project_up(processor, bank, schedule, input, hidden);
     project_down(processor, bank.down, schedule, hidden, chunk.size(), out + chunk.begin * width);
-  });
-}
-
-void moe(const Processor& processor, const Bank& bank, const Router& router, Input logits, Input x,
-         Index tokens, Output out) {
-  const Index width = bank.gate_up.layout.columns, top_k = router.rule.top_k;
-  for_each_piece({0, tokens}, chunk_tokens, [&](Range chunk) {
-    std::vector<float> weights(chunk.size() * top_k);
-    std::vector<std::int32_t> ids(weights.size());
-    route(processor, router, logits + chunk.begin * router.experts, chunk.size(), weights.data(),
-          ids.data());
-    const Choices choices{input(weights.data()), {ids.data(), std::ssize(ids)}, top_k};
-    experts(processor, bank, choices, x + chunk.begin * width, chunk.size(),
-            out + chunk.begin * width);
   });
 }
 

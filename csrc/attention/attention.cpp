@@ -1,4 +1,4 @@
-#include "attention.h"
+#include "attention/attention.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,9 +7,9 @@
 namespace moefuse {
 namespace {
 
-// With fewer queries for a key head, most lanes of the prompt kernel would idle.
+// With fewer queries for a KV head, most lanes of the prompt kernel would idle.
 constexpr Index fewest_prompt_queries = 24;
-// A lone token's context is cut up so that there are tasks for more threads than key heads. The
+// A lone token's context is cut up so that there are tasks for more threads than KV heads. The
 // cuts depend on the context alone, so the result does not depend on the threads.
 constexpr Index shortest_segment = 2 * attention_keys, most_segments = 16;
 
@@ -20,9 +20,9 @@ struct Job {
   const float* queries;
   float* out;
 
-  Index group() const { return heads.queries / heads.keys; }
+  Index group() const { return heads.query_heads / heads.kv_heads; }
   Index offset(Index token, Index query_head) const {
-    return (token * heads.queries + query_head) * heads.width;
+    return (token * heads.query_heads + query_head) * heads.width;
   }
   CachedHead cached(Index head, Range span) const {
     const CacheView &keys = context.keys, &values = context.values;
@@ -36,8 +36,8 @@ void attend_prompts(const Job& job, const std::vector<Range>& blocks) {
   const Index group = job.group(), count = std::ssize(blocks);
   const Index scratch_floats = prompt_scratch_floats(job.heads.width);
   const auto scratch =
-      job.processor.scratch.take<float>(job.processor.team.size() * scratch_floats);
-  job.processor.team.for_each(job.heads.keys * count, [&](Index task, int worker) {
+      job.processor.scratch.take<float>(job.processor.pool.size() * scratch_floats);
+  job.processor.pool.for_each(job.heads.kv_heads * count, [&](Index task, int worker) {
     // Late blocks are the longest, so they go first and leave short ones to even the threads out.
     const Index head = task / count;
     const Range block = blocks[count - 1 - task % count];
@@ -68,28 +68,28 @@ void attend_tokens(const Job& job, const std::vector<Index>& tokens) {
     const Index count = std::min(divide_up(span.size(), shortest_segment), most_segments);
     first_segments.push_back(std::ssize(segments));
     for (Index index = 0; index < count; ++index) {
-      segments.push_back({token, span.piece(index, count)});
+      segments.push_back({token, span.chunk(index, count)});
     }
   }
   const Index group = job.group(), count = std::ssize(segments), width = job.heads.width;
   first_segments.push_back(count);
 
-  Team& team = job.processor.team;
+  ThreadPool& pool = job.processor.pool;
   Scratch& scratch = job.processor.scratch;
-  const auto sums = scratch.take<float>(count * job.heads.queries * width);
-  const auto softmaxes = scratch.take<PartialSoftmax>(count * job.heads.queries);
-  const Index tasks = job.heads.keys * count;
+  const auto sums = scratch.take<float>(count * job.heads.query_heads * width);
+  const auto softmaxes = scratch.take<PartialSoftmax>(count * job.heads.query_heads);
+  const Index tasks = job.heads.kv_heads * count;
   const auto cached = [&](Index task) {
     return job.cached(task / count, segments[task % count].span);
   };
-  team.for_each(tasks, [&](Index task, int) {
-    const Index head = task / count, first = task % count * job.heads.queries + head * group;
+  pool.for_each(tasks, [&](Index task, int) {
+    const Index head = task / count, first = task % count * job.heads.query_heads + head * group;
     const float* queries = job.queries + job.offset(segments[task % count].token, head * group);
     job.processor.kernels.attend_token(cached(task), cached(std::min(task + 1, tasks - 1)), queries,
                                        group, &sums[first * width], &softmaxes[first]);
   });
-  team.for_each_token(std::ssize(tokens), [&](Index position) {
-    const Index stride = job.heads.queries;
+  pool.for_each_token(std::ssize(tokens), [&](Index position) {
+    const Index stride = job.heads.query_heads;
     for (Index head = 0; head < stride; ++head) {
       const Index begin = first_segments[position] * stride + head;
       const Index end = first_segments[position + 1] * stride;

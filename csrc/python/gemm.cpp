@@ -1,10 +1,10 @@
-// Quantizing, routing and the products, as methods of an instruction set's kernels.
+// Quantizing, routing and the GEMMs, as methods of an instruction set's kernels.
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "gemm/rounding.h"
 #include "python/arguments.h"
 #include "python/bindings.h"
-#include "rounding.h"
 
 namespace moefuse {
 namespace {
@@ -103,9 +103,9 @@ std::uint32_t call_sum_words(const Kernels& kernels, nb::handle words) {
   const Range rows{0, input.rows_of(row_words)};
   const auto* data = reinterpret_cast<const Byte*>(input.int32(rows.size(), row_words));
   std::atomic<std::uint32_t> total = 0;
-  on_team(torch_threads(), [&](Team& team) {
-    team.for_each(team.size(), [&](Index task, int) {
-      const Range own = rows.piece(task, team.size());
+  on_pool(torch_threads(), [&](ThreadPool& pool) {
+    pool.for_each(pool.size(), [&](Index task, int) {
+      const Range own = rows.chunk(task, pool.size());
       total += kernels.sum_words(data + own.begin * row_bytes, own.size() * cache_line);
     });
   });
@@ -114,7 +114,7 @@ std::uint32_t call_sum_words(const Kernels& kernels, nb::handle words) {
 
 }  // namespace
 
-void bind_products(nb::module_& module) {
+void bind_gemm(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Kernels>(module, "Kernels")
       .def("round", call_round, "weights"_a, "columns"_a, "group_size"_a, "bits"_a, "fractions"_a,

@@ -1,9 +1,9 @@
-#include "layout.h"
+#include "gemm/layout.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "team.h"
+#include "threads/thread_pool.h"
 
 namespace moefuse {
 namespace {
@@ -157,10 +157,10 @@ auto panel_mover(Element element) {
 }
 
 template <class Direction>
-void move_matrices(Team& team, const Layout& layout, Index experts,
+void move_matrices(ThreadPool& pool, const Layout& layout, Index experts,
                    Unpacked<typename Direction::Plain> plain, typename Direction::Packed* packed) {
   const auto move = panel_mover<Direction>(layout.format.element);
-  team.for_each(experts * layout.tiles * layout.parts * tile_panels, [&](Index panel, int) {
+  pool.for_each(experts * layout.tiles * layout.parts * tile_panels, [&](Index panel, int) {
     const Index part = panel / tile_panels % layout.parts;
     const Index tile = panel / tile_panels / layout.parts % layout.tiles;
     const Index expert = panel / tile_panels / layout.parts / layout.tiles;
@@ -220,14 +220,14 @@ Layout::Layout(Format format, Index parts, Index rows, Index columns)
   expert_bytes = tile_panels * stream_bytes;
 }
 
-void pack(Team& team, const Layout& layout, Index experts, Unpacked<const Byte> source,
+void pack(ThreadPool& pool, const Layout& layout, Index experts, Unpacked<const Byte> source,
           Byte* packed) {
-  move_matrices<Packing>(team, layout, experts, source, packed);
+  move_matrices<Packing>(pool, layout, experts, source, packed);
 }
 
-void unpack(Team& team, const Layout& layout, Index experts, const Byte* packed,
+void unpack(ThreadPool& pool, const Layout& layout, Index experts, const Byte* packed,
             Unpacked<Byte> target) {
-  move_matrices<Unpacking>(team, layout, experts, target, packed);
+  move_matrices<Unpacking>(pool, layout, experts, target, packed);
 }
 
 }  // namespace moefuse

@@ -1,4 +1,4 @@
-#include "team.h"
+#include "threads/thread_pool.h"
 
 #include <exception>
 #include <limits>
@@ -59,7 +59,7 @@ void set_region_threads(int) {}
 const bool is_threaded = has_openmp;
 
 template <class Condition>
-void Team::Signal::await(std::chrono::microseconds patience, const Condition& holds) {
+void ThreadPool::Signal::await(std::chrono::microseconds patience, const Condition& holds) {
   if (holds()) return;
   using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
@@ -76,7 +76,7 @@ void Team::Signal::await(std::chrono::microseconds patience, const Condition& ho
   --sleepers_;
 }
 
-void Team::Signal::announce() {
+void ThreadPool::Signal::announce() {
   if (sleepers_ == 0) return;
   // A sleeper holds the mutex from its last look at the value until it can be woken.
   mutex_.lock();
@@ -84,7 +84,7 @@ void Team::Signal::announce() {
   wakeup_.notify_all();
 }
 
-Index Team::Share::claim(bool from_front) {
+Index ThreadPool::Share::claim(bool from_front) {
   Tasks seen = tasks.load(std::memory_order_relaxed);
   while (seen.begin < seen.end) {
     const Tasks rest{seen.begin + from_front, seen.end - !from_front};
@@ -93,58 +93,58 @@ Index Team::Share::claim(bool from_front) {
   return -1;
 }
 
-class Team::Crew {
+class ThreadPool::Persistent {
  public:
-  explicit Crew(int threads) : team(threads) {}
-  ~Crew() {
-    team.dismiss();
+  explicit Persistent(int threads) : pool(threads) {}
+  ~Persistent() {
+    pool.stop();
     for (std::thread& worker : workers) worker.join();
   }
 
-  Team team;
+  ThreadPool pool;
   std::vector<std::thread> workers;
 };
 
-thread_local std::unique_ptr<Team::Crew> Team::crew_;
+thread_local std::unique_ptr<ThreadPool::Persistent> ThreadPool::persistent_;
 
-void Team::hire_crew(int threads) {
-  if (crew_ || threads == 1 || !can_add_threads()) return;
-  auto crew = std::make_unique<Crew>(threads);
+void ThreadPool::start_persistent(int threads) {
+  if (persistent_ || threads == 1 || !can_add_threads()) return;
+  auto persistent = std::make_unique<Persistent>(threads);
   for (int worker = 1; worker < threads; ++worker) {
-    crew->workers.emplace_back(&Team::stand_by, &crew->team, worker);
+    persistent->workers.emplace_back(&ThreadPool::worker_loop, &persistent->pool, worker);
   }
-  crew_ = std::move(crew);
+  persistent_ = std::move(persistent);
   set_region_threads(1);
 }
 
-void Team::dismiss_crew() {
-  if (crew_) set_region_threads(crew_->team.size());
-  crew_.reset();
+void ThreadPool::stop_persistent() {
+  if (persistent_) set_region_threads(persistent_->pool.size());
+  persistent_.reset();
 }
 
-void Team::dismiss() {
+void ThreadPool::stop() {
   batches_ = -1;
   posted_.announce();
 }
 
-void Team::gather(int threads, const std::function<void(Team&)>& lead) {
-  if (crew_) return lead(crew_->team);
-  Team team(threads);
-  if (threads == 1) return lead(team);
+void ThreadPool::run(int threads, const std::function<void(ThreadPool&)>& lead) {
+  if (persistent_) return lead(persistent_->pool);
+  ThreadPool pool(threads);
+  if (threads == 1) return lead(pool);
   std::exception_ptr failure;
   on_each_thread(threads, [&](int worker) {
-    if (worker > 0) return team.stand_by(worker);
+    if (worker > 0) return pool.worker_loop(worker);
     try {
-      lead(team);
+      lead(pool);
     } catch (...) {
       failure = std::current_exception();
     }
-    team.dismiss();
+    pool.stop();
   });
   if (failure) std::rethrow_exception(failure);
 }
 
-void Team::post(Index count, Run run, const void* context) {
+void ThreadPool::post(Index count, Run run, const void* context) {
   if (size_ == 1 || count <= 1) {
     for (Index index = 0; index < count; ++index) run(context, index, 0);
     return;
@@ -168,7 +168,7 @@ void Team::post(Index count, Run run, const void* context) {
 
 // A thread's own tasks have consecutive weights, which are already on their way from memory. It
 // then takes what is left of the others' from the far end, so that a slow thread does less.
-void Team::work(int worker) {
+void ThreadPool::work(int worker) {
   for (int turn = 0; turn < size_; ++turn) {
     Share& share = shares_[(worker + turn) % size_];
     Index done = 0;
@@ -177,7 +177,7 @@ void Team::work(int worker) {
   }
 }
 
-void Team::stand_by(int worker) {
+void ThreadPool::worker_loop(int worker) {
   for (Index seen = 0;;) {
     posted_.await(worker_patience, [&] { return batches_ != seen; });
     if ((seen = batches_) < 0) return;

@@ -1,10 +1,9 @@
-// The products with packed weights.
+// GEMMs with packed weights: dense, and grouped by expert.
 #pragma once
 
 #include <initializer_list>
 
 #include "processor.h"
-#include "routing.h"
 
 namespace moefuse {
 
@@ -56,9 +55,5 @@ void project_each(const Processor& processor, const Matrix& weight, Indices ids,
 // Each token's weighted sum of its experts, added in the order of their positions in the bank.
 void experts(const Processor& processor, const Bank& bank, const Choices& choices, Input x,
              Index tokens, Output out);
-
-// `route`, then `experts`.
-void moe(const Processor& processor, const Bank& bank, const Router& router, Input logits, Input x,
-         Index tokens, Output out);
 
 }  // namespace moefuse

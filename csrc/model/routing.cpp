@@ -1,4 +1,4 @@
-#include "routing.h"
+#include "model/routing.h"
 
 #include <algorithm>
 #include <bit>
@@ -109,7 +109,7 @@ Router::Router(const Routing& rule, Index experts, const float* bias)
 
 void route(const Processor& processor, const Router& router, Input logits, Index tokens,
            float* weights, std::int32_t* ids) {
-  processor.team.for_each_token(tokens, [&](Index token) {
+  processor.pool.for_each_token(tokens, [&](Index token) {
     const Index slot = token * router.rule.top_k;
     route_token(processor.kernels, router, logits + token * router.experts, weights + slot,
                 ids + slot);

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "products.h"
+#include "gemm/gemm.h"
 
 namespace moefuse {
 

@@ -11,8 +11,7 @@
 //
 // A tile is four panels, which a kernel reads side by side. An expert is four *streams*, each with
 // one panel of every tile, so that the processor's own prefetching carries on from tile to tile.
-// Keeping a tile's panels together was 15 to 30% slower on Zen 2. With two parts, each tile of gate
-// is followed by the same rows of up.
+// With two parts, each tile of gate is followed by the same rows of up.
 #pragma once
 
 #include "types.h"
@@ -58,11 +57,11 @@ struct Unpacked {
   Pointee* global_scales = nullptr;  // one for each row
 };
 
-class Team;
+class ThreadPool;
 
-void pack(Team& team, const Layout& layout, Index experts, Unpacked<const Byte> source,
+void pack(ThreadPool& pool, const Layout& layout, Index experts, Unpacked<const Byte> source,
           Byte* packed);
-void unpack(Team& team, const Layout& layout, Index experts, const Byte* packed,
+void unpack(ThreadPool& pool, const Layout& layout, Index experts, const Byte* packed,
             Unpacked<Byte> target);
 
 }  // namespace moefuse

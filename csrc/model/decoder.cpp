@@ -1,4 +1,4 @@
-#include "decoder.h"
+#include "model/decoder.h"
 
 #include <algorithm>
 #include <cmath>
@@ -18,7 +18,7 @@ class Pass {
   Pass(const Processor& processor, const Decoder& decoder, const Step& step, Range chunk)
       : processor_(processor),
         kernels_(processor.kernels),
-        team_(processor.team),
+        pool_(processor.pool),
         decoder_(decoder),
         rule_(decoder.rule),
         step_(step),
@@ -68,7 +68,7 @@ class Pass {
     const Index half = rule_.heads.width / 2;
     float frequencies[max_head_width / 2];
     kernels_.widen(decoder_.frequencies.data, decoder_.frequencies.type, half, frequencies);
-    team_.for_each_token(tokens(), [&](Index token) {
+    pool_.for_each_token(tokens(), [&](Index token) {
       const Input source = step_.embeddings + (chunk_.begin + token) * rule_.hidden;
       float* residual = row(residual_, token);
       kernels_.widen(source.data, source.type, rule_.hidden, residual);
@@ -86,7 +86,7 @@ class Pass {
   }
 
   void add_and_normalize(Input norm) {
-    team_.for_each_token(tokens(), [&](Index token) {
+    pool_.for_each_token(tokens(), [&](Index token) {
       kernels_.add_scaled(row(update_, token), rule_.residual_scale, rule_.hidden,
                           row(residual_, token));
       normalize(norm, token);
@@ -97,30 +97,30 @@ class Pass {
   Floats fill_cache(const DecoderLayer& layer, const LayerCache& cache) {
     const Heads& heads = rule_.heads;
     const Index width = heads.width;
-    Floats queries = rows_of(heads.queries * width);
-    const Floats keys = rows_of(heads.keys * width), values = rows_of(heads.keys * width);
+    Floats queries = rows_of(heads.query_heads * width);
+    const Floats keys = rows_of(heads.kv_heads * width), values = rows_of(heads.kv_heads * width);
     project(processor_,
             {{layer.query, output(queries.get())},
              {layer.key, output(keys.get())},
              {layer.value, output(values.get())}},
             input(normed_.get()), tokens());
-    team_.for_each_token(tokens(), [&](Index token) {
+    pool_.for_each_token(tokens(), [&](Index token) {
       const auto rotate = [&](float* head, Input norm, float scale) {
         if (norm.data) kernels_.normalize(head, norm, rule_.norm_epsilon, width, head);
         kernels_.rotate(&rotations_[token * width], scale, width, head);
       };
       const Index slot = step_.written_slots[chunk_.begin + token];
       // Each head is on a page of its own, and stores would wait for those one after another.
-      for (Index head = 0; head < heads.keys; ++head) {
+      for (Index head = 0; head < heads.kv_heads; ++head) {
         cache.keys.prefetch(slot, head, width);
         cache.values.prefetch(slot, head, width);
       }
-      for (Index head = 0; head < heads.queries; ++head) {
-        rotate(&queries[(token * heads.queries + head) * width], layer.query_norm,
+      for (Index head = 0; head < heads.query_heads; ++head) {
+        rotate(&queries[(token * heads.query_heads + head) * width], layer.query_norm,
                rule_.attention_scale);
       }
-      for (Index head = 0; head < heads.keys; ++head) {
-        const Index offset = (token * heads.keys + head) * width;
+      for (Index head = 0; head < heads.kv_heads; ++head) {
+        const Index offset = (token * heads.kv_heads + head) * width;
         rotate(&keys[offset], layer.key_norm, 1);
         kernels_.narrow(&keys[offset], width, cache.keys.at(slot, head), cache.keys.type);
         kernels_.narrow(&values[offset], width, cache.values.at(slot, head), cache.values.type);
@@ -130,7 +130,7 @@ class Pass {
   }
 
   void keep_only(Range kept, float* queries) {
-    const Index width = rule_.heads.queries * rule_.heads.width;
+    const Index width = rule_.heads.query_heads * rule_.heads.width;
     for (Index target = 0; target < kept.size(); ++target) {
       const Index source = step_.kept[kept.begin + target] - chunk_.begin;
       if (source == target) continue;
@@ -142,7 +142,7 @@ class Pass {
   }
 
   void attention(const DecoderLayer& layer, const LayerCache& cache, const float* queries) {
-    const Floats mixed = rows_of(rule_.heads.queries * rule_.heads.width);
+    const Floats mixed = rows_of(rule_.heads.query_heads * rule_.heads.width);
     attend(processor_, rule_.heads, {cache.keys, cache.values, step_.slots.data(), spans_}, queries,
            mixed.get());
     project(processor_, {{layer.output, output(update_.get())}}, input(mixed.get()), tokens());
@@ -161,9 +161,9 @@ class Pass {
     const Index experts = sparse.router.experts, hidden = rule_.hidden;
     const Floats logits = rows_of(experts);
     const Index runs = divide_up(experts, router_rows_per_task), spans = divide_up(tokens(), 32);
-    team_.for_each(spans * runs, [&](Index task, int) {
-      const Range rows = Range{0, experts}.piece(task % runs, runs);
-      const Range span = Range{0, tokens()}.piece(task / runs, spans);
+    pool_.for_each(spans * runs, [&](Index task, int) {
+      const Range rows = Range{0, experts}.chunk(task % runs, runs);
+      const Range span = Range{0, tokens()}.chunk(task / runs, spans);
       kernels_.dot_rows(sparse.router_weight + rows.begin * hidden, rows.size(), hidden,
                         row(normed_, span.begin), span.size(),
                         &logits[span.begin * experts + rows.begin], experts);
@@ -177,11 +177,11 @@ class Pass {
     const Floats gate = rows_of(width), up = rows_of(width), result = rows_of(rule_.hidden);
     project(processor_, {{dense.gate, output(gate.get())}, {dense.up, output(up.get())}},
             input(normed_.get()), tokens());
-    team_.for_each_token(tokens(), [&](Index token) {
+    pool_.for_each_token(tokens(), [&](Index token) {
       kernels_.activate(rule_.activation, &gate[token * width], &up[token * width], width);
     });
     project(processor_, {{dense.down, output(result.get())}}, input(gate.get()), tokens());
-    team_.for_each_token(tokens(), [&](Index token) {
+    pool_.for_each_token(tokens(), [&](Index token) {
       float logit = INFINITY;
       if (dense.output_gate.data) {
         kernels_.dot_rows(dense.output_gate, 1, rule_.hidden, row(normed_, token), 1, &logit, 1);
@@ -193,7 +193,7 @@ class Pass {
 
   const Processor& processor_;
   const Kernels& kernels_;
-  Team& team_;
+  ThreadPool& pool_;
   const Decoder& decoder_;
   const DecoderRule& rule_;
   const Step& step_;
@@ -207,7 +207,7 @@ class Pass {
 
 void decode(const Processor& processor, const Decoder& decoder, const LayerCache* caches,
             const Step& step) {
-  for_each_piece({0, std::ssize(step.spans)}, chunk_tokens,
+  for_each_chunk({0, std::ssize(step.spans)}, chunk_tokens,
                  [&](Range chunk) { Pass(processor, decoder, step, chunk).run(caches); });
 }
 
