@@ -8,6 +8,7 @@ import torch
 import moefuse
 from moefuse import Routing, formats, layers
 from moefuse.formats import FLOAT_ACTIVATIONS
+from moefuse.ops import mixtures
 from tests.support.cases import (
     ACT_ORDER,
     FP8,
@@ -79,6 +80,36 @@ def test_experts_may_differ_in_format(target):
     layer, experts = mixed_layer(target)
     assert len(experts._packed()) == 3
     check(layer, experts, target)
+
+
+def in_float16(target, projections, kinds, x):
+    """The first output of two experts, each with a weight of 1, that are stored in these types."""
+    stored = [
+        [each[expert, None].to(dtype) for each, dtype in zip(projections, kind, strict=True)]
+        for expert, kind in enumerate(kinds)
+    ]
+    device, biases = torch.device(target.device), (None,) * 3
+    experts = layers.pack_experts(
+        lambda run: stored[run][0], 2, device, "silu", biases, FLOAT_ACTIVATIONS, kinds
+    )
+    assert not mixtures.is_one_call(experts._packed())
+    ids = torch.arange(2, device=device).repeat(len(x), 1)
+    return moefuse.fused_experts(x.to(device), experts, torch.ones_like(ids).float(), ids)[:, 0]
+
+
+@pytest.mark.parametrize("unlike", ["experts", "gate and up"])
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_a_mixture_keeps_the_precision_of_float16(target, unlike, tokens):
+    """bfloat16 would lose the input's last bit, and the difference between two large outputs."""
+    half, brain = torch.float16, torch.bfloat16
+    kinds = [(half,) * 3, (brain,) * 3] if unlike == "experts" else [(half, brain, half)] * 2
+    gate, up, down = torch.zeros(3, 2, 128, 128, device=target.device)
+    x = torch.zeros(tokens, 128, dtype=half)
+    x[:, 0], x[:, 1] = 1, 1 + 2**-10
+    gate[:, :2, 0] = 32  # SiLU leaves it as it is
+    up[:, :2, 0], up[:, :2, 1] = -128, 128  # so that two hidden values are 4
+    down[0, 0, 0], down[1, 0, 0], down[0, 0, 1] = 2**15, -(2**15), 25
+    assert in_float16(target, (gate, up, down), kinds, x).tolist() == [100] * tokens
 
 
 def test_a_mixture_traces_whole(target):

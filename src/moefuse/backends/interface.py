@@ -116,6 +116,7 @@ class Backend(ABC):
     ) -> None:
         """Write each token's weighted sum of its experts to `out`, which is shaped like `x`.
 
+        `out` has the type of `x`, or float32.
         `weights` has any float type; `ids` and `expert_map` are int32 or int64 and hold any value.
         """
 
@@ -136,7 +137,7 @@ class Backend(ABC):
     def products(self, x: Tensor, weight: Packed, ids: Tensor, out: Tensor) -> None:
         """Write each row of `x` times the one-part matrix that `ids` [T] names, plus its bias.
 
-        Rows with no valid id get zeros.
+        Rows with no valid id get zeros. `out` has the type of `x`, or float32.
         """
 
     @abstractmethod

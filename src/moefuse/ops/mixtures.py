@@ -34,8 +34,6 @@ def run(
     for rows, shares, chosen, result in zip(
         *(tensor.split(step) for tensor in (x, weights, local, out)), strict=True
     ):
-        if x.dtype == torch.float16:  # a part of the sum can overflow it while the whole fits
-            rows = rows.to(backend.widest_activations)
         total = torch.zeros_like(rows, dtype=torch.float32)
         for bank in banks:
             total += _run_bank(backend, rows, bank, shares, look_up(chosen, bank.members))
@@ -51,19 +49,22 @@ def _slot_inputs(x: Tensor, matrix: Packed, ids: Tensor) -> Tensor:
 
 
 def _run_bank(backend: Backend, x: Tensor, bank: Bank, weights: Tensor, ids: Tensor) -> Tensor:
+    # A part of the sum can overflow float16 while the whole fits, and so can the hidden values.
+    is_float16 = x.dtype == torch.float16
+    part_type = torch.float32 if is_float16 else x.dtype
     if bank.up is None:
-        out = torch.empty_like(x)
+        out = torch.empty_like(x, dtype=part_type)
         backend.experts(x, bank, weights, ids, None, out)
         return out
 
     def multiply(rows: Tensor, matrix: Packed) -> Tensor:
-        out = rows.new_empty((len(rows), matrix.layout.rows))
+        out = rows.new_empty((len(rows), matrix.layout.rows), dtype=part_type)
         backend.products(rows, dataclasses.replace(matrix, order=None), ids.flatten(), out)
         return out
 
     gate, up = (multiply(_slot_inputs(x, each, ids), each) for each in (bank.gate_up, bank.up))
     hidden = activate(bank.activation, gate.float(), up.float())
-    y = multiply(hidden.to(x.dtype), bank.down)
+    y = multiply(hidden.to(backend.widest_activations if is_float16 else x.dtype), bank.down)
     used = (ids >= 0) & (ids < len(bank.down.data))
     shares = y.view(*ids.shape, -1) * weights.float().where(used, 0)[..., None]
     return functools.reduce(torch.add, shares.unbind(1))  # `sum` picks its order by the batch

@@ -69,6 +69,19 @@ class HopperBackend(GpuBackend):
         rule = routing, logits.shape[1], logits.dtype, bias is not None
         return _route_launcher(rule, logits.get_device())(_aligned(logits), _aligned(bias))
 
+    def experts(
+        self,
+        x: Tensor,
+        bank: Bank,
+        weights: Tensor,
+        ids: Tensor,
+        expert_map: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        # Only a float16 layer that mixes formats needs float32 results, which Triton can write.
+        backend = super() if out.dtype == x.dtype else backends.named("triton")
+        backend.experts(x, bank, weights, ids, expert_map, out)
+
     def _layer(
         self,
         x: Tensor,

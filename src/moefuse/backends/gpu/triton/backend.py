@@ -98,7 +98,7 @@ class TritonBackend(GpuBackend):
 
     def products(self, x: Tensor, weight: Packed, ids: Tensor, out: Tensor) -> None:
         slots = _assign(ids[:, None], None, len(weight.data))
-        _combine(_multiply(x, weight, slots, None, x.dtype), x.new_ones(len(x)), slots, out)
+        _combine(_multiply(x, weight, slots, None, out.dtype), x.new_ones(len(x)), slots, out)
 
     def _linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
         slots = _Slots(len(x))
