@@ -90,7 +90,7 @@ void route_token(const Kernels& kernels, const Router& router, Input logits, flo
     ids[choice] = position_of(candidates[choice]);
     sum += scores[ids[choice]];
   }
-  const float divisor = rule.renormalize ? static_cast<float>(sum) + 1e-20f : 1;
+  const float divisor = rule.renormalize ? static_cast<float>(sum) + rule.epsilon : 1;
   for (int choice = 0; choice < rule.top_k; ++choice) {
     weights[choice] = scores[ids[choice]] / divisor * rule.routed_scale;
   }

@@ -17,6 +17,7 @@ struct Routing {
   int groups, top_groups;
   GroupScore group_score;
   float routed_scale;
+  float epsilon;  // added to the sum that renormalizes
 };
 
 struct Router {

@@ -19,10 +19,11 @@ void construct_layout(Layout* self, int element, Index group_size, int scale_typ
 }
 
 void construct_routing(Routing* self, int top_k, int scoring, bool renormalize, int groups,
-                       int top_groups, int group_score, float routed_scale) {
+                       int top_groups, int group_score, float routed_scale, float epsilon) {
   const auto score = numbered(scoring, Routing::Scoring::sigmoid);
   const auto strength = numbered(group_score, Routing::GroupScore::top2_sum);
-  new (self) Routing{top_k, score, renormalize, groups, top_groups, strength, routed_scale};
+  new (self)
+      Routing{top_k, score, renormalize, groups, top_groups, strength, routed_scale, epsilon};
 }
 
 void construct_activation(Activation* self, int kind, float limit, float alpha) {

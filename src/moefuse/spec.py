@@ -51,7 +51,8 @@ class Routing:
     """How a token's router logits become its experts and their weights.
 
     Score the logits; add the selection bias; keep the `top_groups` best of `groups` equal runs of
-    experts; take the `top_k` best; gather their unbiased scores; renormalize; scale.
+    experts; take the `top_k` best; gather their unbiased scores; renormalize, which
+    divides by their sum plus `epsilon`; scale.
     """
 
     top_k: int
@@ -62,11 +63,15 @@ class Routing:
     top_groups: int | None = None
     group_score: str | None = None
     routed_scale: float = 1.0
+    epsilon: float = 1e-20
 
     def __post_init__(self) -> None:
         _check_count("top_k", self.top_k)
         _check_count("groups", self.groups)
         _check_finite("routed_scale", self.routed_scale)
+        _check_finite("epsilon", self.epsilon)
+        if not 0 <= self.epsilon <= 1:
+            raise ValueError(f"epsilon must be from 0 to 1, not {self.epsilon}")
         check_choice("scoring", self.scoring, SCORINGS)
         check_flag("renormalize", self.renormalize)
         if self.groups > 1 and (self.top_groups is None or self.group_score is None):

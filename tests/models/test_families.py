@@ -110,6 +110,13 @@ def test_a_familys_settings_are_followed(tmp_path, family, changes):
     assert_matches(load(tmp_path), stock)
 
 
+def test_lfm2_adds_its_epsilon_to_small_scores(tmp_path):
+    stock = save_random_model(tmp_path, "lfm2_moe")
+    ours, theirs = (each.model.layers[-1].feed_forward for each in (load(tmp_path), stock))
+    x = torch.linalg.pinv(theirs.gate.weight) @ (torch.randn(len(theirs.gate.weight), 5) - 15)
+    assert relative_error(ours(x.T[None]), theirs(x.T[None])) < 1e-4
+
+
 def test_the_language_model_of_a_vision_checkpoint_loads(tmp_path):
     text = save_random_model(tmp_path / "text", "qwen3_5_moe_text").config.to_dict()
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}

@@ -50,6 +50,13 @@ def test_follows_the_rule(target, rule):
     torch.testing.assert_close(weights.double(), expected_weights, rtol=1e-5, atol=0)
 
 
+def test_epsilon_joins_the_sum_that_renormalizes(target):
+    """Two scores of 1e-6 each get a third, where they would otherwise get a half."""
+    logits = torch.full((3, 8), math.log(1e-6), device=target.device)
+    weights, _ = route(logits, Routing(2, scoring="sigmoid", epsilon=1e-6))
+    torch.testing.assert_close(weights.cpu(), torch.full((3, 2), 1 / 3), rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_and_strided_logits(target, dtype):
     logits = torch.randn(128, 6).to(target.device, dtype).T
@@ -131,6 +138,7 @@ def test_no_tokens(target):
         (8, {"groups": 8, "top_groups": 1, "group_score": "max"}, "top_k=2"),
         (8, {"groups": 8, "top_groups": 2, "group_score": "top2_sum"}, "two experts"),
         (8, {"routed_scale": math.nan}, "routed_scale must be finite"),
+        (8, {"epsilon": -1e-6}, "epsilon must be from 0 to 1"),
     ],
 )
 def test_an_impossible_rule_is_refused(experts, options, message):

@@ -104,7 +104,7 @@ class Reference(Backend):
         ids = order[:, : routing.top_k]
         weights = scores.gather(1, ids)
         if routing.renormalize:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+            weights = weights / (weights.sum(-1, keepdim=True) + routing.epsilon)
         return weights * routing.routed_scale, ids.int().contiguous()
 
     def experts(

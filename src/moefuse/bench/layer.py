@@ -148,6 +148,7 @@ class LayerBench:
             renormalize=routing.renormalize,
             bias=self._bias,
             routed_scale=routing.routed_scale,
+            epsilon=routing.epsilon,
         )
 
     def _route_then_run(self, layer: layers.FusedMoE, x: Tensor, logits: Tensor) -> Tensor:

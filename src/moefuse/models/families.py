@@ -94,7 +94,8 @@ def _minimax_m2(config: Any) -> Routing:
 
 
 def _lfm2(config: Any) -> Routing:
-    return replace(_qwen(config), scoring="sigmoid", routed_scale=config.routed_scaling_factor)
+    scale = config.routed_scaling_factor
+    return replace(_qwen(config), scoring="sigmoid", routed_scale=scale, epsilon=1e-6)
 
 
 def _stock(config: Any) -> None:

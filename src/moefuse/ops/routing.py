@@ -13,7 +13,7 @@ from moefuse.spec import MAX_EXPERTS, MAX_TOKENS, Routing, check_size, drops_gro
 # A registered operation takes no dataclass, so a Routing crosses as its fields.
 ROUTING_SCHEMA = (
     "int top_k, str scoring, bool renormalize, int groups, int? top_groups, str? group_score, "
-    "float routed_scale"
+    "float routed_scale, float epsilon"
 )
 
 
@@ -26,6 +26,7 @@ def routing_fields(routing: Routing) -> tuple[Any, ...]:
         routing.top_groups,
         routing.group_score,
         routing.routed_scale,
+        routing.epsilon,
     )
 
 
@@ -52,6 +53,7 @@ def grouped_topk(
     renormalize: bool,
     bias: Tensor | None = None,
     routed_scale: float = 1.0,
+    epsilon: float = Routing.epsilon,
 ) -> tuple[Tensor, Tensor]:
     """Like `fused_topk`, with every option of `Routing`. `bias` [E] affects only the choice.
 
@@ -65,6 +67,7 @@ def grouped_topk(
         top_groups=top_groups,
         group_score=group_score,
         routed_scale=routed_scale,
+        epsilon=epsilon,
     )
     return _route(logits, routing, bias)
 

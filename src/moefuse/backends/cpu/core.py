@@ -50,6 +50,7 @@ def native_routing(routing: Routing) -> _core.Routing:
         routing.top_groups or routing.groups,
         GROUP_SCORES.index(routing.group_score or "max"),
         routing.routed_scale,
+        routing.epsilon,
     )
 
 

@@ -94,6 +94,7 @@ def _rule(rule: Rule) -> str:
         SOFTMAX=routing.scoring == "softmax",
         SUMS_TWO=routing.group_score == "top2_sum",
         RENORMALIZE=routing.renormalize,
+        EPSILON=float(routing.epsilon),
         BIASED=rule.biased,
     )
     return (

@@ -18,6 +18,7 @@ class Rule:
     top_k: int
     softmax: bool
     renormalize: bool
+    epsilon: float
     sums_two: bool
     groups: int
     top_groups: int
@@ -33,6 +34,7 @@ class Rule:
             top_k=routing.top_k,
             softmax=routing.scoring == "softmax",
             renormalize=routing.renormalize,
+            epsilon=float(routing.epsilon),
             sums_two=routing.group_score == "top2_sum",
             groups=groups,
             top_groups=(routing.top_groups or 1) if grouped else 1,
@@ -113,6 +115,6 @@ def route_kernel(
     places = _places(ranking, real, cell, RULE.top_k)
     chosen = places >= 0
     if RULE.renormalize:
-        scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
+        scores /= tl.sum(tl.where(chosen, scores, 0.0)) + RULE.epsilon
     tl.store(weights_at + token * RULE.top_k + places, scores * routed_scale, chosen)
     tl.store(ids_at + token * RULE.top_k + places, expert, chosen)

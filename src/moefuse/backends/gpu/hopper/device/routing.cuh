@@ -201,7 +201,7 @@ class Router {
       total += weights[round] = lane_index() < places ? score(to_float(row[experts[round]])) : 0;
     }
     if constexpr (Rule::RENORMALIZE)
-      scale = __fdividef(scale, warp_sum<Rule::TOP_K>(total) + 1e-20f);
+      scale = __fdividef(scale, warp_sum<Rule::TOP_K>(total) + Rule::EPSILON);
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       const int place = 32 * round + lane_index();
