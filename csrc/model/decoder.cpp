@@ -1,6 +1,7 @@
 #include "model/decoder.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 
 namespace moefuse {
@@ -11,6 +12,16 @@ constexpr Index chunk_tokens = 1024;
 constexpr Index router_rows_per_task = 8;
 
 using Floats = Scratch::Buffer<float>;
+
+// Whether a finite value would become infinite in the cache.
+bool overflows(const CacheView& cache, const float* values, Index count) {
+  if (cache.type != Element::float16) return false;
+  int found = 0;
+  for (Index index = 0; index < count; ++index) {
+    found |= (std::abs(values[index]) >= 65520) & (std::abs(values[index]) < INFINITY);
+  }
+  return found;
+}
 
 // One chunk of a step on its way through the layers.
 class Pass {
@@ -104,6 +115,7 @@ class Pass {
              {layer.key, output(keys.get())},
              {layer.value, output(values.get())}},
             input(normed_.get()), tokens());
+    std::atomic<bool> has_overflowed = false;
     pool_.for_each_token(tokens(), [&](Index token) {
       const auto rotate = [&](float* head, Input norm, float scale) {
         if (norm.data) kernels_.normalize(head, norm, rule_.norm_epsilon, width, head);
@@ -125,7 +137,15 @@ class Pass {
         kernels_.narrow(&keys[offset], width, cache.keys.at(slot, head), cache.keys.type);
         kernels_.narrow(&values[offset], width, cache.values.at(slot, head), cache.values.type);
       }
+      const Index count = heads.kv_heads * width;
+      if (overflows(cache.keys, &keys[token * count], count) ||
+          overflows(cache.values, &values[token * count], count)) {
+        has_overflowed = true;
+      }
     });
+    require(!has_overflowed,
+            "a key or value is too large for the float16 KV cache; load the model with "
+            "dtype='float32'");
     return queries;
   }
 

@@ -1,11 +1,13 @@
 """A whole decoder's forward pass in one native call."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from moefuse.backends.cpu import kv_cache
 from moefuse.backends.cpu.core import (
     _core,
     native_activation,
@@ -78,6 +80,8 @@ class NativeDecoder:
 
     def __init__(self, spec: Decoder, weights: Weights) -> None:
         self.spec, self.layer_count = spec, len(weights.layers)
+        self._weights = weights
+        self._cache_dtypes: dict[torch.dtype, tuple[torch.dtype, ...]] = {}
         self._vocabulary = weights.head.layout.rows
         rule = _core.DecoderRule(
             spec.hidden,
@@ -106,6 +110,15 @@ class NativeDecoder:
         """False once any of its tensors has been cast or moved in place."""
         return self._native.is_current()
 
+    def cache_dtypes(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+        """What each layer's keys and values are cached in, for a model of this type."""
+        if dtype not in self._cache_dtypes:
+            self._cache_dtypes[dtype] = tuple(
+                _cache_dtype(dtype, layer, self._weights.rotary_scale)
+                for layer in self._weights.layers
+            )
+        return self._cache_dtypes[dtype]
+
     def cache(self, layers: Sequence[tuple[Tensor, Tensor]]) -> Cache:
         """Each layer's keys and values: strided [slots, key_heads, head_width] of a float type."""
         return Cache(self._native, tuple(layers))
@@ -119,6 +132,17 @@ class NativeDecoder:
             cache, embeddings, positions, places.written, places.slots, places.spans, kept, logits
         )
         return logits
+
+
+def _cache_dtype(dtype: torch.dtype, layer: Layer, rotary_scale: float) -> torch.dtype:
+    _, key, value, _ = layer.projections
+    if dtype == torch.float32:
+        if not key.layout.activations.is_quantized:
+            return dtype
+        dtype = torch.float16  # beside int8 activations it loses little, and halves a long read
+    norm, rotation = layer.attention_norm, math.sqrt(2) * rotary_scale
+    keys_fit = kv_cache.fits(dtype, norm, key, layer.head_norms[1], rotation)
+    return dtype if keys_fit and kv_cache.fits(dtype, norm, value) else torch.float32
 
 
 def _layer(layer: Layer) -> tuple[object, ...]:

@@ -19,7 +19,7 @@ _LEAST_SPARE_TOKENS = 256
 
 
 class Types(NamedTuple):
-    stored: torch.dtype
+    stored: tuple[torch.dtype, ...]  # for each layer
     shown: torch.dtype  # to the stock layers
 
 
@@ -29,7 +29,7 @@ class Store:
     def __init__(self, batch: int, types: Types) -> None:
         self.batch, self.length = batch, 0
         self._shown = types.shown
-        self._data = torch.empty(0, 2, 0, batch, 0, 0, dtype=types.stored, device="cpu")
+        self._data = [torch.empty(0, dtype=dtype, device="cpu") for dtype in types.stored]
         self._slots = torch.empty(batch, 0, dtype=torch.int64, device="cpu")
         self._native: Cache | None = None
 
@@ -41,7 +41,7 @@ class Store:
         if self.length + tokens > self._slots.shape[1]:
             self._grow(decoder, self.length + tokens)
         if self._native is None:
-            by_slot = self._data.flatten(3, 4).transpose(2, 3)
+            by_slot = (data.flatten(2, 3).transpose(1, 2) for data in self._data)
             self._native = decoder.cache([(keys, values) for keys, values in by_slot])
         return self._native
 
@@ -61,26 +61,29 @@ class Store:
 
     def read(self, layer: int) -> list[Tensor]:
         """Keys and values, [batch, heads, length, width]."""
-        filled = self._data[layer, :, :, :, : self.length].transpose(1, 2)
+        filled = self._data[layer][..., : self.length, :].transpose(1, 2)
         return [each.to(self._shown) for each in filled]
 
     def fill(self, decoder: NativeDecoder, layers: list[Any]) -> None:
         length = layers[0].keys.shape[2]
         self._grow(decoder, length)
-        for (keys, values), layer in zip(self._data[..., :length, :], layers, strict=True):
-            keys.copy_(layer.keys.transpose(0, 1))
-            values.copy_(layer.values.transpose(0, 1))
+        for data, layer in zip(self._data, layers, strict=True):
+            filled = data[..., :length, :]
+            filled.copy_(torch.stack([layer.keys, layer.values]).detach().transpose(1, 2))
+            if filled.isinf().any():
+                raise Obstacle(f"the cache holds a value beyond the range of {data.dtype}")
         self.length = length
 
     def _grow(self, decoder: NativeDecoder, needed: int) -> None:
         # Untouched room costs no memory. An odd capacity spreads the heads over the cache's sets.
         capacity = needed + max(needed // 2, _LEAST_SPARE_TOKENS) | 1
         spec = decoder.spec
-        shape = decoder.layer_count, 2, spec.key_heads, self.batch, capacity, spec.head_width
-        data = self._data.new_empty(shape)
+        shape = 2, spec.key_heads, self.batch, capacity, spec.head_width
+        grown = [data.new_empty(shape) for data in self._data]
         if self.length:
-            data[..., : self.length, :] = self._data[..., : self.length, :]
-        self._data, self._native = data, None
+            for new, old in zip(grown, self._data, strict=True):
+                new[..., : self.length, :] = old[..., : self.length, :]
+        self._data, self._native = grown, None
         self._slots = torch.arange(self.batch * capacity, device="cpu").view(self.batch, capacity)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moefuse.backends.cpu.decoder import stop_thread_pool, start_thread_pool
+from moefuse.backends.cpu.decoder import start_thread_pool, stop_thread_pool
 from moefuse.hf import internals
 from moefuse.hf.native import minimum_length, parity, watch
 from moefuse.hf.native.current import CurrentStep

@@ -32,11 +32,6 @@ class Step:
             raise Obstacle(str(error)) from None
         self._cache_keyword = internals.cache_keyword(model)
         self._window = getattr(model.config, "sliding_window", None)
-        # Beside int8 activations, float16 keys and values lose little, and halve a long read.
-        self._narrows_cache = weights.layers[0].projections[0].layout.activations.is_quantized
-
-    def cache_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.float16 if self._narrows_cache and dtype == torch.float32 else dtype
 
     def __call__(self, model: Any, given: dict[str, Any]) -> Any:
         """`given` holds the arguments of `forward` that are not None."""
@@ -78,7 +73,7 @@ class Step:
             raise Obstacle("the sequence has outgrown the model's sliding window")
         mask = _padding_mask(given.get("attention_mask"), batch, total)
         positions = _positions(given, batch, range(past, total), cache)
-        dtypes = dense_cache.Types(self.cache_dtype(embeddings.dtype), embeddings.dtype)
+        dtypes = dense_cache.Types(self.decoder.cache_dtypes(embeddings.dtype), embeddings.dtype)
         if cache is None:
             store = dense_cache.Store(batch, dtypes)
         else:

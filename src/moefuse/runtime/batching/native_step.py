@@ -20,15 +20,18 @@ class NativeStep:
         native = model._native_step.of(model)
         self._decoder, self._embed = native.decoder, model.get_input_embeddings()
         self._window = window
-        self._dtype, spec = native.cache_dtype(model.dtype), native.decoder.spec
-        self._shape = self._decoder.layer_count, 2, spec.key_heads, spec.head_width
-        self.token_bytes = int(numpy.prod(self._shape)) * self._dtype.itemsize
+        self._dtypes, spec = native.decoder.cache_dtypes(model.dtype), native.decoder.spec
+        self._shape = 2, spec.key_heads, spec.head_width
+        self.token_bytes = int(numpy.prod(self._shape)) * sum(
+            each.itemsize for each in self._dtypes
+        )
 
     def allocate(self, pages: int, seats: int, tokens: int) -> None:
         *outer, width = self._shape
         # Written now, so that the process does not grow later. An odd number of slots spreads the
         # heads over the sets of the processor's caches.
-        data = torch.zeros(*outer, pages * PAGE + 1, width, dtype=self._dtype).transpose(2, 3)
+        shape = *outer, pages * PAGE + 1, width
+        data = (torch.zeros(shape, dtype=dtype).transpose(1, 2) for dtype in self._dtypes)
         self._cache = self._decoder.cache([(keys, values) for keys, values in data])
 
     def __call__(self, pieces: list[Piece], chosen: Tensor | None) -> Tensor:
