@@ -25,15 +25,27 @@ struct BlockHeader {
   std::int16_t six_centring[2][2];  // -32 times the sums of each 32 columns
 };
 
+// An activation that is kept out of its int8 block; see simd/outliers.h.
+struct Outlier {
+  float value;
+  std::int32_t column;
+  Outlier* next;  // of the same token, or null
+};
+constexpr int most_outliers = column_alignment / 2;  // in a run of `column_alignment` values
+
+// Enough tokens to repay dequantizing a tile, and few enough that their sums stay in the L1 cache.
+constexpr int tile_tokens = 64;
+
 // Sets `sums` to a bias plus the products of one tile with several tokens.
 struct GemmTile {
   const Layout& layout;
-  const Byte* tile;       // in the first stream
-  const Byte* next_tile;  // only prefetched, so it may be any address
-  const float* bias;      // [tile_rows] or null
-  int block_columns;      // that share a scale in integer activations, or 0 for float32
-  int tokens;
+  const Byte* tile;                // in the first stream
+  const Byte* next_tile;           // only prefetched, so it may be any address
+  const float* bias;               // [tile_rows] or null
+  int block_columns;               // that share a scale in integer activations, or 0 for float32
+  int tokens;                      // at most `tile_tokens`
   const Byte* const* activations;  // of each token
+  const Outlier* const* outliers;  // each token's first, or null
   float (*sums)[tile_rows];        // of each token
 };
 
@@ -77,6 +89,7 @@ struct Rounding {
   Element scale_type;                    // one of 16 bits
   bool searches;                         // or else takes the first candidate
   float fractions[rounding_candidates];  // of the step that would just span a group
+  float emphasis = 0;                    // on the errors of large weights
 };
 
 struct RoundedGroup {
@@ -99,8 +112,10 @@ constexpr int read_streams = 4;
 struct Kernels {
   void (*widen)(const Byte* source, Element type, Index count, float* target);
   void (*narrow)(const float* source, Index count, Byte* target, Element type);
-  // Turns `column_alignment` values into one or two blocks.
-  void (*quantize)(const float* values, int block_columns, Byte* blocks);
+  // Turns `column_alignment` values into one or two blocks and some outliers, whose number it
+  // returns. It spoils `values`. `is_hidden` marks an expert's hidden values.
+  int (*quantize)(float* values, int block_columns, bool is_hidden, Byte* blocks,
+                  Outlier* outliers);
   // In place on `gate`. `up` may be null, and `count` is a multiple of `width_alignment`.
   void (*activate)(const Activation& activation, float* gate, const float* up, Index count);
   void (*gemm)(const GemmTile& product);

@@ -13,8 +13,6 @@
 namespace moefuse {
 namespace {
 
-// Enough tokens to repay unpacking a tile, and few enough that their sums stay in the L1 cache.
-constexpr Index batch_tokens = 64;
 // Up to here memory sets the speed, and a result for each slot fits in the L2 cache.
 constexpr Index few_slots = 128;
 // The least of a row that is handed to another thread: about a microsecond of work.
@@ -60,14 +58,17 @@ void multiply(const Kernels& kernels, const Tile& tile, const Byte* next_tile, c
     const Index first = (tile.expert * layout.parts + tile.part) * layout.rows + tile.first_row();
     kernels.widen((matrix.bias + first).data, matrix.bias.type, tile.rows(), bias);
   }
-  const Byte* activations[batch_tokens];
+  const Byte* activations[tile_tokens];
+  const Outlier* outliers[tile_tokens];
   const int tokens = static_cast<int>(batch.size());
   for (int token = 0; token < tokens; ++token) {
-    activations[token] = x.row(row_of(batch.begin + token));
+    const Index row = row_of(batch.begin + token);
+    activations[token] = x.row(row);
+    outliers[token] = x.outliers(row);
   }
   const auto kernel = x.form.digits ? x.form.digits->gemm : kernels.gemm;
   kernel({layout, tile.data(), next_tile, matrix.bias.data ? bias : nullptr, x.form.block_columns,
-          tokens, activations, sums});
+          tokens, activations, outliers, sums});
 }
 
 void write(const Kernels& kernels, const Tile& tile, Range tokens, const TileRow* sums,
@@ -145,6 +146,7 @@ Operand slot_inputs(const Processor& processor, const Matrix& matrix, const Sche
     const Schedule::Slot& slot = schedule.slots[row];
     rows.fill(row, x, slot.token, matrix.order_of(slot.expert));
   });
+  rows.finish();
   return rows;
 }
 
@@ -154,6 +156,7 @@ Operand token_inputs(const Processor& processor, const Matrix& matrix, const Sch
   processor.pool.for_each_part(
       tokens, rows.runs(), fewest_shared_runs,
       [&](Index token, Range part) { rows.fill(token, x, token, nullptr, part); });
+  rows.finish();
   return rows;
 }
 
@@ -169,8 +172,8 @@ void project_up(const Processor& processor, const Bank& bank, const Schedule& sc
     const Schedule::Run& run = schedule.runs[task / tiles];
     const Index following = std::min(task + 1, tasks - 1);
     const Tile next{bank.gate_up, schedule.runs[following / tiles].expert, following % tiles};
-    for_each_chunk(run.slots, batch_tokens, [&](Range batch) {
-      alignas(64) TileRow sums[2][batch_tokens];
+    for_each_chunk(run.slots, tile_tokens, [&](Range batch) {
+      alignas(64) TileRow sums[2][tile_tokens];
       for (Index part = 0; part < parts; ++part) {
         const Tile tile{bank.gate_up, run.expert, task % tiles, part};
         const Byte* next_tile = part + 1 < parts ? tile.end() : next.data();
@@ -180,10 +183,11 @@ void project_up(const Processor& processor, const Bank& bank, const Schedule& sc
         float* gate = sums[0][position];
         kernels.activate(bank.activation, gate, parts == 2 ? sums[1][position] : nullptr,
                          tile_rows);
-        hidden.set(batch.begin + position, task % tiles, gate);
+        hidden.set(batch.begin + position, task % tiles, gate, /*is_hidden=*/true);
       }
     });
   });
+  hidden.finish();
 }
 
 // A task is one tile of one expert, so each thread reads long streams. The slots' results wait in
@@ -200,7 +204,7 @@ void project_down_by_expert(const Processor& processor, const Matrix& down,
     const Index following = std::min(task + 1, tasks - 1);
     const Tile tile{down, run.expert, task % tiles};
     const Tile next{down, schedule.runs[following / tiles].expert, following % tiles};
-    for_each_chunk(run.slots, batch_tokens, [&](Range batch) {
+    for_each_chunk(run.slots, tile_tokens, [&](Range batch) {
       multiply(kernels, tile, next.data(), hidden, batch, std::identity{},
                &results[tile.index * slots + batch.begin]);
     });
@@ -239,8 +243,8 @@ void project_down_by_tile(const Processor& processor, const Matrix& down, const 
       const Schedule::Run& run = schedule.runs[turn];
       const Tile tile{down, run.expert, index};
       const Tile next{down, schedule.runs[(turn + 1) % runs].expert, index + (turn + 1) / runs};
-      for_each_chunk(schedule.slots_of(run, span), batch_tokens, [&](Range batch) {
-        alignas(64) TileRow sums[batch_tokens];
+      for_each_chunk(schedule.slots_of(run, span), tile_tokens, [&](Range batch) {
+        alignas(64) TileRow sums[tile_tokens];
         multiply(processor.kernels, tile, next.data(), hidden, batch, std::identity{}, sums);
         for (Index position = 0; position < batch.size(); ++position) {
           const auto [token, expert, weight] = schedule.slots[batch.begin + position];
@@ -267,7 +271,7 @@ void project(const Processor& processor, std::initializer_list<Projection> proje
   constexpr int most = 3;
   const Matrix& first = projections.begin()->weight;
   for_each_chunk({0, tokens}, longest_chunk(row_bytes(processor, first)), [&](Range chunk) {
-    const Index batches = divide_up(chunk.size(), batch_tokens);
+    const Index batches = divide_up(chunk.size(), tile_tokens);
     std::optional<Operand> operands[most];
     const Operand* operand_of[most];
     Index task_ends[most], tasks = 0;
@@ -285,6 +289,9 @@ void project(const Processor& processor, std::initializer_list<Projection> proje
         if (operand) operand->fill(token, x, chunk.begin + token, each.weight.order);
       }
     });
+    for (auto& operand : operands) {
+      if (operand) operand->finish();
+    }
     const auto row_of = [&](Index token) { return token - chunk.begin; };
     processor.pool.for_each(tasks, [&](Index task, int) {
       int index = 0;
@@ -293,7 +300,7 @@ void project(const Processor& processor, std::initializer_list<Projection> proje
       const Projection& projection = projections.begin()[index];
       const Tile tile{projection.weight, 0, task / batches};
       const Range batch = chunk.chunk(task % batches, batches);
-      alignas(64) TileRow sums[batch_tokens];
+      alignas(64) TileRow sums[tile_tokens];
       multiply(processor.kernels, tile, tile.end(), *operand_of[index], batch, row_of, sums);
       for (Index token = 0; projection.divisor != 1 && token < batch.size(); ++token) {
         for (float& sum : sums[token]) sum /= projection.divisor;

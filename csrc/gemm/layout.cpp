@@ -210,6 +210,7 @@ Layout::Layout(Format format, Index parts, Index rows, Index columns)
   padded_columns = divide_up(columns, column_alignment) * column_alignment;
   group_columns = group_size ? group_size : padded_columns;
   groups = divide_up(columns, group_columns);
+  group_reciprocal = divide_up(Index{1} << 40, group_columns / 16);
   scale_bytes = is_plain_float(format.element) ? 0 : bits_of(format.scale_type) / 8;
   header_bytes = panel_rows * (scale_bytes + format.has_zeros);
   column_bytes = panel_rows * bits_of(format.element) / 8;

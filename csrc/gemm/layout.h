@@ -41,11 +41,12 @@ struct Layout {
   Index tiles;                 // of each part
   Index padded_columns;
   Index group_columns, groups;
-  Index scale_bytes;   // of one scale
-  Index header_bytes;  // a panel's scales and zero points for one group
-  Index column_bytes;  // a panel's codes for one column
-  Index panel_bytes;   // without global scales
-  Index tile_step;     // from a panel to the next tile's
+  Index group_reciprocal;  // a column's group is `column / 16 * this >> 40`, with no slow division
+  Index scale_bytes;       // of one scale
+  Index header_bytes;      // a panel's scales and zero points for one group
+  Index column_bytes;      // a panel's codes for one column
+  Index panel_bytes;       // without global scales
+  Index tile_step;         // from a panel to the next tile's
   Index stream_bytes, expert_bytes;
   bool batch_invariant = false;  // asks for the same arithmetic in every batch; changes no byte
 };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "gemm/gemm.h"
 
@@ -29,6 +30,8 @@ struct Form {
     return layout.padded_columns / column_alignment * run_bytes() + cache_line;
   }
 
+  bool is_int8() const { return block_columns && !digits; }
+
   Index run_bytes() const {
     if (digits) return digits->run_bytes;
     if (!block_columns) return column_alignment * sizeof(float);
@@ -39,28 +42,40 @@ struct Form {
   int block_columns = 0;  // 0 for floats
 };
 
+// Threads may set any runs at once. `finish` comes after the last of them, and before any is read.
 class Operand {
  public:
   Operand(const Processor& processor, const Matrix& matrix, Index rows, Index tokens_per_tile)
       : form(processor.kernels, matrix, tokens_per_tile),
         kernels_(processor.kernels),
+        pool_(processor.pool),
+        rows_(rows),
         columns_(matrix.layout.columns),
         run_bytes_(form.run_bytes()),
         row_bytes_(form.row_bytes(matrix.layout)),
-        data_(processor.scratch.take<Byte>(rows * row_bytes_)) {}
+        data_(processor.scratch.take<Byte>(rows * row_bytes_)) {
+    if (!form.is_int8()) return;
+    outliers_ = processor.scratch.take<Outlier>(rows * runs() * most_outliers);
+    lists_ = processor.scratch.take<Outlier*>(rows * runs());
+  }
 
   const Form form;
 
   Index runs() const { return divide_up(columns_, column_alignment); }
   const Byte* row(Index index) const { return data_.get() + index * row_bytes_; }
+  const Outlier* outliers(Index row) const { return outlier_count_ ? lists_[row] : nullptr; }
 
   // Sets one run of `column_alignment` columns. Any of `values` beyond the row's end become zero.
-  void set(Index row, Index run, float* values) {
+  void set(Index row, Index run, float* values, bool is_hidden) {
     const Index used = std::min<Index>(columns_ - run * column_alignment, column_alignment);
     std::fill(values + used, values + column_alignment, 0.0f);
     Byte* target = data_.get() + row * row_bytes_ + run * run_bytes_;
-    if (form.block_columns) {
-      (form.digits ? form.digits->write : kernels_.quantize)(values, form.block_columns, target);
+    if (form.is_int8()) {
+      Outlier found[most_outliers];
+      const int count = kernels_.quantize(values, form.block_columns, is_hidden, target, found);
+      lists_[run * rows_ + row] = count ? list_of({found, found + count}, run) : nullptr;
+    } else if (form.digits) {
+      form.digits->write(values, form.block_columns, target);
     } else {
       std::memcpy(target, values, column_alignment * sizeof(float));
     }
@@ -84,11 +99,38 @@ class Operand {
       } else {
         gather<std::uint16_t>(x, order + column, count, values);
       }
-      set(row, run, values);
+      set(row, run, values, /*is_hidden=*/false);
     }
   }
 
+  // Joins each row's outliers in the order of its runs, whichever threads found them.
+  void finish() {
+    if (outlier_count_ == 0) return;
+    const Index tasks = divide_up(rows_, tile_tokens);
+    pool_.for_each(tasks, [&](Index task, int) {
+      const Range rows = Range{0, rows_}.chunk(task, tasks);
+      for (Index row = rows.begin; row < rows.end; ++row) {
+        Outlier** end = &lists_[row];
+        for (Index run = 1; run < runs(); ++run) {
+          while (*end) end = &(*end)->next;
+          *end = lists_[run * rows_ + row];
+        }
+      }
+    });
+  }
+
  private:
+  Outlier* list_of(std::span<const Outlier> found, Index run) {
+    Outlier* place =
+        &outliers_[__atomic_fetch_add(&outlier_count_, std::ssize(found), __ATOMIC_RELAXED)];
+    Outlier* list = nullptr;
+    for (const Outlier& each : found) {
+      *place = {each.value, static_cast<std::int32_t>(run * column_alignment + each.column), list};
+      list = place++;
+    }
+    return list;
+  }
+
   // An index outside the row gives all ones, which is NaN in every type.
   template <class Bits>
   void gather(Input row, const std::int32_t* order, Index count, float* values) const {
@@ -103,9 +145,14 @@ class Operand {
   }
 
   const Kernels& kernels_;
-  Index columns_;
+  ThreadPool& pool_;
+  Index rows_, columns_;
   Index run_bytes_, row_bytes_;
   Scratch::Buffer<Byte> data_;
+  // Room for the worst case, filled from the front, so that the rest is never paged in.
+  Scratch::Buffer<Outlier> outliers_;
+  Scratch::Buffer<Outlier*> lists_;  // [runs, rows]; once finished, the first run's are whole rows'
+  alignas(cache_line) Index outlier_count_ = 0;
 };
 
 }  // namespace moefuse

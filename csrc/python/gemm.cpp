@@ -13,8 +13,8 @@ namespace {
 constexpr Index fewest_shared_logits = 2048;
 
 void call_round(const Kernels& kernels, nb::handle weights, Index columns, Index group_size,
-                int bits, const std::vector<float>& fractions, nb::handle codes, nb::handle scales,
-                nb::handle zeros) {
+                int bits, const std::vector<float>& fractions, float emphasis, nb::handle codes,
+                nb::handle scales, nb::handle zeros) {
   const Tensor input("weights", weights);
   const Index rows = input.rows_of(columns);
   require(rows > 0 && 0 < group_size && group_size <= columns, "a group must fit in a row");
@@ -23,10 +23,12 @@ void call_round(const Kernels& kernels, nb::handle weights, Index columns, Index
           "there must be 1 or 32 candidate steps");
   require(std::ranges::all_of(fractions, [](float each) { return 0.25f <= each && each <= 4; }),
           "a candidate must be a quarter to four times the step that spans its group");
+  require(0 <= emphasis && emphasis <= 1, "the emphasis must be 0 to 1");
   const Index groups = divide_up(columns, group_size);
   const Output steps = Tensor("scales", scales).output(rows, groups);
   require(bits_of(steps.type) == 16, "scales must have 16 bits");
-  Rounding rule{(1 << bits) - 1.0f, !zeros.is_none(), steps.type, fractions.size() > 1, {}};
+  Rounding rule{
+      (1 << bits) - 1.0f, !zeros.is_none(), steps.type, fractions.size() > 1, {}, emphasis};
   std::ranges::copy(fractions, rule.fractions);
   const Rounded out{Tensor("codes", codes).bytes(rows, columns), steps.data,
                     rule.has_zeros ? Tensor("zeros", zeros).bytes(rows, groups) : nullptr};
@@ -118,7 +120,7 @@ void bind_gemm(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Kernels>(module, "Kernels")
       .def("round", call_round, "weights"_a, "columns"_a, "group_size"_a, "bits"_a, "fractions"_a,
-           "codes"_a, "scales"_a, "zeros"_a.none())
+           "emphasis"_a, "codes"_a, "scales"_a, "zeros"_a.none())
       .def("route", call_route, "logits"_a, "experts"_a, "routing"_a, "bias"_a.none(), "weights"_a,
            "ids"_a)
       .def("sum_words", call_sum_words)

@@ -11,6 +11,9 @@ namespace moefuse::MOEFUSE_ISA {
 
 constexpr int tile_vectors = tile_rows / lanes;
 
+MOEFUSE_INLINE int panel_of(int vector) { return vector / (panel_rows / lanes); }
+MOEFUSE_INLINE int row_of(int vector) { return vector % (panel_rows / lanes) * lanes; }
+
 // A tile's scales and zero points for one group.
 struct Group {
   Floats scales[tile_vectors];

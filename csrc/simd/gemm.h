@@ -11,12 +11,10 @@
 #include <type_traits>
 
 #include "simd/few_multiplies.h"
+#include "simd/outliers.h"
 #include "simd/small_floats.h"
 
 namespace moefuse::MOEFUSE_ISA {
-
-MOEFUSE_INLINE int panel_of(int vector) { return vector / (panel_rows / lanes); }
-MOEFUSE_INLINE int row_of(int vector) { return vector % (panel_rows / lanes) * lanes; }
 
 // The bytes of one block in the first panel, with its group's header if it starts one.
 struct Stretch {
@@ -344,8 +342,9 @@ template <class Dequantizer>
 void multiply_integers(const GemmTile& product) {
   using Arithmetic = std::conditional_t<saves_multiplies && Dequantizer::bits == 6,
                                         SixBitArithmetic, IntegerArithmetic<Dequantizer::bits>>;
-  if (product.block_columns) return multiply_with<Arithmetic, Dequantizer>(product);
-  multiply_with<FloatArithmetic<>, Dequantizer>(product);
+  if (!product.block_columns) return multiply_with<FloatArithmetic<>, Dequantizer>(product);
+  multiply_with<Arithmetic, Dequantizer>(product);
+  add_outliers<Dequantizer>(product);
 }
 
 template <class Dequantizer, class Arithmetic = FloatArithmetic<>>

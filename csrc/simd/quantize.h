@@ -2,6 +2,7 @@
 #pragma once
 
 #include "simd/few_multiplies.h"
+#include "simd/outliers.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
@@ -36,8 +37,10 @@ MOEFUSE_INLINE int round_block(const float* __restrict values, float factor,
 }
 
 template <int columns>
-MOEFUSE_INLINE void quantize_block(const float* values, Byte* block) {
-  const std::int32_t largest_bits = largest_magnitude<columns>(values);
+MOEFUSE_INLINE void quantize_block(float* run, int first_column, bool is_hidden, Byte* block,
+                                   Outlier*& found) {
+  const std::int32_t largest_bits = take_outliers<columns>(run, first_column, is_hidden, found);
+  const float* const values = run + first_column;
   const float largest = as<float>(largest_bits);
   const float factor = largest < 0x1p-120f ? 0 : largest_activation / largest;
   float scale = largest_bits < 0x7F800000 ? largest / largest_activation : __builtin_nanf("");
@@ -50,11 +53,17 @@ MOEFUSE_INLINE void quantize_block(const float* values, Byte* block) {
   store(block + offsetof(BlockHeader, scale), scale);
 }
 
-[[gnu::flatten]] inline void quantize(const float* values, int block_columns, Byte* blocks) {
+[[gnu::flatten]] inline int quantize(float* values, int block_columns, bool is_hidden, Byte* blocks,
+                                     Outlier* outliers) {
   constexpr int half = column_alignment / 2;
-  if (block_columns == column_alignment) return quantize_block<column_alignment>(values, blocks);
-  quantize_block<half>(values, blocks);
-  quantize_block<half>(values + half, blocks + sizeof(BlockHeader) + half);
+  Outlier* found = outliers;
+  if (block_columns == column_alignment) {
+    quantize_block<column_alignment>(values, 0, is_hidden, blocks, found);
+  } else {
+    quantize_block<half>(values, 0, is_hidden, blocks, found);
+    quantize_block<half>(values, half, is_hidden, blocks + sizeof(BlockHeader) + half, found);
+  }
+  return static_cast<int>(found - outliers);
 }
 
 }  // namespace moefuse::MOEFUSE_ISA

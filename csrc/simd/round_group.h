@@ -46,6 +46,20 @@ MOEFUSE_INLINE void write_codes(const float* __restrict values, Index count, con
   }
 }
 
+// Of the values times `factor`. Every instruction set adds in the same order.
+MOEFUSE_INLINE float mean_square(const float* values, Index count, float factor) {
+  using Quad [[gnu::vector_size(16)]] = float;
+  Quad sums = {};
+  Index column = 0;
+  for (; column + 4 <= count; column += 4) {
+    const Quad scaled = load<Quad>(values + column) * factor;
+    sums += scaled * scaled;
+  }
+  float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  for (; column < count; ++column) sum += (values[column] * factor) * (values[column] * factor);
+  return sum / count;
+}
+
 [[gnu::flatten]] inline RoundedGroup round_group(const Rounding& rule, const float* values,
                                                  Index count, Byte* codes) {
   // As integers, the bits of floats of one sign order as their magnitudes do, with NaN last.
@@ -69,17 +83,21 @@ MOEFUSE_INLINE void write_codes(const float* __restrict values, Index count, con
   }
   int best = 0;
   if (rule.searches) {
+    const float unit = grids[0].inverses[0];  // keeps the squares in range
+    const float least_importance = mean_square(values, count, unit);
     Floats errors[vectors] = {};
     for (Index column = 0; column < count; ++column) {
+      const float size = values[column] * unit,
+                  importance = least_importance + rule.emphasis * size * size;
       unrolled<vectors>([&](int v) {
         const Floats steps = values[column] * grids[v].inverses;
         const Floats miss = steps - nearest_between(steps, grids[v].lowest, grids[v].highest);
-        errors[v] += miss * miss;
+        errors[v] += miss * miss * importance;
       });
     }
     float in_one_unit[rounding_candidates];
     for (int v = 0; v < vectors; ++v) {
-      const Floats ratios = grids[v].steps * grids[0].inverses[0];
+      const Floats ratios = grids[v].steps * unit;
       store(in_one_unit + v * lanes, errors[v] * (ratios * ratios));
     }
     float least = in_one_unit[0];

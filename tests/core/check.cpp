@@ -149,10 +149,12 @@ void check_linear(const Processor& processor, Format format, bool int8_activatio
   constexpr Index rows = 75, columns = 200;
   const RandomMatrix weight(processor.pool, {format, 1, rows, columns}, 1);
   for (const Index tokens : {1, 2, 3, 4, 5, 6, 13}) {
-    // Whole numbers with 120 in each block, which rounding to int8 leaves as they are.
+    // Whole numbers with 120 in each block, which rounding to int8 leaves as they are, provided
+    // that it keeps the outliers apart.
     std::vector<float> x(tokens * columns), y(tokens * rows);
     for (Index index = 0; index < std::ssize(x); ++index) {
       x[index] = index % columns % 32 ? generator() % 241 - 120.0f : 120;
+      if (index % columns % 32 && index % 43 == 0) x[index] = index % 2 ? 20000.5f : -30000.5f;
     }
     Exact expected;
     for (Index token = 0; token < tokens; ++token) {
@@ -190,7 +192,7 @@ void check_moe(const Processor& processor, bool int8_activations) {
                   down.packed(int8_activations),
                   {Activation::Kind::silu, INFINITY, 1},
                   {}};
-  const Routing rule{2, Routing::Scoring::softmax, true, 1, 1, Routing::GroupScore::max, 1};
+  const Routing rule{2, Routing::Scoring::softmax, true, 1, 1, Routing::GroupScore::max, 1, 0};
   std::vector<float> y(x.size());
   moe(processor, bank, {rule, experts, nullptr}, input(logits.data()), input(x.data()), tokens,
       output(y.data()));

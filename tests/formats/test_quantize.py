@@ -24,42 +24,63 @@ def group_errors(weight, quantized):
     )
 
 
-def grid_errors(group, step, zero, top):
-    codes = (group / step + zero).round().clamp(0, top)
-    return ((codes - zero) * step - group).square().sum(-1)
+def on_grid(group, step, zero, top):
+    return ((group / step + zero).round().clamp(0, top) - zero) * step
 
 
-def plain_rounding_errors(weight, scheme):
+def weighted_errors(weight, rounded, group_size):
+    """What the search minimizes in each group."""
+    pairs = zip(
+        *(each.double().split(group_size or 9999, -1) for each in (weight, rounded)), strict=True
+    )
+    errors = [((q - w) ** 2 * (w**2 + 2 * (w**2).mean(-1, True))).sum(-1) for w, q in pairs]
+    return torch.stack(errors, -1)
+
+
+def searched_errors(weight, quantized):
+    return weighted_errors(weight, formats.dequantize(quantized), quantized.group_size)
+
+
+def plain_rounding(weight, scheme):
     """A grid from each group's least value to its greatest, in float64."""
     scheme = formats.parse_scheme(scheme)
-    top, errors = 15 if scheme.element == "int4" else 255, []
+    top, groups = 15 if scheme.element == "int4" else 255, []
     for group in weight.double().split(scheme.group_size or 9999, -1):
         low, high = group.amin(-1, True).clamp(max=0), group.amax(-1, True).clamp(min=0)
         step = group.abs().amax(-1, True) / (top // 2) if scheme.symmetric else (high - low) / top
         zero = top // 2 + 1 if scheme.symmetric else (-low / step).round()
-        errors.append(grid_errors(group, step, zero, top))
-    return torch.stack(errors, -1)
+        groups.append(on_grid(group, step, zero, top))
+    return torch.cat(groups, -1)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_search_beats_plain_rounding(quantize, scheme, dtype):
     weight = (0.02 * torch.randn(2, 40, 300)).to(dtype)
-    ratio = group_errors(weight, quantize(weight, scheme)).sum()
-    ratio /= plain_rounding_errors(weight, scheme).sum()
-    assert ratio < (0.92 if scheme.startswith("int4") else 1.02)
+    quantized, plain = quantize(weight, scheme), plain_rounding(weight, scheme)
+    limit = 0.95 if scheme.startswith("int4") else 1.02
+    assert group_errors(weight, quantized).sum() < limit * (plain - weight).square().sum()
 
 
 def test_the_search_comes_close_to_an_exhaustive_one(quantize):
     weight = torch.randn(200, 64)
     spans = (weight.amax(-1, True) - weight.amin(-1, True)).double()
     tried = [
-        grid_errors(weight.double(), spans * fraction / 15, zero, 15)
+        weighted_errors(weight, on_grid(weight.double(), spans * fraction / 15, zero, 15), 64)
         for fraction in torch.linspace(0.6, 1.2, 150).tolist()
         for zero in range(4, 12)
     ]
     least = torch.stack(tried).amin(0).sum()
-    assert group_errors(weight, quantize(weight, "int4-g64")).sum() < 1.02 * least
+    assert searched_errors(weight, quantize(weight, "int4-g64")).sum() < 1.02 * least
+
+
+@pytest.mark.parametrize("scheme", ["int4-g128-sym", "int4-row-sym", "int4-g128", "int4-g64"])
+def test_the_search_keeps_the_large_weights_that_meet_large_inputs(quantize, scheme):
+    """Clipped, they would all err in one direction, which a product adds up."""
+    weight, x = torch.randn(400, 512), torch.randn(100, 512)
+    weight[:, 7::64], x[:, 7::64] = 5 + 0.2 * torch.randn(400, 8), 10
+    error = (x @ (formats.dequantize(quantize(weight, scheme)) - weight).T).norm()
+    assert error < 1.1 * (x.double() @ (plain_rounding(weight, scheme) - weight).T).norm()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -70,17 +91,21 @@ def test_native_rounding_is_that_of_the_definition(cpu_target, scheme):
     assert formats.format_of(ours) == formats.format_of(defined)
     # The two add up a group's error in different orders, which can turn a near tie.
     assert (formats.dequantize(ours) == formats.dequantize(defined)).float().mean() > 0.995
-    assert torch.allclose(group_errors(weight, ours), group_errors(weight, defined), rtol=1e-4)
+    assert torch.allclose(
+        searched_errors(weight, ours), searched_errors(weight, defined), rtol=1e-4
+    )
 
 
 def test_a_scheme_may_use_fewer_bits_than_its_element(cpu_target):
     weight, scheme = torch.randn(50, 256), formats.Scheme("int8", 128, True, used_bits=6)
     steps = weight.unflatten(1, (2, 128)).abs().amax(-1, keepdim=True).double() / 31
-    plain = grid_errors(weight.unflatten(1, (2, 128)), steps, 32, 63).sum()
+    plain = (
+        (on_grid(weight.unflatten(1, (2, 128)), steps, 32, 63).flatten(1) - weight).square().sum()
+    )
     for quantize in formats.quantize, backends.named(cpu_target.name).quantize:
         quantized = quantize(weight, scheme)
         assert [int(code) for code in quantized.codes.aminmax()] == [128 - 32, 128 + 31]
-        assert group_errors(weight, quantized).sum() < 0.92 * plain
+        assert group_errors(weight, quantized).sum() < 0.95 * plain
 
 
 def test_values_that_lie_on_a_grid_are_kept(quantize):

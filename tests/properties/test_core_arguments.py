@@ -169,15 +169,15 @@ def test_rounding(kernels):
     codes, zeros = (torch.zeros(3, width, dtype=torch.uint8) for width in (144, 2))
     results = codes, torch.ones(3, 2, dtype=torch.bfloat16), zeros
     for fractions in (1.0,), (0.9,) * 32:
-        arguments = torch.randn(3, 144), 144, 128, 4, fractions, *results
-        assert_survives(kernels.round, *arguments, written=[5, 6, 7])
+        arguments = torch.randn(3, 144), 144, 128, 4, fractions, 0.5, *results
+        assert_survives(kernels.round, *arguments, written=[6, 7, 8])
 
 
 def test_routing(core, kernels):
     def route(logits, experts, rule, *others):
         kernels.route(logits, experts, core._core.Routing(*rule), *others)
 
-    rule, results = (2, 1, True, 4, 2, 1, 2.5), (torch.ones(3, 2), torch.ones(3, 2).int())
+    rule, results = (2, 1, True, 4, 2, 1, 2.5, 1e-6), (torch.ones(3, 2), torch.ones(3, 2).int())
     assert_survives(route, torch.randn(3, 8), 8, rule, torch.zeros(8), *results, written=[4, 5])
 
 

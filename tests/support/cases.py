@@ -128,12 +128,32 @@ def activate(activation, gate, up):
     return gate if up is None else gate * (up.clamp(-limit, limit) + (activation.kind == "gpt_oss"))
 
 
-def rounded_to_int8(rows, block):
-    """Each run of `block` values on 241 even steps, out to the largest of them."""
+def outliers_of(blocks, is_hidden):
+    """Each block's largest value, for as long as few of the others come near it."""
+    sizes, ratios = blocks.double().abs(), (10, 24, 80) if is_hidden else (10, 16, 32)
+    for _ in range(blocks.shape[-1] // 2):
+        (largest, place), present = sizes.max(-1, True), sizes.count_nonzero(-1)[..., None]
+        tests = [
+            (sizes * ratio > largest).sum(-1, True) * rarity <= present
+            for ratio, rarity in zip(ratios, (8, 4, 2), strict=True)
+        ]
+        if not (taken := torch.stack(tests).any(0) & (largest > 0)).any():
+            break
+        sizes.scatter_(-1, place, largest.where(~taken, 0))
+    return (sizes == 0) & (blocks != 0)
+
+
+def rounded_to_int8(rows, block, is_hidden=False):
+    """Each run of `block` values on 241 even steps, out to the largest that is no outlier."""
     blocks = functional.pad(rows, (0, -rows.shape[1] % block)).unflatten(1, (-1, block)).float()
-    largest = blocks.abs().amax(-1, keepdim=True)
+    outliers = outliers_of(blocks, is_hidden)
+    largest = blocks.abs().where(~outliers, 0).amax(-1, keepdim=True)
     steps = (blocks * (torch.tensor(120.0) / largest)).round()  # float32 decides the ties
-    return (steps.double() * largest / 120).flatten(1)[:, : rows.shape[1]]
+    return (
+        blocks.double()
+        .where(outliers, steps.double() * largest / 120)
+        .flatten(1)[:, : rows.shape[1]]
+    )
 
 
 class Layer:
@@ -184,7 +204,7 @@ class Layer:
                     slice(None) if g_idx is None else g_idx[expert].flatten().argsort(stable=True)
                 )
                 rows = rows.clone()
-                rows[:, order] = rounded_to_int8(rows[:, order], int8_block)
+                rows[:, order] = rounded_to_int8(rows[:, order], int8_block, name == "down")
             y = rows @ getattr(self, name)[expert].T
             return y + self.biases[f"{name}_bias"][expert] if self.biases else y
 
@@ -215,7 +235,7 @@ def expected_route(logits, routing, bias=None):
         kept = set(kept[: routing.top_groups])
         offered = [expert for expert in range(len(ranking)) if expert // size in kept]
         ids = sorted(offered, key=lambda expert: -ranking[expert])[: routing.top_k]
-        weights = scores[ids] / (scores[ids].sum() if routing.renormalize else 1)
+        weights = scores[ids] / (scores[ids].sum() + routing.epsilon if routing.renormalize else 1)
         all_weights.append(weights * routing.routed_scale)
         all_ids.append(ids)
     return torch.stack(all_weights).to(logits.device), torch.tensor(all_ids, device=logits.device)

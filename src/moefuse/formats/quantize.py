@@ -1,7 +1,7 @@
 """Rounding float weights to integer codes, without calibration data."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ class Scheme:
     group_size: int | None  # None: whole rows
     symmetric: bool
     used_bits: int | None = None  # if symmetric, keeps to the element's middle 2 ** used_bits codes
+    emphasis: float = 0.5  # on the errors of large weights; see `_importance`
 
     @property
     def code_bits(self) -> int:
@@ -40,7 +41,7 @@ class Scheme:
         return tuple(1 - spacing * shorter for shorter in (*range(28), *range(-4, 0)))
 
 
-# A bare name is a recommendation and may improve. A spelled-out one never changes.
+# A bare name is a recommendation and may improve. A spelled-out one's format never changes.
 _RECOMMENDED = {"int4": "int4-g64", "int8": "int8-g128-sym"}
 _SPELLED_OUT = re.compile(r"(int4|int8)-(?:g(32|64|128)|row)(-sym)?")
 
@@ -55,7 +56,9 @@ def parse_scheme(name: str) -> Scheme:
             f"and then by -sym, not {name!r}"
         )
     element, group_size, symmetric = match.groups()
-    return Scheme(element, int(group_size) if group_size else None, symmetric is not None)
+    scheme = Scheme(element, int(group_size) if group_size else None, symmetric is not None)
+    # The recipes give attention more bits, and their 4-bit experts gain nothing from the emphasis.
+    return replace(scheme, emphasis=0.0) if name in _RECOMMENDED else scheme
 
 
 def scale_type(weight: Tensor) -> torch.dtype:
@@ -63,7 +66,7 @@ def scale_type(weight: Tensor) -> torch.dtype:
 
 
 def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
-    """Round each group of a [..., out, in] weight to the even grid with the least squared error."""
+    """Round each group of a [..., out, in] weight to the even grid that serves it best."""
     columns = weight.shape[-1]
     group_size = min(scheme.group_size or columns, columns)
     groups = weight.detach().float()
@@ -85,7 +88,8 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
         zeros = torch.full_like(inverses, half)
     else:  # centred, so that both ends are clipped alike
         zeros = (top / 2 - (high + low) / 2 * inverses).clamp_(0, top).round_()
-    best = _least_error(groups, inverses, zeros, top)
+    importance = _importance(groups * inverses[..., :1], columns, scheme.emphasis)
+    best = _least_error(groups, importance, inverses, zeros, top)
     scales, inverses, zeros = (each.gather(-1, best) for each in (scales, inverses, zeros))
     codes = (groups * inverses).round_().add_(zeros).clamp_(0, top)
     return QuantizedWeight(
@@ -97,14 +101,29 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     )
 
 
-def _least_error(groups: Tensor, inverses: Tensor, zeros: Tensor, top: int) -> Tensor:
+def _importance(groups: Tensor, columns: int, emphasis: float) -> Tensor:
+    """What each weight's squared error counts for: its group's mean square, plus some of its own.
+
+    Counted alike, errors are least when a group's largest weights are clipped. But those meet the
+    largest activations, with signs that agree, so their errors add up where the others' cancel.
+    """
+    squares, (count, size) = groups.square(), groups.shape[-2:]
+    unpadded = (columns - size * torch.arange(count, device=groups.device)).clamp_(max=size)
+    return emphasis * squares + squares.sum(-1, keepdim=True) / unpadded[:, None]
+
+
+def _least_error(
+    groups: Tensor, importance: Tensor, inverses: Tensor, zeros: Tensor, top: int
+) -> Tensor:
     """Each group's best candidate. The last axis of `inverses` and `zeros` lists them."""
     errors = []
     for inverse, zero in zip(inverses.split(1, -1), zeros.split(1, -1), strict=True):
         steps = groups * inverse
         misses = steps.clamp(-zero, top - zero).round_().sub_(steps)
-        errors.append(torch.linalg.vector_norm(misses, dim=-1, keepdim=True))
-    return (torch.cat(errors, -1) * (inverses[..., :1] / inverses)).argmin(-1, keepdim=True)
+        errors.append(misses.square_().mul_(importance).sum(-1, keepdim=True))
+    return (torch.cat(errors, -1) * (inverses[..., :1] / inverses).square_()).argmin(
+        -1, keepdim=True
+    )
 
 
 def _round_up(steps: Tensor, dtype: torch.dtype) -> Tensor:

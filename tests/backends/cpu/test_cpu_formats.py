@@ -9,7 +9,6 @@ import torch
 import moefuse
 from moefuse import backends, layers
 from moefuse.backends.cpu import core
-from tests.backends.cpu.test_cpu_kernels import rounded_to_int8
 from tests.support.cases import (
     ACT_ORDER,
     FP8,
@@ -18,6 +17,7 @@ from tests.support.cases import (
     Kind,
     Layer,
     random_weight,
+    rounded_to_int8,
     small_float,
     tolerance,
     worst_row_error,

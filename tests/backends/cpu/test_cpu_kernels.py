@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from torch.nn import functional
 
 import moefuse
 from moefuse.backends.cpu import core
@@ -23,9 +24,35 @@ from tests.support.cases import (
 def test_int8_activations_lose_only_their_rounding(cpu_target, kind):
     weight, values = random_weight(kind, (75, 328), "cpu")
     linear, x = moefuse.Linear.from_quantized(weight), torch.randn(60, 328)
-    x[:, 5] *= 1000  # an outlier must coarsen no block but its own
+    x[:30] *= torch.where(torch.rand(30, 328) < torch.linspace(0, 0.6, 30)[:, None], 200, 1)
     expected = rounded_to_int8(x, min(kind.group_size or 64, 64)) @ values.T
     assert worst_row_error(linear(x), expected) < 1e-6
+
+
+OUTLIER_CHANNELS = {
+    "scattered": [5, 70, 71, 200, 333, 511],
+    "one-in-each-block": range(3, 512, 64),
+    "eight-together": range(64, 72),
+    "twenty-together": range(100, 120),
+}
+
+
+@pytest.mark.parametrize("channels", OUTLIER_CHANNELS)
+@pytest.mark.parametrize("place", ["input", "hidden"])
+def test_outlier_channels_cost_int8_activations_under_3_percent(cpu_target, channels, place):
+    """Their weights are as much smaller, so the other channels carry the result."""
+    for size in 10, 30, 100, 1e4:
+        gains = torch.ones(512).index_fill(0, torch.tensor(OUTLIER_CHANNELS[channels]), size)
+        x, (gate, up, down) = torch.randn(16, 512), torch.randn(3, 1, 512, 512) / 22
+        if place == "input":
+            x, gate, up = x * gains, gate / gains, up / gains
+        else:
+            up, down = up * gains[:, None], down / gains
+        experts = moefuse.Experts.from_dense(gate, up, down, quantize="int8-g128")
+        gate, up, down = (each[0].double() for each in experts.dequantize())
+        expected = (functional.silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T
+        y = moefuse.FusedMoE(moefuse.Routing(1), experts)(x, torch.zeros(16, 1))
+        assert (y - expected).norm() < 0.03 * expected.norm(), size
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
@@ -71,6 +98,7 @@ def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(
 def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, activation_dtype):
     layer = Layer(kind, (2, 200, 136), "cpu", activation_dtype=activation_dtype)
     inputs = layer.inputs(1100, 2, torch.float32)
+    inputs[0].mul_(torch.where(torch.rand(1100, 200) < 0.02, 50, 1))  # outliers
 
     def run(tokens):
         x, weights, ids = (each[-tokens:] for each in inputs)
@@ -99,6 +127,7 @@ def test_int8_codes_that_fit_six_bits_take_six(cpu_target, group_size, activatio
     assert narrow._data.nbytes < 0.8 * wide._data.nbytes == 0.8 * pack(-33)._data.nbytes
     for tokens in *range(1, 18), 30:
         x = torch.randn(tokens, 328)
+        x[:, 3::37] *= 100
         x[0] = -1
         assert torch.equal(narrow(x)[:, :-1], wide(x)[:, :-1])
 

@@ -63,10 +63,8 @@ class Native(Backend):
         codes = _empty(*rows, columns, dtype=torch.uint8)
         scales = _empty(*rows, groups, dtype=scale_type(weight))
         zeros = None if scheme.symmetric else _empty(*rows, groups, dtype=torch.uint8)
-        bits, fractions = scheme.code_bits, scheme.step_fractions
-        self._kernels.round(
-            weight.contiguous(), columns, group_size, bits, fractions, codes, scales, zeros
-        )
+        rule = scheme.code_bits, scheme.step_fractions, scheme.emphasis
+        self._kernels.round(weight.contiguous(), columns, group_size, *rule, codes, scales, zeros)
         if scheme.lowest_code:
             codes += scheme.lowest_code
         format = formats.Format(scheme.element, group_size if groups > 1 else None)

@@ -45,6 +45,7 @@ class Routing:
         top_groups: int,
         group_score: int,
         routed_scale: float,
+        epsilon: float,
         /,
     ) -> None: ...
 
@@ -65,6 +66,7 @@ class Kernels:
         group_size: int,
         bits: int,
         fractions: tuple[float, ...],
+        emphasis: float,
         codes: Tensor,
         scales: Tensor,
         zeros: Tensor | None,
