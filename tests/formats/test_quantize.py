@@ -114,6 +114,13 @@ def test_values_that_lie_on_a_grid_are_kept(quantize):
     assert torch.equal(formats.dequantize(quantize(weight, "int4-g64")), weight)
 
 
+def test_a_symmetric_grid_may_reach_8_steps_on_either_side(quantize):
+    weight = (torch.rand(30, 64).argsort() % 16 - 8) * torch.tensor([0.25, -0.25]).repeat(15)[
+        :, None
+    ]
+    assert torch.equal(formats.dequantize(quantize(weight, "int4-g64-sym")), weight)
+
+
 @pytest.mark.parametrize("scheme", ["int4-g32", "int4-g32-sym", "int8-g32"])
 @pytest.mark.parametrize(
     ("dtype", "size"), [(torch.float32, 1e-30), (torch.float32, 1e30), (torch.float16, 1e-5)]

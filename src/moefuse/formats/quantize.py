@@ -79,6 +79,11 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     if not (high - low).isfinite().all():
         raise ValueError("a weight that holds NaN or infinity cannot be quantized")
 
+    # Symmetric codes reach -8 but only 7, so a group with a positive peak takes a negative scale.
+    negated = (high > -low) & (scheme.symmetric and scheme.code_bits == 4)
+    groups = groups.where(~negated, -groups)
+    low, high = low.where(~negated, -high), high.where(~negated, -low)
+
     top = (1 << scheme.code_bits) - 1
     half = (top + 1) // 2
     full = torch.maximum(-low / half, high / (half - 1)) if scheme.symmetric else (high - low) / top
@@ -94,7 +99,7 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     codes = (groups * inverses).round_().add_(zeros).clamp_(0, top)
     return QuantizedWeight(
         codes.to(torch.uint8).add_(scheme.lowest_code).flatten(-2)[..., :columns],
-        scales.squeeze(-1),
+        scales.where(~negated, -scales).squeeze(-1),
         element=scheme.element,
         group_size=scheme.group_size,
         zeros=None if scheme.symmetric else zeros.squeeze(-1).to(torch.uint8),
