@@ -29,6 +29,7 @@ def threads(count):
 def test_a_layer_gives_the_same_bits_on_any_number_of_threads(cpu_target, tokens, hidden):
     layer = Layer(INT4, (6, hidden, 200), "cpu")
     x, weights, ids = layer.inputs(tokens, 3, torch.float32)
+    x[:, ::50] *= 100  # outliers, which the threads find in any order
     results = []
     for count in 1, 2, 5, 19:
         with threads(count):
