@@ -1,18 +1,20 @@
-"""Decode speed of moefuse beside stock transformers in each dtype, in one run.
+"""Decode speed of moefuse beside stock transformers in each dtype, both by `generate`.
 
 python benchmarks/decode.py ibm-granite/granite-3.1-1b-a400m-instruct --quantize int4
 """
 
 import argparse
 import statistics
+import time
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.generation.streamers import BaseStreamer
 from transformers.utils import logging
 
 from moefuse.checkpoints import Checkpoint
 from moefuse.cli.flags import use_device
-from moefuse.hf.generation import Completer
 from moefuse.hf.text import Codec
 from moefuse.loading import Options, describe_kernels, load_checkpoint
 
@@ -30,11 +32,26 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def time_rounds(
-    name: str, completer: Completer, prompt: list[int], tokens: int, rounds: int
-) -> list[float]:
-    answers = [completer.complete(prompt, tokens, to_limit=True) for _ in range(1 + rounds)]
-    speeds = [1 / statistics.mean(answer.gaps) for answer in answers[1:]]  # the first warms up
+class Clock(BaseStreamer):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        del self.times[0]  # the prompt's
+
+
+def speed_of(model: Any, prompt: list[int], tokens: int) -> float:
+    ids, clock = torch.tensor([prompt], device=model.device), Clock()
+    options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None}
+    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
+    return (tokens - 1) / (clock.times[-1] - clock.times[0])
+
+
+def time_rounds(name: str, model: Any, prompt: list[int], tokens: int, rounds: int) -> list[float]:
+    _, *speeds = (speed_of(model, prompt, tokens) for _ in range(1 + rounds))  # one warms up
     spread = f"{min(speeds):.1f} to {max(speeds):.1f}"
     print(f"{name:24}{statistics.median(speeds):7.1f} tokens/s ({spread})", flush=True)
     return speeds
@@ -50,16 +67,14 @@ def main() -> None:
 
     model = load_checkpoint(checkpoint, Options(device=device, quantize=arguments.quantize))
     print(f"{describe_kernels(model)}, {torch.get_num_threads()} CPU threads")
-    completer = Completer(model, len(prompt) + arguments.tokens)
-    ours = statistics.median(time_rounds(f"moefuse {arguments.quantize}", completer, *work))
+    ours = statistics.median(time_rounds(f"moefuse {arguments.quantize}", model, *work))
     best = 0.0
     for dtype in arguments.stock_dtypes:
-        del model, completer  # one model in memory at a time
+        del model  # one model in memory at a time
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device)
         for parameter in model.parameters():  # out of the mapped file, whose pages can be dropped
             parameter.data = parameter.data.clone()
-        completer = Completer(model, None)
-        best = max(best, *time_rounds(f"transformers {dtype}", completer, *work))
+        best = max(best, *time_rounds(f"transformers {dtype}", model, *work))
     print(f"moefuse's median is {ours / best:.2f}x transformers' best round")
 
 

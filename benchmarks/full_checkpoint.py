@@ -31,6 +31,7 @@ from moefuse.checkpoints import Checkpoint
 from moefuse.cli.bench_latency import format_latency
 from moefuse.cli.flags import use_device
 from moefuse.hf import configs, internals
+from moefuse.hf.planning import lone_engine
 from moefuse.loading import describe_kernels
 
 SHARD_BYTES = 2 << 30
@@ -270,7 +271,8 @@ def measure(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     machine = measure_machine(device)
     report["machine"], report["latency"] = vars(machine), []
     for lengths in zip(arguments.input_len, arguments.output_len, strict=True):
-        row = measure_latency(model, lengths, machine, warm_ups=1, runs=arguments.num_iters)
+        engine = lone_engine(model, sum(lengths), sum(lengths))
+        row = measure_latency(model, engine, lengths, machine, warm_ups=1, runs=arguments.num_iters)
         report["latency"].append(row)
         print(format_latency(row), flush=True)
     return report

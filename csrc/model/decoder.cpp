@@ -34,7 +34,7 @@ class Pass {
         rule_(decoder.rule),
         step_(step),
         chunk_(chunk),
-        spans_(step.spans.begin() + chunk.begin, step.spans.begin() + chunk.end),
+        spans_(chunk.size()),
         residual_(rows_of(rule_.hidden)),
         normed_(rows_of(rule_.hidden)),
         update_(rows_of(rule_.hidden)),
@@ -51,6 +51,7 @@ class Pass {
       const DecoderLayer& layer = layers[index];
       const bool is_last = index + 1 == layers.size();
       if (step_.between_layers) step_.between_layers();
+      std::copy_n(&step_.places[layer.window].spans[chunk_.begin], tokens(), spans_.begin());
       const Floats queries = fill_cache(layer, caches[index]);
       // No later layer needs the other tokens' keys and values.
       if (is_last) keep_only(kept, queries.get());
@@ -58,6 +59,7 @@ class Pass {
       attention(layer, caches[index], queries.get());
       add_and_normalize(layer.feed_forward_norm);
       feed_forward(layer);
+      if (step_.seen.data) exchange(index);
       add_and_normalize(is_last ? decoder_.final_norm : layers[index + 1].attention_norm);
     }
     const Output logits = step_.logits + kept.begin * decoder_.head.layout.rows;
@@ -104,6 +106,15 @@ class Pass {
     });
   }
 
+  void exchange(Index layer) {
+    const Index count = tokens() * rule_.hidden;
+    const Index first = (layer * std::ssize(step_.positions) + chunk_.begin) * rule_.hidden;
+    kernels_.add_scaled(update_.get(), rule_.residual_scale, count, residual_.get());
+    kernels_.narrow(residual_.get(), count, (step_.seen + first).data, step_.seen.type);
+    kernels_.widen((step_.forced + first).data, step_.forced.type, count, residual_.get());
+    std::fill_n(update_.get(), count, 0.0f);
+  }
+
   // Writes the tokens' keys and values, and returns their queries.
   Floats fill_cache(const DecoderLayer& layer, const LayerCache& cache) {
     const Heads& heads = rule_.heads;
@@ -121,7 +132,7 @@ class Pass {
         if (norm.data) kernels_.normalize(head, norm, rule_.norm_epsilon, width, head);
         kernels_.rotate(&rotations_[token * width], scale, width, head);
       };
-      const Index slot = step_.written_slots[chunk_.begin + token];
+      const Index slot = step_.places[layer.window].written_slots[chunk_.begin + token];
       // Each head is on a page of its own, and stores would wait for those one after another.
       for (Index head = 0; head < heads.kv_heads; ++head) {
         cache.keys.prefetch(slot, head, width);
@@ -163,7 +174,8 @@ class Pass {
 
   void attention(const DecoderLayer& layer, const LayerCache& cache, const float* queries) {
     const Floats mixed = rows_of(rule_.heads.query_heads * rule_.heads.width);
-    attend(processor_, rule_.heads, {cache.keys, cache.values, step_.slots.data(), spans_}, queries,
+    const Index* slots = step_.places[layer.window].slots.data();
+    attend(processor_, rule_.heads, {cache.keys, cache.values, slots, spans_}, queries,
            mixed.get());
     project(processor_, {{layer.output, output(update_.get())}}, input(mixed.get()), tokens());
   }
@@ -227,7 +239,7 @@ class Pass {
 
 void decode(const Processor& processor, const Decoder& decoder, const LayerCache* caches,
             const Step& step) {
-  for_each_chunk({0, std::ssize(step.spans)}, chunk_tokens,
+  for_each_chunk({0, std::ssize(step.positions)}, chunk_tokens,
                  [&](Range chunk) { Pass(processor, decoder, step, chunk).run(caches); });
 }
 

@@ -29,6 +29,7 @@ struct DecoderLayer {
   Input feed_forward_norm;
   std::optional<Sparse> sparse;
   std::optional<Dense> dense;
+  Index window;  // which of a step's `places` are those of its sliding window
 };
 
 struct DecoderRule {
@@ -51,16 +52,25 @@ struct LayerCache {
   CacheView keys, values;
 };
 
-// Tokens of any number of sequences. A token sees only slots that earlier steps, earlier tokens or
-// the token itself have written.
+// Where tokens stand in the caches of the layers that have one sliding window. A token sees only
+// slots that earlier steps, earlier tokens or the token itself have written.
+struct Places {
+  std::vector<Index> written_slots, slots;
+  std::vector<Range> spans;  // of `slots`, which each token attends to
+};
+
+// Tokens of any number of sequences.
 struct Step {
   Input embeddings;  // [tokens, hidden]
-  std::vector<Index> positions, written_slots;
-  std::vector<Range> spans;  // of `slots`, which each token attends to
-  std::vector<Index> slots;
+  std::vector<Index> positions;
+  std::vector<Places> places;
   std::vector<Index> kept;               // the tokens whose logits are wanted, in rising order
   Output logits;                         // [kept, vocabulary]
   std::function<void()> between_layers;  // may throw, to abandon the step
+  // [layers, tokens, hidden] or null, for the parity check, which keeps every token: each layer's
+  // output goes to `seen`, and the next layer takes `forced` in its place.
+  Input forced;
+  Output seen;
 };
 
 void decode(const Processor& processor, const Decoder& decoder, const LayerCache* caches,

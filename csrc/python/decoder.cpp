@@ -20,7 +20,8 @@ struct HeldDecoder {
 };
 
 struct HeldCache {
-  Index heads, width, slots;
+  Index heads, width;
+  std::vector<Index> slots;  // of each layer
   std::vector<LayerCache> layers;
   HeldTensors tensors;
 };
@@ -63,7 +64,9 @@ std::optional<Dense> dense_block_from(nb::handle value, Index hidden) {
 }
 
 DecoderLayer layer_from(nb::handle value, const DecoderRule& rule) {
-  const nb::tuple fields = fields_of(value, 10, "a decoder layer must have ten fields");
+  const nb::tuple fields = fields_of(value, 11, "a decoder layer must have eleven fields");
+  int window = -1;
+  require(nb::try_cast(fields[10], window) && window >= 0, "a window's number must be an index");
   const Index hidden = rule.hidden, width = rule.heads.width;
   const Index queries = rule.heads.query_heads * width, keys = rule.heads.kv_heads * width;
   return {row_from("attention_norm", fields[0], hidden),
@@ -75,7 +78,8 @@ DecoderLayer layer_from(nb::handle value, const DecoderRule& rule) {
           row_or_none("key_norm", fields[6], width),
           row_from("feed_forward_norm", fields[7], hidden),
           sparse_from(fields[8], hidden),
-          dense_block_from(fields[9], hidden)};
+          dense_block_from(fields[9], hidden),
+          window};
 }
 
 void construct_rule(DecoderRule* self, int hidden, int query_heads, int kv_heads, int head_width,
@@ -108,7 +112,7 @@ void construct_decoder(HeldDecoder* self, const Kernels& kernels, const DecoderR
   new (self) HeldDecoder{kernels, std::move(decoder), std::move(tensors)};
 }
 
-// Also lowers `cache.slots` to those that this tensor has.
+// Also lowers the last of `cache.slots` to those that this tensor has.
 CacheView view_from(nb::handle tensor, HeldCache& cache) {
   using Triple = std::array<Index, 3>;
   Triple shape, strides;
@@ -126,15 +130,16 @@ CacheView view_from(nb::handle tensor, HeldCache& cache) {
             "keys and values must have storage for their elements");
     spare -= strides[axis] * (shape[axis] - 1);
   }
-  cache.slots = std::min(cache.slots, shape[0]);
+  cache.slots.back() = std::min(cache.slots.back(), shape[0]);
   return {first.data, first.type, strides[0] * element_bytes, strides[1] * element_bytes};
 }
 
 void construct_cache(HeldCache* self, const HeldDecoder& decoder, const nb::tuple& layers) {
   const Heads& heads = decoder.decoder.rule.heads;
-  HeldCache cache{heads.kv_heads, heads.width, std::numeric_limits<Index>::max(), {}, {}};
+  HeldCache cache{heads.kv_heads, heads.width, {}, {}, {}};
   for (nb::handle layer : layers) {
     const nb::tuple pair = fields_of(layer, 2, "a layer's cache must be (keys, values)");
+    cache.slots.push_back(std::numeric_limits<Index>::max());
     const LayerCache views{view_from(pair[0], cache), view_from(pair[1], cache)};
     require(views.keys.type == views.values.type, "keys and values must have one type");
     cache.layers.push_back(views);
@@ -158,6 +163,21 @@ std::vector<Index> copy_below(const char* name, nb::handle value, Index limit) {
   return values;
 }
 
+Places places_from(nb::handle value, Index tokens, Index cache_slots) {
+  const nb::tuple fields = fields_of(value, 3, "places must be (written_slots, slots, spans)");
+  Places places{copy_below("written_slots", fields[0], cache_slots),
+                copy_below("slots", fields[1], cache_slots),
+                {}};
+  const auto edges = copy_below("spans", fields[2], std::ssize(places.slots) + 1);
+  require(std::ssize(places.written_slots) == tokens && std::ssize(edges) == 2 * tokens,
+          "each token must have a slot to write and a span");
+  for (Index token = 0; token < tokens; ++token) {
+    places.spans.push_back({edges[2 * token], edges[2 * token + 1]});
+    require(places.spans.back().size() >= 0, "a span must not end before it begins");
+  }
+  return places;
+}
+
 // A shorter step is over soon, and would wait for the GIL in every layer.
 constexpr Index fewest_interruptible_tokens = 256;
 
@@ -167,8 +187,8 @@ void raise_if_interrupted() {
 }
 
 void call_step(const HeldDecoder& self, const HeldCache& cache, nb::handle embeddings,
-               nb::handle positions, nb::handle written_slots, nb::handle slots, nb::handle spans,
-               nb::handle kept, nb::handle logits) {
+               nb::handle positions, const nb::tuple& places, nb::handle kept, nb::handle logits,
+               const nb::tuple& trace) {
   const Decoder& decoder = self.decoder;
   const DecoderRule& rule = decoder.rule;
   require(cache.layers.size() == decoder.layers.size() && cache.heads == rule.heads.kv_heads &&
@@ -178,26 +198,33 @@ void call_step(const HeldDecoder& self, const HeldCache& cache, nb::handle embed
           "the storage of a weight or of the cache was resized");
   const Tensor input("embeddings", embeddings);
   const Index tokens = input.rows_of(rule.hidden);
-  Step step;
+  Step step{};
   step.embeddings = input.input(tokens, rule.hidden);
   step.positions.resize(tokens);
   const Tensor given_positions("positions", positions);
   const Indices position_of = given_positions.indices();
-  step.written_slots = copy_below("written_slots", written_slots, cache.slots);
-  step.slots = copy_below("slots", slots, cache.slots);
-  const auto edges = copy_below("spans", spans, std::ssize(step.slots) + 1);
-  require(position_of.size == tokens && std::ssize(step.written_slots) == tokens &&
-              std::ssize(edges) == 2 * tokens,
-          "each token must have a position, a slot to write and a span");
-  for (Index token = 0; token < tokens; ++token) {
-    step.positions[token] = position_of[token];
-    step.spans.push_back({edges[2 * token], edges[2 * token + 1]});
-    require(step.spans.back().size() >= 0, "a span must not end before it begins");
+  require(position_of.size == tokens, "each token must have a position");
+  for (Index token = 0; token < tokens; ++token) step.positions[token] = position_of[token];
+  std::vector<Index> cache_slots(places.size(), std::numeric_limits<Index>::max());
+  for (std::size_t index = 0; index < decoder.layers.size(); ++index) {
+    const Index window = decoder.layers[index].window;
+    require(window < std::ssize(cache_slots), "each window must have its places");
+    cache_slots[window] = std::min(cache_slots[window], cache.slots[index]);
+  }
+  for (std::size_t window = 0; window < places.size(); ++window) {
+    step.places.push_back(places_from(places[window], tokens, cache_slots[window]));
   }
   step.kept = copy_below("kept", kept, tokens);
   require(std::ranges::adjacent_find(step.kept, std::greater_equal{}) == step.kept.end(),
           "kept must rise");
   step.logits = Tensor("logits", logits).output(std::ssize(step.kept), decoder.head.layout.rows);
+  if (trace.size()) {
+    const nb::tuple pair = fields_of(trace, 2, "a trace must be empty or (forced, seen)");
+    require(std::ssize(step.kept) == tokens, "a trace must keep every token");
+    const Index rows = std::ssize(decoder.layers) * tokens;
+    step.forced = Tensor("forced", pair[0]).input(rows, rule.hidden);
+    step.seen = Tensor("seen", pair[1]).output(rows, rule.hidden);
+  }
   if (tokens >= fewest_interruptible_tokens) step.between_layers = raise_if_interrupted;
   on_processor(self.kernels, torch_threads(), decode, decoder, cache.layers.data(), step);
 }
@@ -209,7 +236,6 @@ void bind_decoder(nb::module_& module) {
   nb::class_<HeldCache>(module, "Cache").def("__init__", construct_cache);
   nb::class_<HeldDecoder>(module, "Decoder")
       .def("__init__", construct_decoder)
-      .def("is_current", [](const HeldDecoder& self) { return self.tensors.are_in_place(); })
       .def("step", call_step);
 }
 

@@ -17,14 +17,8 @@ class HeldTensors {
       for (nb::handle item : nb::borrow<nb::tuple>(value)) add(item);
     } else if (nb::isinstance(value, torch().tensor)) {
       const nb::object storage = storage_of(value);
-      held_.push_back({nb::borrow(value), storage, address_of(value), Memory::of(storage)});
+      held_.push_back({storage, Memory::of(storage)});
     }
-  }
-
-  // Casting a module gives the same object other memory.
-  bool are_in_place() const {
-    return std::ranges::all_of(
-        held_, [](const Held& each) { return address_of(each.tensor) == each.address; });
   }
 
   bool are_allocated() const {
@@ -34,8 +28,7 @@ class HeldTensors {
 
  private:
   struct Held {
-    nb::object tensor, storage;
-    const Byte* address;
+    nb::object storage;
     Memory memory;
   };
   std::vector<Held> held_;

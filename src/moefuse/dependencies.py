@@ -17,7 +17,6 @@ OLDEST_VERSIONS = {
     "fastapi": "0.115",
     "uvicorn": "0.30",
     "prometheus_client": "0.20",
-    "psutil": "5.9",
 }
 
 

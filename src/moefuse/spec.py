@@ -1,4 +1,4 @@
-"""What a layer computes, as plain values: its routing rule, its activation, its shard."""
+"""What a layer or a model computes, as plain values."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -150,22 +150,73 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Decoder:
-    """A stack of layers that each add attention and then a feed-forward to a residual stream.
+class GQA:
+    """Causal grouped-query attention. A token sees the last `window` tokens, itself among them."""
 
-    Both start with an RMS norm. Attention is causal and grouped-query, with rotary embeddings that
-    pair column i of a head with column i + head_width / 2.
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    _: KW_ONLY
+    scale: float
+    window: int | None = None
+    softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
+
+    @property
+    def cache(self) -> tuple[int, int, int]:
+        """What it keeps of a token: so many heads, with keys and values so wide."""
+        return self.kv_heads, self.head_dim, self.value_dim
+
+
+@dataclass(frozen=True)
+class MLA:
+    """Latent attention, absorbed: all heads share a rotary key, and a latent as key and value.
+
+    A query is its rotary part, and then its other part projected onto the latent.
     """
 
-    hidden: int
-    query_heads: int
-    key_heads: int
-    head_width: int
+    heads: int
+    rope_dim: int
+    rank: int
     _: KW_ONLY
-    activation: Activation
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+
+    @property
+    def cache(self) -> tuple[int, int, int]:
+        return 1, self.rope_dim, self.rank
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """Attention and then a feed-forward, each after an RMS norm and added to the residual stream.
+
+    Rotary embeddings pair column i of a head with column i + head_dim / 2. The feed-forward is the
+    sum of routed experts and a dense gated MLP, either of which may be absent.
+    """
+
+    attention: GQA
+    _: KW_ONLY
+    has_qk_norm: bool
+    routing: Routing | None
+    dense: Activation | None
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that a decoder computes between its embedding table and its logits, but for weights."""
+
+    vocabulary: int
+    hidden: int
+    layers: tuple[LayerSpec, ...]
+    _: KW_ONLY
     norm_epsilon: float
-    attention_scale: float
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
     batch_invariant: bool = False  # one kind of attention for prompts and for single tokens
+
+
+class Unsupported(Exception):
+    """A faster way cannot run this model or call. The message completes "because ..."."""

@@ -5,7 +5,6 @@ import torch
 
 import moefuse
 from moefuse import formats
-from moefuse.hf.generation import Completer
 from tests.support import stored_formats
 from tests.support.checkpoint_files import (
     all_checkpoints,
@@ -14,6 +13,7 @@ from tests.support.checkpoint_files import (
     expected,
     float32_limit,
 )
+from tests.support.engines import greedy_answer
 from tests.support.models import relative_error, save_random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:the checkpoint asks for quantized activations")
@@ -33,15 +33,14 @@ def test_logits_on_a_cpu(cpu_kernels, folder):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("error:decoding without a CUDA graph")
 @each_checkpoint
 def test_logits_and_generation_on_a_gpu(folder):
     model = moefuse.load(folder, device="cuda", dtype="bfloat16")
     assert error_of(model, folder) < 0.03
     ids, logits = expected(folder)
     prompt = ids[0, :8].tolist()
-    completer = Completer(model, 24)
-    assert "CUDA graph" in completer.description
-    answer = completer.complete(prompt, 16, to_limit=True).ids
+    answer = greedy_answer(model, prompt, 16)
     assert logits[0, 7, answer[0]] > logits[0, 7].max() - 0.1 * logits.std()
     # Away from the stored inputs, a near tie between two experts may fall either way.
     whole = model(torch.tensor([prompt + answer[:-1]], device="cuda")).logits[0, 7:].float()

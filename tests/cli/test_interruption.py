@@ -107,7 +107,7 @@ def in_ci(*case):
         in_ci("serve", LOADING, "native"),
         in_ci("inspect", "moefuse.loading.inspect_checkpoint", "repeat"),
         in_ci("generate", STEP, "native"),
-        in_ci("latency", "moefuse.hf.generation.Completer.complete", "repeat"),
+        in_ci("latency", "moefuse.runtime.engine.Engine.step", "repeat"),
         in_ci("layer", "moefuse.bench.machine.measure_machine", "repeat"),
     ],
 )

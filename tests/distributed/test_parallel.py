@@ -11,11 +11,13 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, StoppingCri
 import moefuse
 from moefuse.checkpoints import Checkpoint
 from moefuse.distributed import group
+from moefuse.hf import planning
 from moefuse.hf.text import Codec
 from moefuse.layers import sharding
 from moefuse.loading import describe_kernels
 from moefuse.models.modules import MoEBlock, RoutedExperts
-from moefuse.runtime import graph
+from moefuse.runtime.completion import complete
+from moefuse.runtime.requests import Request
 from moefuse.spec import Shard
 from tests.support.checkpoint_files import FIXTURES, all_checkpoints, expected
 from tests.support.models import ALL_FAMILIES, greedy_tokens, relative_error, save_random_model
@@ -127,15 +129,11 @@ def generate(model, **options):
 
 def ways_to_generate(model):
     torch.manual_seed(int(os.environ.get("RANK", 0)))
-    looped = []
-    with mock.patch("moefuse.runtime.graph.loop.can_fuse", return_value=False):
-        graph.GraphLoop(model, 32).run(PROMPT, 12, [], looped.append)
     return {
         "sampled": generate(model, do_sample=True),
         "greedy": generate(model),
         "static": generate(model, cache_implementation="static"),
         "beams": generate(model, num_beams=3),
-        "graph loop": looped,
     }
 
 
@@ -174,12 +172,11 @@ def test_ranks_never_diverge(tmp_path):
     assert first["stopped"] == alone["greedy"][:4]
     assert "different inputs" in first["other ids"]
     assert "different inputs" in first["other length"]
-    assert "different tokens" in first["other sampling"]
+    assert "different inputs" in first["other sampling"]
     assert "differ in expert_parallel" in first["other option"]
     assert "differ in the checkpoint's weights" in first["other weights"]
     assert first["afterwards"] == alone["greedy"]
     assert "2 ranks by tensor" in first["description"]
-    assert "native" not in first["description"]
 
 
 def batched(folder):
@@ -190,9 +187,10 @@ def batched(folder):
 
 
 def fused_loop(folder):
-    loop, tokens = graph.GraphLoop(load(folder), 16), []
-    loop.run(PROMPT, 3, [], tokens.append)
-    return loop.description, tokens
+    model = load(folder)
+    with mock.patch.object(planning, "is_on_gpu", return_value=True):  # in Triton's interpreter
+        engine = planning.lone_engine(model, 16, 16)
+    return engine.description, complete(engine, Request(0, PROMPT, 3)).ids
 
 
 @slow

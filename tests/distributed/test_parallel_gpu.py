@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import moefuse
-from moefuse.hf.generation import Completer
+from moefuse.hf.planning import lone_engine
+from moefuse.runtime.completion import complete
+from moefuse.runtime.requests import Request
 from tests.support.checkpoint_files import FIXTURES, expected
 from tests.support.models import relative_error
 from tests.support.ranks import run_ranks
@@ -30,10 +32,10 @@ def answers(backend):
         options = {"tensor_parallel_size": 2, "expert_parallel": by_expert}
         model = moefuse.load(folder, device=device, dtype="bfloat16", **options)
         ids = expected(folder)[0].to(model.device)
-        completer, prompt = Completer(model, 24), ids[0, :8].tolist()
-        answer = completer.complete(prompt, 16, to_limit=True).ids
+        engine, prompt = lone_engine(model, 24, 24), ids[0, :8].tolist()
+        answer = complete(engine, Request(0, prompt, 16)).ids
         whole = model(ids.new_tensor([prompt + answer[:-1]])).logits[0, 7:].float().cpu()
-        results.append((model(ids).logits.cpu(), completer.description, answer, whole))
+        results.append((model(ids).logits.cpu(), engine.description, answer, whole))
     return results
 
 

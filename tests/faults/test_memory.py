@@ -12,11 +12,12 @@ import torch
 import moefuse
 from moefuse.checkpoints import Checkpoint
 from moefuse.checkpoints.index import Index
-from moefuse.hf.generation import Completer
+from moefuse.hf.planning import lone_engine, serving_engine
 from moefuse.loading import Options, footprint, load_checkpoint
 from moefuse.loading.inspection import Survey
 from moefuse.loading.outline import Outline
-from moefuse.runtime import batching, memory
+from moefuse.runtime import memory
+from moefuse.runtime.requests import Limits
 from tests.support.cases import gpu_if_any
 from tests.support.checkpoint_files import FIXTURES, all_checkpoints, change_config, copy_of
 from tests.support.models import save_random_model
@@ -184,43 +185,41 @@ def test_each_rank_needs_its_share_and_all_refuse_together(cpu_kernels):
     assert results == [[(True, [None, True, False])] * 2] * 2
 
 
-# What a cache must hold for 400 tokens: layers, values for each token, and their size.
+# What a cache must hold for 416 tokens and a page for padding: layers, values, and their size.
 CACHES = {
-    "granitemoe": 400 * 2 * 128 * 2,  # the native step's, in float16
-    "deepseek_v3": 400 * 2 * 80 * 4,  # a latent
-    "gpt_oss": (400 + 6) * 128 * 4,  # one layer keeps only its window
+    "granitemoe": 448 * 2 * 128 * 2,  # the native step's, in float16
+    "deepseek_v3": 448 * 2 * 80 * 4,  # a latent
+    "qwen3_next": 448 * 128 * 4 + 2 * (128 * 4 + 4 * 16 * 16) * 4,  # and two recurrent states
 }
 
 
 @pytest.mark.parametrize(("family", "needed"), CACHES.items())
 def test_a_context_that_cannot_fit(leave, tmp_path, family, needed):
     save_random_model(tmp_path, family)
-    completer = Completer(moefuse.load(tmp_path, device="cpu", quantize="int8"), None)
+    model = moefuse.load(tmp_path, device="cpu", quantize="int8")
     leave(needed)
-    assert completer.complete([5] * 400, 2).ids  # its answer might have ended at once
-    with pytest.raises(MemoryError, match="cache of 402 tokens"):
-        completer.complete([5] * 400, 2, to_limit=True)
+    assert lone_engine(model, 416, 10**10).sizes.max_model_len == 416  # an answer may end at once
+    with pytest.raises(MemoryError, match="cache of 448 tokens"):
+        lone_engine(model, 417, 417)
     leave(needed - 1)
-    with pytest.raises(MemoryError, match=f"400 tokens needs at least {needed / 1e3:.2f} kB"):
-        completer.complete([5] * 400, 2)
+    with pytest.raises(MemoryError, match=f"416 tokens needs at least {needed / 1e3:.2f} kB"):
+        lone_engine(model, 416, 416)
+
+
+def test_a_sliding_window_bounds_its_layers_cache(leave, tmp_path):
+    save_random_model(tmp_path, "gpt_oss")
+    model = moefuse.load(tmp_path, device="cpu")
+    leave((100_000 + 3000) * 128 * 4)  # all tokens in one layer, and about a step's in the other
+    assert lone_engine(model, 100_000, 100_000).sizes.max_model_len == 100_000
 
 
 def test_a_servers_cache_shrinks_to_fit_unless_its_size_was_asked_for(leave, tmp_path):
     save_random_model(tmp_path, "granitemoe")
     model = moefuse.load(tmp_path, device="cpu")
     leave(4 << 20)  # a token takes 1024 bytes
-    assert "a cache of 2048 tokens" in batching.Engine(model, batching.Limits()).plan.description
-    for limits in batching.Limits(8192), batching.Limits(kv_cache_memory_bytes=8 << 20):
+    assert serving_engine(model, Limits()).sizes.tokens == 2048 - 32
+    for limits in Limits(8192), Limits(kv_cache_memory_bytes=8 << 20):
         with pytest.raises(
             MemoryError, match=r"8\d{3} tokens needs at least 8\.\d\d MB.*--max-model"
         ):
-            batching.Engine(model, limits)
-
-
-@pytest.mark.gpu
-def test_a_gpu_decodes_without_a_graph_if_its_whole_cache_cannot_fit(tmp_path):
-    save_random_model(tmp_path, "granitemoe")
-    model = moefuse.load(tmp_path, device="cuda")
-    with pytest.warns(UserWarning, match=r"without a CUDA graph.*needs at least .* TB .* on cuda"):
-        completer = Completer(model, 10**10)
-    assert len(completer.complete([5] * 8, 2, to_limit=True).ids) == 2
+            serving_engine(model, limits)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import moefuse
-from moefuse.hf.native.obstacle import report_once
+from moefuse.hf.planning import report_once
 from moefuse.models import families
 from tests.support.cases import worst_row_error
 from tests.support.native import cache_of, load_pair, native_only, with_cache
@@ -38,7 +38,7 @@ def test_recorded_outputs(pair, name, caplog):
     for ours, expected in zip(*outputs[1:], strict=True):
         assert worst_row_error(ours, expected) < EXACT
     assert caplog.text.count(f"because output_{name} is set") == 1
-    with native_only(model):
+    with native_only(model, spared_calls=1):  # its hooks have changed the model
         model(IDS)
 
 
@@ -158,7 +158,7 @@ def test_a_copy_has_its_own_step_and_a_deleted_model_is_freed(tmp_path):
     model(IDS)
     twin = copy.deepcopy(model)
     model.model.norm.weight.zero_()
-    with native_only(twin):
+    with native_only(twin, spared_calls=1):  # for the comparison with them
         logits = twin(IDS).logits
     assert worst_row_error(logits, stock(IDS).logits) < EXACT
     head = weakref.ref(twin.lm_head._data)
@@ -200,7 +200,9 @@ def test_a_model_that_the_step_cannot_run(changes, reason, tmp_path, caplog):
 
 def test_a_family_row_that_no_longer_matches_transformers(tmp_path, monkeypatch, caplog):
     _, stock = load_pair(tmp_path, "granitemoe")
-    wrong = replace(families.FAMILIES["granitemoe"], decoder=families.FAMILIES["mixtral"].decoder)
+    wrong = replace(
+        families.FAMILIES["granitemoe"], multipliers=lambda config: families.Multipliers()
+    )
     monkeypatch.setitem(families.FAMILIES, "granitemoe", wrong)
     model = moefuse.load(tmp_path, device="cpu")
     assert worst_row_error(model(IDS).logits, stock(IDS).logits) < EXACT

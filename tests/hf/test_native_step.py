@@ -8,6 +8,7 @@ from moefuse.hf import internals
 from tests.support.cases import worst_row_error
 from tests.support.models import relative_error
 from tests.support.native import FAMILIES, cache_of, load_pair, native_only, with_cache
+from tests.support.tokenizers import byte_tokenizer
 
 EXACT = 2e-5
 
@@ -96,17 +97,15 @@ def test_embeddings_labels_and_tuples(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
-        {"do_sample": True, "top_k": 20, "num_return_sequences": 2},
+        {"do_sample": True, "typical_p": 0.9, "num_return_sequences": 2},
         {"num_beams": 3},
-        {"use_cache": False},
-        {"prefill_chunk_size": 4},
-        {"min_new_tokens": 5, "eos_token_id": [*range(10, 96), 500]},
-        {"min_length": 14, "eos_token_id": list(range(10, 96))},
+        {"use_cache": False, "no_repeat_ngram_size": 2},
+        {"prefill_chunk_size": 4, "no_repeat_ngram_size": 2},
+        {"num_beams": 2, "tokenizer": byte_tokenizer(), "stop_strings": ["a"]},
     ],
     ids=str,
 )
-def test_generating_for_a_padded_batch(options, tmp_path):
+def test_transformers_own_loop_on_a_padded_batch(options, tmp_path):
     model, stock = load_pair(tmp_path, "qwen2_moe")
     ids, mask = torch.randint(3, 96, (3, 11)), torch.ones(3, 11, dtype=torch.int64)
     mask[0, :7] = mask[2, :1] = 0
@@ -128,17 +127,15 @@ def test_guessed_tokens_are_cropped_from_the_cache(tmp_path):
     assert torch.equal(tokens, stock.generate(ids, **options))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_continuous_batching(family, tmp_path):
-    model, stock = load_pair(tmp_path, family)
+def test_continuous_batching_runs_the_stock_layers(tmp_path):
+    model, stock = load_pair(tmp_path, "qwen2_moe")
     if internals.cache_keyword(model) != "cache":
         pytest.importorskip("psutil", reason="older releases size a paged cache with it")
     # The longest prompt takes several batches, so prompts and single tokens share some.
     prompts = [torch.randint(3, 96, (length,)).tolist() for length in (5, 300, 1, 40)]
     config = GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1)
     batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
-    with native_only(model, spared_calls=1):  # newer releases first probe the stock layers
-        results = model.generate_batch(prompts, config, batching, progress_bar=False)
+    results = model.generate_batch(prompts, config, batching, progress_bar=False)
     assert len(results) == len(prompts)
     for result in results.values():
         ids = torch.tensor([result.prompt_ids])

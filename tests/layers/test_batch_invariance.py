@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import moefuse
-from moefuse.hf.generation import Completer
-from moefuse.runtime.batching import Engine, Limits, Request
-from tests.runtime.test_batching import FUSED, answer, assert_as_stock
+from moefuse.hf.planning import lone_engine, serving_engine
+from moefuse.runtime.requests import Limits, Request
 from tests.support.cases import (
     ACT_ORDER,
     FP8,
@@ -22,6 +21,7 @@ from tests.support.cases import (
     tolerance,
     worst_row_error,
 )
+from tests.support.engines import FUSED, answer, assert_as_stock
 from tests.support.models import save_random_model
 
 LAYERS = {
@@ -125,9 +125,9 @@ def test_a_model_with_stock_attention_says_so(tmp_path):
     with pytest.warns(match="may still depend on the batch"):
         model = moefuse.load(tmp_path, batch_invariant=True)
     with pytest.warns(match="may still depend on the batch"):
-        Completer(model, None)
+        lone_engine(model, 8, 8)
     with pytest.warns(match="may still depend on the batch"):
-        Engine(model, Limits(max_model_len=64, max_num_seqs=2))
+        serving_engine(model, Limits(max_model_len=64, max_num_seqs=2))
 
 
 @pytest.mark.parametrize("way", ["compiled", "hidden states"])
@@ -150,7 +150,7 @@ def test_a_request_to_the_engine(tmp_path, family):
     requests = [Request(id, prompt, 6, logprobs=2) for id, prompt in enumerate(prompts)]
 
     def scores(requests, **limits):
-        answers = answer(Engine(model, Limits(max_model_len=256, **limits)), requests)
+        answers = answer(serving_engine(model, Limits(max_model_len=256, **limits)), requests)
         assert_as_stock(stock, requests, answers)
         return [[(token.id, token.score) for token in tokens] for tokens in answers]
 

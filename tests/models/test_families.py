@@ -15,12 +15,11 @@ from transformers import (
 import moefuse
 from moefuse.checkpoints import Checkpoint
 from moefuse.hf.configs import longest_context
-from moefuse.hf.generation import Completer
 from moefuse.loading import describe_kernels
 from moefuse.models import families
-from moefuse.runtime import graph
 from tests.support.altered_checkpoints import added, nest
 from tests.support.checkpoint_files import change_tensors
+from tests.support.engines import greedy_answer
 from tests.support.models import (
     ALL_FAMILIES,
     FAMILIES,
@@ -34,11 +33,6 @@ pytestmark = pytest.mark.usefixtures("cpu_kernels")
 IDS = torch.arange(3, 93, 3).view(2, 15)
 PROMPT = [5, 6, 7]
 FURTHER_FAMILIES = [family for family in ALL_FAMILIES if family not in FAMILIES]
-# Their layers keep more between tokens than keys and values, which a graph would not replay.
-STATEFUL = {
-    *("minimax", "qwen3_next", "qwen3_5_moe_text", "lfm2_moe", "nemotron_h"),
-    *("deepseek_v32", "glm_moe_dsa", "deepseek_v4", "qwen4_moe_text", "qwen4_exp_text"),
-}
 _FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 UNLISTED = {
     "phimoe": _FOUR_EXPERTS,
@@ -72,14 +66,6 @@ def test_a_listed_family_matches_stock_transformers(tmp_path, family):
     model = load(tmp_path)
     assert_matches(model, stock)
     assert bool(modules_of(model, moefuse.FusedMoE)) == (family != "deepseek_v4")
-    assert "native" not in describe_kernels(model)
-    assert (graph.obstacle(model, 16) is None) == (family not in STATEFUL)
-    if family not in STATEFUL:
-        loop, tokens = graph.GraphLoop(model, 16), []
-        loop.run(PROMPT, 8, [], tokens.append)
-        assert "stock layers" in loop.description
-        expected = greedy_tokens(stock, PROMPT, 8)
-        assert tokens[: len(expected)] == expected
 
 
 @pytest.mark.parametrize(
@@ -98,7 +84,6 @@ def test_a_family_with_another_rule_keeps_its_router_and_gets_packed_experts(
     assert_matches(model, stock)
     assert modules_of(model, moefuse.Experts)
     assert "the model's own router" in describe_kernels(model)
-    assert graph.obstacle(model, 16) is not None
 
 
 @pytest.mark.parametrize(
@@ -297,7 +282,7 @@ def test_a_listed_family_runs_in_bfloat16(tmp_path, family, device):
     expected, logits = stock(IDS).logits, model(IDS.to(device)).logits.float().cpu()
     # The median, because rounding may tip a near tie between two experts for a token.
     assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.03
-    assert len(Completer(model, 16).complete(PROMPT, 4, to_limit=True).ids) == 4
+    assert len(greedy_answer(model, PROMPT, 4)) == 4
 
 
 def test_deepseek_v4_runs_in_float16(tmp_path):

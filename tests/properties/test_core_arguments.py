@@ -15,6 +15,7 @@ import torch
 
 import moefuse
 from moefuse import Activation, Routing
+from moefuse.backends.decoder import Dense, LayerWeights, Sparse
 from moefuse.layers import packing
 from tests.support.cases import ACT_ORDER, FP8, INT4, MXFP4, NVFP4, Kind, Layer
 
@@ -236,22 +237,27 @@ class Model:
         from moefuse.backends.cpu import decoder
 
         bank = Layer(INT4, (4, 32, 16), "cpu").experts._packed()[0]
-        layer = decoder.Layer(
+        layer = LayerWeights(
             torch.ones(32),
             [packed(32, 32), packed(16, 32), packed(16, 32), packed(32, 32)],
             (torch.ones(16), torch.ones(16)),
             torch.ones(32),
-            decoder.Sparse(torch.randn(4, 32), Routing(2), torch.zeros(4), bank, torch.arange(4)),
-            decoder.Dense(packed(48, 32), packed(48, 32), packed(32, 48), torch.ones(1, 32)),
+            Sparse(torch.randn(4, 32), None),
+            Dense(packed(48, 32), packed(48, 32), packed(32, 48), torch.ones(1, 32)),
+            None,
         )
+        experts = decoder.Experts(bank, Routing(2), torch.zeros(4), torch.arange(4))
+        fields = decoder.layer_fields(layer, lambda matrix: matrix, lambda sparse: experts)
         self._core, self._kernels = core._core, kernels
         self.rule = 32, 2, 1, 16, core.native_activation(Activation()), *[1.0] * 6, False
         head = core.native_matrix(packed(10, 32))
-        self.weights = (decoder._layer(layer),), torch.ones(8), torch.ones(32), head
+        self.weights = ((*fields, 0),), torch.ones(8), torch.ones(32), head
         self.caches = ((torch.zeros(tokens, 1, 16), torch.zeros(tokens, 1, 16)),)
         places = torch.arange(tokens)
         spans, logits = torch.stack([0 * places, places + 1], 1), torch.empty(tokens, 10)
-        self.tokens = torch.randn(tokens, 32), places, places, places, spans, places, logits
+        x, self.logits = torch.randn(tokens, 32), logits
+        trace = torch.randn(1, tokens, 32), torch.empty(1, tokens, 32)
+        self.tokens = x, places, ((places, places, spans),), places, logits, trace
 
     def build(self, rule, weights, caches):
         decoder = self._core.Decoder(self._kernels, self._core.DecoderRule(*rule), *weights)
@@ -272,22 +278,21 @@ def test_building_a_decoder(core, kernels):
 def test_a_step(core, kernels, tokens):
     model = Model(core, kernels, tokens)
     decoder, cache = model.build(model.rule, model.weights, model.caches)
-    assert_survives(core._core.Decoder.step, decoder, cache, *model.tokens, written=[8])
+    assert_survives(core._core.Decoder.step, decoder, cache, *model.tokens, written=[6, 7])
 
 
 def test_a_decoder_outlives_the_owners_of_its_tensors(core, kernels):
     model = Model(core, kernels)
     decoder, cache = model.build(model.rule, model.weights, model.caches)
     decoder.step(cache, *model.tokens)
-    tokens, expected = model.tokens, model.tokens[-1].clone()
+    tokens, expected = model.tokens, model.logits.clone()
     for _, tensor in tensors_in((model.weights, model.caches)):
         tensor.data = torch.zeros_like(tensor)
     del model, tensor
     core.native_layout.cache_clear()
     gc.collect()
     decoder.step(cache, *tokens)
-    assert torch.equal(tokens[-1], expected)
-    assert not decoder.is_current()
+    assert torch.equal(tokens[-2], expected)
 
 
 def test_a_step_refuses_memory_that_was_freed_under_it(core, kernels):
@@ -306,4 +311,4 @@ def test_an_object_cannot_be_constructed_twice(core, kernels):
     with contextlib.suppress(TypeError):
         cache.__init__(decoder, ())
     decoder.step(cache, *model.tokens)
-    assert model.tokens[-1].isfinite().all()
+    assert model.logits.isfinite().all()

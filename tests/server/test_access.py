@@ -9,7 +9,7 @@ import httpx
 import pytest
 from fastapi import Request
 
-from moefuse.runtime.batching import Limits
+from moefuse.runtime.requests import Limits
 from moefuse.server import Access, settings
 from moefuse.server.errors import ApiError
 from moefuse.server.schemas import CompletionBody

@@ -14,7 +14,7 @@ import openai
 import pytest
 import torch
 
-from moefuse.runtime.batching import Limits
+from moefuse.runtime.requests import Limits
 from moefuse.server.errors import ApiError
 from moefuse.server.jobs import JobMaker
 from moefuse.server.schemas import Body, ChatBody, CompletionBody
@@ -167,9 +167,11 @@ def test_a_long_list_of_tokens_is_refused_before_its_entries_are_read():
             CompletionBody.parse(json.dumps({"prompt": "a", field: value}).encode())
 
 
-def test_a_model_that_scores_in_one_piece_limits_the_prompt(served):
-    plan = dataclasses.replace(served.engine.plan, longest_scored=3)
-    jobs = JobMaker(served.engine.model, served.codec, plan)
+def test_a_model_that_scores_in_one_piece_limits_the_prompt(served, monkeypatch):
+    runner = served.engine.runner
+    monkeypatch.setattr(runner, "layout", dataclasses.replace(runner.layout, resumes=False))
+    monkeypatch.setattr("moefuse.server.jobs._MOST_LOGITS", 3 * runner.vocabulary)
+    jobs = JobMaker(served.codec, served.engine)
     assert jobs.make(CompletionBody(prompt="abc", echo=True, logprobs=1)).requests
     with pytest.raises(ApiError, match="at most 3 tokens"):
         jobs.make(CompletionBody(prompt="abcd", echo=True, logprobs=1))
@@ -335,9 +337,9 @@ def test_a_typed_special_token_is_text_in_a_chat_alone(served):
 
 def test_cached_prefixes_are_shared_by_salt_or_else_by_user(served):
     def is_found(**fields):
-        before = served.engine.scheduler.shared_tokens
+        before = served.engine.scheduler.cache.shared_tokens
         complete(served, "whose secret? " * 4, max_tokens=1, extra_body=fields)
-        return served.engine.scheduler.shared_tokens > before
+        return served.engine.scheduler.cache.shared_tokens > before
 
     pools = {}, {"user": "a"}, {"user": "b"}, {"cache_salt": "a"}, {"cache_salt": "c", "user": "a"}
     assert not any(is_found(**pool) for pool in pools)
@@ -395,7 +397,7 @@ def test_a_full_queue_refuses_and_a_disconnection_frees_its_place(tiny, monkeypa
     with serving(tiny, Limits(max_num_seqs=1), 1) as server:
         books = server.engine.scheduler
         with monkeypatch.context() as patch:
-            patch.setattr(books, "schedule", list)  # nothing ends unless it is cancelled
+            patch.setattr(books, "schedule", lambda budget: [])  # nothing ends unless it is cancelled
             with (
                 send_and_hold(server.url, ENDLESS),
                 send_and_hold(server.url, ENDLESS | {"stream": True}),
@@ -412,7 +414,7 @@ def test_a_full_queue_refuses_and_a_disconnection_frees_its_place(tiny, monkeypa
 
 def test_a_failed_step_is_reported_and_the_server_goes_on(served, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(type(served.engine.plan.step), "__call__", lambda *arguments: 1 / 0)
+        patch.setattr(type(served.engine.runner), "__call__", lambda *arguments: 1 / 0)
         with pytest.raises(openai.InternalServerError):
             complete(served)
         with pytest.raises(openai.APIError, match="ZeroDivisionError"):
@@ -422,7 +424,7 @@ def test_a_failed_step_is_reported_and_the_server_goes_on(served, monkeypatch):
 
 def test_a_dead_engine_fails_its_requests_and_ends_the_server(tiny):
     with pytest.raises(ZeroDivisionError), serving(tiny, Limits(max_num_seqs=1), 1) as server:
-        server.engine.scheduler.commit = lambda pieces: 1 / 0
+        server.engine.scheduler.commit = lambda chunks: 1 / 0
         with pytest.raises(openai.InternalServerError):
             complete(server)
 

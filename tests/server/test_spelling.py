@@ -2,7 +2,7 @@
 
 import pytest
 
-from moefuse.runtime.batching import Request, Score, Token
+from moefuse.runtime.requests import Request, Score, Token
 from moefuse.server.choices import Choice
 from moefuse.server.jobs import Job
 from moefuse.server.prompts import Prompt

@@ -124,8 +124,21 @@ ALL_FAMILIES = FAMILIES | {
 }
 
 
+OTHER_FAMILIES = {  # with no row in the table
+    "gemma4_text": _QWEN
+    | {"enable_moe_block": True, "top_k_experts": 2, "head_dim": 32, "global_head_dim": 64}
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"hidden_size_per_layer_input": 0, "sliding_window": 8, "num_kv_shared_layers": 2},
+    "granitemoehybrid": _EXPERTS
+    | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 64, "mamba_n_heads": 8}
+    | {"mamba_d_state": 16, "mamba_chunk_size": 8},
+}
+
+
 def tiny_config(family, **changes):
-    return AutoConfig.for_model(family, **_COMMON | ALL_FAMILIES.get(family, {}) | changes)
+    return AutoConfig.for_model(
+        family, **_COMMON | (ALL_FAMILIES | OTHER_FAMILIES).get(family, {}) | changes
+    )
 
 
 def save_random_model(folder, family, *, expert_gain=1, **changes):
@@ -137,6 +150,8 @@ def save_random_model(folder, family, *, expert_gain=1, **changes):
     # Stock initial values are so small or so even that a missing norm or bias would not show.
     for name, tensor in model.state_dict().items():
         if not tensor.is_floating_point() and tensor.ndim == 1:  # the constants of a hash
+            continue
+        if name.endswith(("_decay", "slope_rate")):  # MiniMax's, which must agree with each other
             continue
         if not tensor.is_floating_point():  # a table of experts by token
             scores = torch.rand(len(tensor), config.num_local_experts)

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import httpx
 
 import moefuse
-from moefuse.runtime.batching import Engine
+from moefuse.hf.planning import serving_engine
 from tests.support.models import save_random_model
 from tests.support.tokenizers import byte_tokenizer, codec_of
 
@@ -62,7 +62,7 @@ def serving(folder, limits, queue=1024, *, origins=(), hosts=(), body_bytes=100_
     """A server in a thread, and an HTTP client that has its key."""
     from moefuse.server import Access, Settings
 
-    engine, codec = Engine(moefuse.load(folder, device="cpu"), limits), codec_of(folder)
+    engine, codec = serving_engine(moefuse.load(folder, device="cpu"), limits), codec_of(folder)
     access = Access.from_flags(KEY, origins, hosts, "127.0.0.1", "127.0.0.1")
     settings = Settings(["tiny", "org/alias"], access, body_bytes, queue)
     headers = {"Authorization": f"Bearer {KEY}"}

@@ -38,6 +38,7 @@ def latency(
     rank = loading.start_ranks()
     from moefuse.bench.latency import measure_latency
     from moefuse.bench.machine import measure_machine
+    from moefuse.hf.planning import lone_engine
     from moefuse.loading import load_checkpoint
 
     checkpoint, options = loading.open()
@@ -47,8 +48,11 @@ def latency(
     machine = measure_machine(options.device)
     output.show_machine(machine)
     loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
+    engine = lone_engine(loaded, longest, longest)
     for pair in pairs:
-        row = measure_latency(loaded, pair, machine, warm_ups=num_iters_warmup, runs=num_iters)
+        row = measure_latency(
+            loaded, engine, pair, machine, warm_ups=num_iters_warmup, runs=num_iters
+        )
         output.rows.append(row)
         output.show(format_latency(row))
     settings = {name: getattr(loading, name) for name in _REPORTED}

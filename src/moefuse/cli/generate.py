@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+import warnings
 from typing import Annotated
 
 from typer import Argument, Option
@@ -26,9 +27,11 @@ def generate(
     if is_piped and rank == 0:
         prompt = _read_input()
     from moefuse.distributed import group
-    from moefuse.hf.generation import Completer
+    from moefuse.hf.planning import lone_engine
     from moefuse.hf.text import Codec
     from moefuse.loading import describe_kernels, load_checkpoint
+    from moefuse.runtime.completion import complete
+    from moefuse.runtime.requests import Request
 
     checkpoint, options = loading.open()
     if is_piped and options.shard.ranks > 1:
@@ -39,10 +42,16 @@ def generate(
     prompt_ids = codec.encode_prompt(prompt, total)
     limit = _answer_limit(len(prompt_ids), max_new_tokens, total)
     loaded = load_checkpoint(checkpoint, options)
-    completer = Completer(loaded, len(prompt_ids) + limit)
+    # An answer may end at any token, so only the prompt is sure to need room.
+    engine = lone_engine(loaded, len(prompt_ids), len(prompt_ids) + limit)
+    if (room := engine.sizes.max_model_len + 1 - len(prompt_ids)) < limit:
+        warnings.warn(
+            f"memory holds an answer of {room} tokens, so that is the limit", stacklevel=1
+        )
+        limit = room
     if codec.chat is None:
         report(f"{checkpoint.name} has no chat template, so the prompt is continued as plain text.")
-    report(f"Backend: {describe_kernels(loaded)}; {completer.description}")
+    report(f"Backend: {describe_kernels(loaded)}; {engine.description}")
 
     defaults, printer = codec.defaults, AnswerPrinter()
     answer, taken = codec.answer(defaults.ends, defaults.stops), itertools.count(1)
@@ -51,14 +60,9 @@ def generate(
         printer.write(answer.add(token, is_last=next(taken) == limit))
         return answer.stopped
 
-    completion = completer.complete(
-        prompt_ids,
-        limit,
-        ends=defaults.ends,
-        sampling=defaults.greedy,
-        min_tokens=defaults.min_tokens(len(prompt_ids)),
-        take=take,
-    )
+    least = defaults.min_tokens(len(prompt_ids))
+    request = Request(0, prompt_ids, limit, defaults.ends, defaults.greedy, min_tokens=least)
+    completion = complete(engine, request, take)
     printer.write("\n")
     count, speed = len(completion.ids), completion.tokens_per_second
     report(

@@ -53,9 +53,11 @@ def serve(
         raise ValueError("--api-key is empty")
     rank = loading.start_ranks(grace=math.inf)  # to finish its requests
     from moefuse import server
+    from moefuse.hf.planning import serving_engine
     from moefuse.hf.text import Codec
     from moefuse.loading import describe_kernels, load_checkpoint
-    from moefuse.runtime import batching
+    from moefuse.runtime.loop import EngineLoop
+    from moefuse.runtime.requests import Limits
 
     listener = server.bind(host, port) if rank == 0 else None
     address = listener.getsockname()[0] if listener else host
@@ -66,19 +68,20 @@ def serve(
     checkpoint, options = loading.open()
     codec = Codec(checkpoint)
     loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
-    limits = batching.Limits(
+    limits = Limits(
         loading.max_model_len,
         max_num_seqs,
         max_num_batched_tokens,
         kv_cache_memory_bytes,
         gpu_memory_utilization,
     )
-    engine = batching.Engine(loaded, limits)
+    engine = serving_engine(loaded, limits)
     if listener is None:
-        return engine.run()
+        return EngineLoop(engine).run()
     if codec.chat is None:
         report(f"{checkpoint.name} has no chat template, so chat requests will be refused.")
-    report(f"Backend: {describe_kernels(loaded)}; {engine.plan.description}")
+    room = f"up to {engine.sizes.max_num_seqs} sequences in a cache of {engine.sizes.tokens} tokens"
+    report(f"Backend: {describe_kernels(loaded)}; {engine.description}; {room}")
     names = served_model_name or [loading.model]
     settings = server.Settings(names, access, max_body_bytes, max_queued_seqs)
     server.run(

@@ -6,6 +6,7 @@ modules out beforehand, so that they are never allocated; the loader puts packed
 
 import contextlib
 import copy
+import functools
 import inspect
 import re
 import threading
@@ -31,6 +32,7 @@ from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moefuse.checkpoints import CheckpointError
+from moefuse.spec import Unsupported
 
 QUANT_METHOD = "moefuse"
 # To build a model, transformers swaps torch's default dtype and some of its own methods, and later
@@ -245,16 +247,24 @@ def _in_type_of_input(module: nn.Module, inputs: tuple[Tensor, ...], output: Ten
 
 def cache_keyword(model: Any) -> str:
     """What this release calls the key-value cache in a model's `forward`."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return _cache_keyword(type(model).forward)
 
 
-def can_be_captured(model: Any) -> bool:
-    """Whether the stock layers take a finished mask and never wait for the device."""
-    return model._can_compile_fullgraph and model.config._attn_implementation in ("sdpa", "eager")
+@functools.cache
+def _cache_keyword(forward: Callable[..., Any]) -> str:
+    return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
 
 
-def attention_name(config: Any) -> str:
-    return config._attn_implementation
+def check_plain_inference(model: Any) -> None:
+    """Whoever has asked for more than that gets it from transformers."""
+    if model.training:
+        raise Unsupported("the model is in training mode")
+    if (attention := model.config._attn_implementation) not in ("sdpa", "eager"):
+        raise Unsupported(f"attn_implementation is {attention!r}")
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    config._attn_implementation_internal = name
 
 
 def is_output_recorder(hook: Any) -> bool:
@@ -262,45 +272,29 @@ def is_output_recorder(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
-def is_shape_probe(arguments: dict[str, Any]) -> bool:
-    """Continuous batching starts with a call that only shows it what the stock layers cache."""
-    return type(arguments.get("cache")).__name__ == "HookedDummyCache"
+def with_own_loop(sample: Callable[..., Any], criteria: Callable[..., Any]) -> dict[str, Any]:
+    """Members for a subclass, which replace the loop of a greedy or sampled `generate`, and the
+    making of its stopping criteria. Each is first given the stock method."""
+
+    def member(name: str, own: Callable[..., Any]) -> Callable[..., Any]:
+        def method(model: Any, *arguments: Any, **options: Any) -> Any:
+            return own(getattr(model._stock_class, name), model, *arguments, **options)
+
+        return method
+
+    own = {"_sample": sample, "_get_stopping_criteria": criteria}
+    return {name: member(name, each) for name, each in own.items()}
 
 
-def mapping_logits_processors(stock: Any, change: Callable[[Any], Any]) -> dict[str, Any]:
-    """Members for a subclass of `stock`, whose `generate` then uses `change` of each processor."""
-
-    def processors(model: Any, *arguments: Any, **options: Any) -> Any:
-        made = stock._get_logits_processor(model, *arguments, **options)
-        return type(made)(map(change, made))
-
-    return {"_get_logits_processor": processors}
-
-
-def with_stopping_list(stock: Any, kind: type) -> dict[str, Any]:
-    """Members for a subclass of `stock`, whose `generate` then keeps its criteria in a `kind`."""
-
-    def criteria(model: Any, *arguments: Any, **options: Any) -> Any:
-        return kind(stock._get_stopping_criteria(model, *arguments, **options))
-
-    return {"_get_stopping_criteria": criteria}
+def padding_token(generation_config: Any) -> int | None:
+    """Once `generate` has filled in its default."""
+    token = generation_config._pad_token_tensor
+    return None if token is None else int(token)
 
 
 def show_ranks(model: Any, mesh: Any) -> None:
     """Continuous batching then follows rank 0. With no plan, it takes the config's heads as is."""
     model._device_mesh, model._tp_plan = mesh, {}
-
-
-def is_paged(cache: Any) -> bool:
-    return type(cache).__name__ == "PagedAttentionCache"
-
-
-def paged_slots(cache: Any, layer: int) -> tuple[Tensor, Tensor]:
-    """A layer's keys and values, [slots, heads, width], as the cache's indices number them."""
-    if hasattr(cache, "layer_to_allocator"):
-        return cache.layer_to_allocator[layer]._kv_token_views[layer]
-    _, position = cache.layer_index_to_group_indices[layer]
-    return cache.key_cache[position], cache.value_cache[position]
 
 
 @contextlib.contextmanager

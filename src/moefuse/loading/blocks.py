@@ -8,7 +8,7 @@ from moefuse import layers, ops
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.hf import configs, ignored_settings, internals
 from moefuse.layers.sharding import ExpertsPart
-from moefuse.models import families, parity
+from moefuse.models import families, rules
 from moefuse.models.modules import MoEBlock, PairMoEBlock, RoutedExperts, stop_at_logits
 from moefuse.spec import Activation, LayerShape
 
@@ -39,7 +39,7 @@ class Blocks:
                     self.selection_bias = family.selection_bias
                 ops.check_routing(self.routing, len(block.experts.down_proj))
                 router = getattr(block, family.router)
-                parity.check_routing(router, self.routing, self.selection_bias)
+                rules.check_routing(router, self.routing, self.selection_bias)
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"config.json's routing is not valid: {error}") from error
         if self.activations:
@@ -94,7 +94,7 @@ def _activation(experts: Any, config: Any) -> Activation:
         raise CheckpointError(f"{refusal} normalizes each expert's output")
     if unknown := experts.state_dict().keys() - _EXPERT_TENSORS:
         raise CheckpointError(f"{refusal} has a part that the kernels lack, {min(unknown)}")
-    if (activation := parity.match_activation(experts)) is None:
+    if (activation := rules.match_activation(experts)) is None:
         named = getattr(config, "hidden_act", None)
         raise CheckpointError(
             f"{refusal} has an activation that the kernels lack"

@@ -32,7 +32,8 @@ class ExportPlan:
         recipe, head = options.recipe, outline.skeleton.get_output_embeddings()
         feed_forward = recipe.feed_forward
         assert feed_forward is not None
-        for name, stock in (outline.inner | {outline.head: head}).items():
+        modules: dict[str, Any] = outline.inner | {outline.head: head}
+        for name, stock in modules.items():
             if internals.is_experts(stock):
                 self._add_experts(name, stock, feed_forward)
             elif scheme := recipe.head if stock is head else recipe.inner_scheme(name):

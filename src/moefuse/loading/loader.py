@@ -18,8 +18,7 @@ from transformers import PreTrainedModel
 from moefuse import backends, layers
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.distributed import group, lockstep
-from moefuse.hf import configs, internals, native
-from moefuse.hf.native.obstacle import report_once
+from moefuse.hf import configs, fast_paths, internals, planning, ranks
 from moefuse.loading.builder import Builder, Source
 from moefuse.loading.footprint import check_weights_fit
 from moefuse.loading.options import Options
@@ -67,7 +66,7 @@ def load(
         batch_invariant=batch_invariant,
     )
     model = load_checkpoint(Checkpoint(folder_or_hub_id, revision), options)
-    if not native.is_attached(model):
+    if not planning.has_native_step(model):
         invariance.warn_of_stock_layers(model)
     return model
 
@@ -132,16 +131,13 @@ def load_checkpoint(
         invariance.apply(model)
     if part is not None:
         part.plan.fit(model)
-        lockstep.attach(model, options.shard)
+        ranks.attach(model, options.shard)
         # Also the wait for the slowest rank, which might outlast a collective's timeout.
         known = () if random_weights else small.values()
         lockstep.check_same({"the checkpoint's weights": lockstep.fingerprint(known)})
     if family is None or family is UNLISTED:
         _check_runs(model)
-    if part is None:
-        native.attach(model, family)
-    elif options.device.type == "cpu" and family is not None and family.decoder is not None:
-        report_once("the model is split among ranks")  # the step cannot stop for their sums
+    fast_paths.attach(model)
     return model
 
 
@@ -154,7 +150,7 @@ def describe_kernels(model: PreTrainedModel) -> str:
     floats = str(model.dtype).removeprefix("torch.")
     activations = next((each.element for each in used if each.is_quantized), floats)
     backend = backends.select(model.device).description if packed else "PyTorch (nothing is packed)"
-    step = ", native decoder step" if native.is_attached(model) else ""
+    step = ""
     routed_apart = any(isinstance(each, RoutedExperts) for each in model.modules())
     if (shard := lockstep.shard_of(model)).ranks > 1:
         step += f", {shard.ranks} ranks by {'expert' if shard.by_expert else 'tensor'}"

@@ -4,14 +4,14 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from moefuse.checkpoints import CheckpointError
 from moefuse.checkpoints.errors import one_line
 from moefuse.hf import ignored_settings, internals
-from moefuse.spec import Activation, Decoder, Routing
+from moefuse.spec import Activation, Routing
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -31,12 +31,19 @@ def _window_by_layer(config: Any, layer: int) -> int | None:
     return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None
 
 
+class Multipliers(NamedTuple):
+    attention: float | None = None  # by default one over the root of a head's width
+    embedding: float = 1.0
+    residual: float = 1.0
+    logit_divisor: float = 1.0
+
+
 @dataclass(frozen=True)
 class Family:
     """How to read a family's config, and what its MoE block calls its children."""
 
     routing: Callable[[Any], Routing | None]  # None: the stock block runs around our experts
-    decoder: Callable[[Any], Decoder] | None = None  # if the fused decode steps can run the model
+    multipliers: Callable[[Any], Multipliers] | None = None  # if a `ModelSpec` describes it
     window: Callable[[Any, int], int | None] | None = None  # a layer's sliding window
     router: str = "gate"
     float32_logits: bool = False
@@ -102,21 +109,11 @@ def _stock(config: Any) -> None:
     """For a rule that `Routing` cannot express."""
 
 
-def _plain_decoder(config: Any) -> Decoder:
-    hidden, heads = config.hidden_size, config.num_attention_heads
-    width = getattr(config, "head_dim", None) or hidden // heads
-    return Decoder(
-        hidden,
-        heads,
-        config.num_key_value_heads,
-        width,
-        activation=_named_activation(config),
-        norm_epsilon=config.rms_norm_eps,
-        attention_scale=width**-0.5,
-    )
+def _unscaled(config: Any) -> Multipliers:
+    return Multipliers()
 
 
-def _granite_decoder(config: Any) -> Decoder:
+def _granite(config: Any) -> Multipliers:
     for key in (
         "attention_multiplier",
         "embedding_multiplier",
@@ -126,12 +123,11 @@ def _granite_decoder(config: Any) -> Decoder:
         value = getattr(config, key)  # transformers accepts these, and then cannot multiply
         if value is None or not abs(value) < 1 << 63:
             raise CheckpointError(f"config.json's {key} must be a number below 2^63, not {value}")
-    return replace(
-        _plain_decoder(config),
-        attention_scale=config.attention_multiplier,
-        embedding_scale=config.embedding_multiplier,
-        residual_scale=config.residual_multiplier,
-        logit_divisor=config.logits_scaling,
+    return Multipliers(
+        config.attention_multiplier,
+        config.embedding_multiplier,
+        config.residual_multiplier,
+        config.logits_scaling,
     )
 
 
@@ -151,14 +147,14 @@ def _sparse_attention(indexer_interleaves: bool) -> Family:
 
 
 FAMILIES = {
-    "mixtral": Family(_softmax, _plain_decoder, _same_window),
+    "mixtral": Family(_softmax, _unscaled, _same_window),
     "minimax": Family(_softmax),
-    "granitemoe": Family(_softmax, _granite_decoder, router="router"),
-    "gpt_oss": Family(_softmax, window=_window_by_layer, router="router", returns_pair=True),
+    "granitemoe": Family(_softmax, _granite, router="router"),
+    "gpt_oss": Family(_softmax, router="router", returns_pair=True),
     "olmoe": Family(_qwen),
     "flex_olmo": Family(_qwen),
-    "qwen2_moe": replace(_GATED_SHARED, decoder=_plain_decoder, window=_window_by_layer),
-    "qwen3_moe": Family(_qwen, _plain_decoder, _same_window),
+    "qwen2_moe": replace(_GATED_SHARED, multipliers=_unscaled, window=_window_by_layer),
+    "qwen3_moe": Family(_qwen, _unscaled, _same_window),
     "qwen3_next": _GATED_SHARED,
     "qwen3_5_moe_text": replace(_GATED_SHARED, routing=_softmax),
     "qwen4_moe_text": _GATED_SHARED,
@@ -226,7 +222,7 @@ def _is_sparse(module: nn.Module) -> bool:
     return ending is not None or hasattr(module, "experts")
 
 
-def _named_activation(config: Any) -> Activation:
+def named_activation(config: Any) -> Activation:
     if config.hidden_act not in _ACTIVATIONS:
         raise CheckpointError(
             f"config.json sets hidden_act to {config.hidden_act!r}, but experts are supported only "

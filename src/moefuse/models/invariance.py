@@ -1,6 +1,5 @@
 """A model whose tokens get the same bits whatever else is in their batch."""
 
-import dataclasses
 import warnings
 from typing import Any
 
@@ -8,7 +7,6 @@ import torch
 from torch import nn
 
 from moefuse import layers
-from moefuse.spec import Decoder
 
 
 def apply(model: Any) -> None:
@@ -25,10 +23,6 @@ def is_wanted(model: Any) -> bool:
 def packed_twin(plain: Any) -> nn.Module:
     """For a small matrix that cuBLAS would multiply otherwise."""
     return layers.Linear.from_dense(plain.weight.detach(), plain.bias, batch_invariant=True)
-
-
-def decoder_for(model: Any, spec: Decoder) -> Decoder:
-    return dataclasses.replace(spec, batch_invariant=is_wanted(model))
 
 
 def warn_of_stock_layers(model: Any) -> None:

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from moefuse.distributed import group
 from moefuse.layers import Experts, fused_experts
+from moefuse.layers.mapping import mapped
 from moefuse.layers.sharding import ExpertsPart
 
 
@@ -122,5 +123,12 @@ class HostEmbedding(nn.Module):
         self.register_buffer("_output_like", table.new_empty(0, dtype=dtype), persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
-        rows = functional.embedding(ids.cpu(), self.weight).to(self._output_like.device)
+        rows = functional.embedding(ids.to(self.weight.device), self.weight).to(
+            self._output_like.device
+        )
         return (rows if self.scale == 1 else rows.float() * self.scale).to(self._output_like.dtype)
+
+    def map_to_device(self) -> None:
+        """Let the GPU read rows over the bus itself, which a CUDA graph can hold."""
+        if self._output_like.is_cuda and self.weight.is_cpu:
+            self._table, self.weight = self.weight, mapped(self.weight, self._output_like.device)

@@ -1,77 +1,117 @@
-"""Compares moefuse's rules with the installed transformers, whose rules are code and can change."""
+"""Compares a runner with the installed transformers, whose layers are code and can change.
 
-import copy
+Each layer is given the stock model's input, so that rounding cannot grow from one to the next, and
+all of it is compared: attention, router and experts. A near tie between two experts falls the
+other way for the odd token, and a fault moves most of them.
+"""
+
+import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moefuse import backends
-from moefuse.backends.reference import activate
-from moefuse.checkpoints import CheckpointError
-from moefuse.hf import internals
-from moefuse.spec import ACTIVATIONS, Activation, Routing
+from moefuse.distributed import lockstep
+from moefuse.spec import Unsupported
 
-_TOKENS = 16
-_LIMIT_NAMES = ("limit", "swiglu_limit")
-_ALPHA_NAMES = ("alpha", "swiglu_alpha")
-
-
-def check_routing(stock: nn.Module, routing: Routing, bias_path: str | None) -> None:
-    """`stock` is a router on the meta device; a copy of it gets random weights.
-
-    `bias_path` leads from the block to the selection bias. A block that holds it passes it in.
-    """
-    generator = torch.Generator().manual_seed(0)
-    router: Any = copy.deepcopy(stock).to_empty(device="cpu").float().requires_grad_(False)
-    count, hidden = router.weight.shape
-    for parameter in router.parameters():
-        parameter.normal_(std=parameter.shape[-1] ** -0.5, generator=generator)
-    x = torch.randn(_TOKENS, hidden, generator=generator, dtype=torch.float32)
-    bias, arguments = None, [x]
-    if bias_path is not None:
-        # Positive, because some releases mask dropped groups with 0 and not with -inf.
-        bias = torch.rand(count, generator=generator, dtype=torch.float32) / 2
-        if on_router := bias_path.partition(".")[2]:
-            getattr(router, on_router).copy_(bias)
-        else:
-            arguments.append(bias)
-
-    def by_expert(weights: Tensor, ids: Tensor) -> Tensor:
-        return weights.new_zeros(_TOKENS, count).scatter_(1, ids.long(), weights)
-
-    logits = nn.functional.linear(x, router.weight, getattr(router, "bias", None))
-    ours = backends.named("reference").route(logits, routing, bias)
-    theirs = internals.stock_choices(router, *arguments)
-    if not torch.allclose(by_expert(*ours), by_expert(*theirs), rtol=1e-3, atol=1e-6):
-        raise CheckpointError(
-            f"{type(stock).__name__} in this release of transformers does not compute {routing}, "
-            "so moefuse would give other answers than it does; try another release, and please "
-            "report this"
-        )
+TOKENS = 28
+# A prompt's first chunk; short ones, which a lost state would spoil whole; and single tokens.
+_PHASES = 12, 8, 8
+# Rounding to int8 or bfloat16 at other places moves a layer's update by up to about 0.02.
+_LARGEST_DISTANCE = 0.05
+_RESIDUAL_ROUNDINGS = 16  # where an update is smaller than so many, they are its yardstick
 
 
-def match_activation(stock_experts: Any) -> Activation | None:
-    """The activation that gives what the stock experts' code gives, if the kernels have one."""
-    # Fine enough to tell the two GELUs apart, and wide enough to reach any clamp.
-    magnitudes = torch.tensor([0.3, 1, 2, 3, 6, 12, 50, 1e4], dtype=torch.float32, device="cpu")
-    gate, up = torch.cartesian_prod(*[torch.cat([-magnitudes, magnitudes])] * 2).T
-    theirs = internals.stock_activation(stock_experts, gate, up)
-    for activation in _candidates(stock_experts):
-        ours = activate(activation, gate, up if stock_experts.has_gate else None)
-        if ((ours - theirs).abs() <= 1e-5 * (theirs.abs() + up.abs())).all():
-            return activation
-    return None
+@dataclass(frozen=True)
+class Trace:
+    """The residual stream after each layer, [layers, T, width]."""
+
+    forced: Tensor
+    seen: Tensor
+
+    def exchange(self, layer: int, residual: Tensor) -> Tensor:
+        self.seen[layer] = residual.reshape(self.seen.shape[1:])
+        return self.forced[layer].view(residual.shape).to(residual.dtype, copy=True)
 
 
-def _candidates(stock_experts: Any) -> Iterator[Activation]:
-    def constants(names: tuple[str, ...]) -> list[float]:
-        found = (getattr(stock_experts, name, None) for name in names)
-        return [float(each) for each in found if isinstance(each, (int, float)) and 0 < each < 1e4]
+def decoder_layers(model: Any) -> nn.ModuleList:
+    lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
+    if (layers := max(lists, key=lambda each: len(list(each.modules())), default=None)) is None:
+        raise Unsupported("the model has no list of layers")
+    return layers
 
-    limits, alphas = [None, *constants(_LIMIT_NAMES)], [1.0, *constants(_ALPHA_NAMES)]
-    for kind, limit, alpha in itertools.product(ACTIVATIONS, limits, alphas):
-        if alpha == 1 or kind in ("silu", "gpt_oss"):
-            yield Activation(kind, limit, alpha)
+
+@contextlib.contextmanager
+def _after_each_layer(model: Any, call: Callable[[int, Tensor, Tensor], Tensor]) -> Iterator[None]:
+    """`call` gets a layer's number, input and output, and gives the output to go on with."""
+    numbers = itertools.count()
+
+    def hook(layer: nn.Module, arguments: Any, options: Any, output: Any) -> Any:
+        given = arguments[0] if arguments else options["hidden_states"]
+        if isinstance(output, Tensor):
+            return call(next(numbers), given, output)
+        return call(next(numbers), given, output[0]), *output[1:]
+
+    with contextlib.ExitStack() as hooks:
+        for layer in decoder_layers(model):
+            hooks.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
+        yield
+
+
+def traced(model: Any, trace: Trace | None) -> contextlib.AbstractContextManager[None]:
+    """For one pass of a runner that calls the model's own layers."""
+    if trace is None:
+        return contextlib.nullcontext()
+    return _after_each_layer(model, lambda layer, given, output: trace.exchange(layer, output))
+
+
+class Parity:
+    """What the stock layers of `model` give for `ids`."""
+
+    def __init__(self, model: Any) -> None:
+        vocabulary = model.get_input_embeddings().num_embeddings
+        self._shard, pairs = lockstep.shard_of(model), []
+        self.ids = torch.linspace(0, vocabulary - 1, TOKENS + 2)[1:-1].long().tolist()
+
+        def record(layer: int, given: Tensor, output: Tensor) -> Tensor:
+            pairs.append(
+                torch.stack([each.reshape(TOKENS, -1).float() for each in (given, output)])
+            )
+            return output
+
+        with _after_each_layer(model, record):
+            ids = torch.tensor([self.ids], device=model.device)
+            self._logits = model(ids, use_cache=False, return_dict=True).logits[0].float()
+        inputs, self._outputs = torch.stack(pairs, 1)
+        floor = _RESIDUAL_ROUNDINGS * torch.finfo(model.dtype).eps * self._outputs.norm(dim=2)
+        self._yardsticks = (self._outputs - inputs).norm(dim=2) + floor
+
+    def check(self, run: Callable[[int, int, Trace], Tensor], resumes: bool = True) -> None:
+        """`run` takes the tokens from a start to an end, and gives the logits of the last."""
+        first, prompt = _PHASES[0], TOKENS - _PHASES[2]
+        edges = [0, *range(first if resumes else prompt, prompt, 2), *range(prompt, TOKENS + 1)]
+        seen, logits = [], []
+        for start, end in itertools.pairwise(edges):
+            forced = self._outputs[:, start:end].contiguous()
+            seen.append(torch.full_like(forced, torch.nan))
+            logits.append(run(start, end, Trace(forced, seen[-1]))[0].to(torch.float32, copy=True))
+        errors = _errors(torch.cat(seen, 1), self._outputs, self._yardsticks)
+        phases = errors.split(_PHASES, 1)
+        typical = [errors.median(1).values, *(each.quantile(0.25, 1) for each in phases)]
+        expected = self._logits[[end - 1 for end in edges[1:]]]
+        of_logits = _errors(torch.stack(logits), expected, expected.norm(dim=1)).median()
+        distances = torch.cat([torch.stack(typical).amax(0), of_logits[None]])
+        distance = lockstep.worst(self._shard, distances.max().item())
+        if distance > _LARGEST_DISTANCE:
+            worst = int(distances.argmax())
+            place = "its head" if worst == len(errors) else f"its layer {worst}"
+            raise Unsupported(f"{place} differs from transformers' by {distance:.2g}")
+
+
+def _errors(ours: Tensor, stock: Tensor, yardsticks: Tensor) -> Tensor:
+    """Where the stock layers themselves overflow or give zeros, there is nothing to go by."""
+    errors = ((ours - stock).norm(dim=-1) / yardsticks).nan_to_num(1e9, 1e9)
+    return errors.where(yardsticks.isfinite() & (yardsticks > 0), 0)

@@ -2,7 +2,7 @@
 
 from moefuse.dependencies import require
 
-require("fastapi", "uvicorn", "prometheus_client", "psutil")
+require("fastapi", "uvicorn", "prometheus_client")
 
 from moefuse.server.access import Access, is_loopback  # noqa: E402
 from moefuse.server.running import bind, run  # noqa: E402

@@ -49,7 +49,7 @@ def _openai_routes(service: Service) -> APIRouter:
 
     def card(name: str) -> dict[str, Any]:
         standard = {"id": name, "object": "model", "created": started, "owned_by": "moefuse"}
-        return standard | {"max_model_len": service.broker.engine.plan.max_model_len}
+        return standard | {"max_model_len": service.broker.engine.sizes.max_model_len}
 
     routes = APIRouter(prefix="/v1")
 

@@ -6,7 +6,9 @@ import time
 from collections.abc import Iterator
 
 from moefuse.hf.text import Codec
-from moefuse.runtime.batching import Engine, Failure, Update
+from moefuse.runtime.engine import Engine
+from moefuse.runtime.loop import EngineLoop
+from moefuse.runtime.requests import Failure, Update
 from moefuse.server.choices import Choice, Delta
 from moefuse.server.errors import ApiError
 from moefuse.server.jobs import Job
@@ -17,8 +19,8 @@ class Broker:
     """All its methods belong to the event loop."""
 
     def __init__(self, engine: Engine, max_queued_seqs: int) -> None:
-        self.engine, self.metrics = engine, Metrics(engine)
-        self.capacity = engine.plan.seats + max_queued_seqs
+        self.engine, self.engine_loop, self.metrics = engine, EngineLoop(engine), Metrics(engine)
+        self.capacity = engine.sizes.max_num_seqs + max_queued_seqs
         self.inboxes: dict[int, asyncio.Queue[Update]] = {}
         self._reserved, self._is_dead = 0, False
 
@@ -63,7 +65,7 @@ class Answer:
         self._latest: dict[int, float] = {}
         self.tokens = 0
         broker.inboxes |= dict.fromkeys(self._open, self._inbox)
-        broker.engine.submit(job.requests)
+        broker.engine_loop.submit(job.requests)
 
     def __aiter__(self) -> "Answer":
         return self
@@ -109,4 +111,4 @@ class Answer:
         self._metrics.answer_tokens.inc(self._open.pop(request).tokens)
         self._metrics.finished.labels(reason).inc()
         del self._broker.inboxes[request]
-        self._broker.engine.cancel(request)
+        self._broker.engine_loop.cancel(request)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from moefuse.hf.text import Codec, Detokenizer
-from moefuse.runtime.batching import Score, Token
+from moefuse.runtime.requests import Score, Token
 from moefuse.server.jobs import Job
 from moefuse.server.schemas import CompletionBody
 

@@ -4,15 +4,16 @@ import hashlib
 import itertools
 import secrets
 from dataclasses import dataclass, replace
-from typing import Any
 
 from moefuse.hf.text import Codec
-from moefuse.runtime.batching import Plan, Request, Sampling
+from moefuse.runtime.engine import Engine
+from moefuse.runtime.requests import Request, Sampling
 from moefuse.server import prompts, settings
 from moefuse.server.errors import ApiError
 from moefuse.server.prompts import Prompt
 from moefuse.server.schemas import Body, ChatBody, CompletionBody
 
+_MOST_LOGITS = 1 << 30  # of a prompt that is scored in one pass
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p"}
 _SAMPLING |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
@@ -43,10 +44,12 @@ def count_choices(body: Body) -> int:
 
 
 class JobMaker:
-    def __init__(self, model: Any, codec: Codec, plan: Plan) -> None:
-        self._codec, self._max_model_len = codec, plan.max_model_len
-        self._longest_scored = plan.longest_scored
-        self._vocabulary = model.get_input_embeddings().num_embeddings
+    def __init__(self, codec: Codec, engine: Engine) -> None:
+        self._codec, self._max_model_len = codec, engine.sizes.max_model_len
+        self._vocabulary, layout = engine.runner.vocabulary, engine.runner.layout
+        self._longest_scored = (
+            self._max_model_len if layout.resumes else _MOST_LOGITS // self._vocabulary
+        )
         self._ids = itertools.count()
 
     def make(self, body: Body) -> Job:

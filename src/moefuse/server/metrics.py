@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily
 
-from moefuse.runtime.batching import Engine
+from moefuse.runtime.engine import Engine
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 
@@ -34,7 +34,7 @@ class Metrics:
         for name, meaning, read in (
             ("num_requests_running", "Sequences in the batch", lambda: len(books.running)),
             ("num_requests_waiting", "Sequences in the queue", lambda: len(books.waiting)),
-            ("kv_cache_usage_ratio", "The cache's share that is taken", lambda: books.cache_usage),
+            ("kv_cache_usage_ratio", "The cache's share that is taken", lambda: books.cache.usage),
         ):
             Gauge(f"moefuse_{name}", meaning, registry=registry).set_function(read)
         self._books = books
@@ -45,6 +45,6 @@ class Metrics:
         books = self._books
         for name, meaning, count in (
             ("num_preemptions", "Times that a sequence gave up its pages", books.preemptions),
-            ("prefix_cache_hit_tokens", "Tokens found in the cache", books.shared_tokens),
+            ("prefix_cache_hit_tokens", "Tokens found in the cache", books.cache.shared_tokens),
         ):
             yield CounterMetricFamily(f"moefuse_{name}", meaning, count)

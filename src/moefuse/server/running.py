@@ -11,7 +11,7 @@ from typing import Any
 import uvicorn
 
 from moefuse.hf.text import Codec
-from moefuse.runtime.batching import Engine
+from moefuse.runtime.engine import Engine
 from moefuse.server.app import make_app
 from moefuse.server.broker import Broker
 from moefuse.server.connection import Connection
@@ -66,7 +66,7 @@ def run(
 
 
 def make_server(engine: Engine, codec: Codec, settings: Settings) -> tuple[uvicorn.Server, Broker]:
-    jobs = JobMaker(engine.model, codec, engine.plan)
+    jobs = JobMaker(codec, engine)
     broker = Broker(engine, settings.max_queued_seqs)
     config = uvicorn.Config(
         make_app(Service(settings, broker, jobs, codec, Spelling(codec.tokenizer))),
@@ -86,7 +86,9 @@ async def serve(server: uvicorn.Server, broker: Broker, listener: socket.socket)
 
     def work() -> None:
         try:
-            broker.engine.run(lambda updates: loop.call_soon_threadsafe(broker.deliver, updates))
+            broker.engine_loop.run(
+                lambda updates: loop.call_soon_threadsafe(broker.deliver, updates)
+            )
         except Exception as error:
             failures.append(error)
             loop.call_soon_threadsafe(broker.fail_all)
@@ -97,7 +99,7 @@ async def serve(server: uvicorn.Server, broker: Broker, listener: socket.socket)
     try:
         await server.serve([listener])
     finally:
-        broker.engine.stop()
+        broker.engine_loop.stop()
         await asyncio.to_thread(thread.join)
     if failures:
         raise failures[0]

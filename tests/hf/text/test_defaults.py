@@ -8,7 +8,7 @@ import pytest
 from transformers import GenerationConfig
 
 from moefuse import CheckpointError
-from moefuse.runtime.batching import Sampling
+from moefuse.runtime.requests import Sampling
 from tests.support.tokenizers import byte_tokenizer, codec_of
 
 END_ID = 256

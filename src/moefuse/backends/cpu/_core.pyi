@@ -128,17 +128,15 @@ class Decoder:
         head: _Matrix,
         /,
     ) -> None: ...
-    def is_current(self) -> bool: ...
     def step(
         self,
         cache: Cache,
         embeddings: Tensor,
         positions: Tensor,
-        written_slots: Tensor,
-        slots: Tensor,
-        spans: Tensor,
+        places: tuple[tuple[Tensor, Tensor, Tensor], ...],
         kept: Tensor,
         logits: Tensor,
+        trace: tuple[Tensor, ...],
         /,
     ) -> None: ...
 

@@ -13,7 +13,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from moefuse.backends.cpu.decoder import Cache, NativeDecoder, Places
-from moefuse.hf.native.obstacle import Obstacle
+from moefuse.spec import Unsupported
 
 _LEAST_SPARE_TOKENS = 256
 
@@ -71,14 +71,14 @@ class Store:
             filled = data[..., :length, :]
             filled.copy_(torch.stack([layer.keys, layer.values]).detach().transpose(1, 2))
             if filled.isinf().any():
-                raise Obstacle(f"the cache holds a value beyond the range of {data.dtype}")
+                raise Unsupported(f"the cache holds a value beyond the range of {data.dtype}")
         self.length = length
 
     def _grow(self, decoder: NativeDecoder, needed: int) -> None:
         # Untouched room costs no memory. An odd capacity spreads the heads over the cache's sets.
         capacity = needed + max(needed // 2, _LEAST_SPARE_TOKENS) | 1
-        spec = decoder.spec
-        shape = 2, spec.key_heads, self.batch, capacity, spec.head_width
+        heads = decoder.attention
+        shape = 2, heads.kv_heads, self.batch, capacity, heads.head_dim
         grown = [data.new_empty(shape) for data in self._data]
         if self.length:
             for new, old in zip(grown, self._data, strict=True):
@@ -127,7 +127,7 @@ _STAND_INS: dict[type, type] = {DynamicLayer: _StandIn, DynamicSlidingWindowLaye
 
 def length_of(cache: Any) -> int:
     if type(cache) is not DynamicCache or cache.offloading:
-        raise Obstacle(f"it takes a DynamicCache or a paged cache, not this {type(cache).__name__}")
+        raise Unsupported(f"it takes a DynamicCache, not this {type(cache).__name__}")
     return cache.get_seq_length()
 
 
@@ -140,14 +140,14 @@ def store_behind(cache: Any, decoder: NativeDecoder, batch: int, types: Types) -
     if len(stores) == 1 and (store := stores.pop()) and store.batch == batch:
         return store
 
-    length, spec = cache.get_seq_length(), decoder.spec
-    shape = (batch, spec.key_heads, length, spec.head_width) if length else None
+    length, heads = cache.get_seq_length(), decoder.attention
+    shape = (batch, heads.kv_heads, length, heads.head_dim) if length else None
     # Looking at its keys turns a stand-in back into its own class.
     shapes = {_shape_of(layer.keys) for layer in layers}
     if len(layers) != decoder.layer_count or shapes != {shape}:
-        raise Obstacle("the cache does not hold every token of this batch for each layer")
+        raise Unsupported("the cache does not hold every token of this batch for each layer")
     if not all(type(layer) in _STAND_INS for layer in layers):
-        raise Obstacle("the cache has layers of a kind that the step does not know")
+        raise Unsupported("the cache has layers of a kind that the step does not know")
     store = Store(batch, types)
     if length:
         store.fill(decoder, layers)

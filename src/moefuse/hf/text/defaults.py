@@ -8,7 +8,7 @@ from typing import Any
 
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.hf import configs
-from moefuse.runtime.batching import Sampling
+from moefuse.runtime.requests import Sampling
 
 _FILE = "generation_config.json"
 # Each with its value if unset, and its range.

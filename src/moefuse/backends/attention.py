@@ -1,0 +1,102 @@
+"""Attention over a paged cache: what the kernels of `gpu` and of `reference` take."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from moefuse.spec import GQA, MLA
+
+PAGE = 32  # tokens in a page, the unit in which prompts share a prefix
+TILE = 64  # a prompt's queries are taken so many at a time
+
+
+class Heads(NamedTuple):
+    """Of T new tokens, each [T, heads, width] with a dense last axis."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+
+
+class Rotary(NamedTuple):
+    """What the GPU's kernels can do to queries and keys first: an RMS norm, and the rotation."""
+
+    table: Tensor  # float32 [positions, 2, width]: the cosines, then the sines
+    gains: tuple[Tensor, Tensor] | None
+    epsilon: float
+
+
+@dataclass(eq=False)
+class PagedLayer:
+    kind: GQA | MLA
+    keys: Tensor  # [kv_heads, slots, width]; page p has the slots from p * PAGE on
+    values: Tensor
+    counters: Tensor  # int32 zeros, one for each head of each sequence, and left as zeros
+    sinks: Tensor | None = None  # [heads]: the logit of a further key, whose value is zero
+    rotary: Rotary | None = None
+
+    @staticmethod
+    def allocate(kind: GQA | MLA, pages: int, sequences: int, like: Tensor) -> "PagedLayer":
+        kv_heads, *widths = kind.cache
+        keys, values = (like.new_empty(kv_heads, pages * PAGE, width) for width in widths)
+        counters = like.new_zeros(sequences * kind.heads, dtype=torch.int32)
+        return PagedLayer(kind, keys, values, counters)
+
+
+class Run(NamedTuple):
+    """One sequence's tokens in a batch."""
+
+    rows: slice
+    start: int  # the position of its first
+    tiles: slice  # of the batch's
+    pages: Mapping[int | None, slice]  # of the batch's, by sliding window
+
+
+@dataclass(frozen=True, eq=False)
+class PagedBatch:
+    """T tokens of several sequences. All the tensors are int32.
+
+    The first `singles` are each the only one of their sequence, and tiles cover the rest. Position
+    p of token t's sequence is on the page `pages[firsts[window][t] + p // PAGE]`.
+    """
+
+    positions: Tensor
+    firsts: Mapping[int | None, Tensor]
+    pages: Tensor
+    singles: int
+    tiles: Tensor  # each tile's first row and its count, in turn
+    runs: list[Run]  # empty in a CUDA graph, whose kernels must learn everything on the device
+    slots: dict[tuple[int, int | None], Tensor] = field(default_factory=dict)  # worked out once
+
+    def alone(self, run: Run, window: int | None) -> "PagedBatch":
+        """Only this run, for a cache that holds just its pages, in their order."""
+        first = run.pages[window].start
+        pages = torch.arange(-first, len(self.pages) - first, device=self.pages.device).int()
+        tiles = self.tiles[run.tiles].clone()  # Triton compiles again for another alignment
+        return dataclasses.replace(self, pages=pages, singles=0, tiles=tiles, runs=[run], slots={})
+
+
+class AttentionKernels(Protocol):
+    """Outputs go to the rows of `out` [T, heads, value width] that belong to the same tokens."""
+
+    def decode(self, layer: PagedLayer, new: Heads, batch: PagedBatch, out: Tensor) -> None:
+        """Cache the singles' keys and values, and attend."""
+
+    def store(self, layer: PagedLayer, new: Heads, batch: PagedBatch) -> Tensor:
+        """Cache the other tokens' keys and values. Gives the queries for `prefill`."""
+
+    def prefill(self, layer: PagedLayer, queries: Tensor, batch: PagedBatch, out: Tensor) -> None:
+        """Attend with those tokens, which must be cached."""
+
+
+def attend(kernels: AttentionKernels, layer: PagedLayer, new: Heads, batch: PagedBatch) -> Tensor:
+    out = new.queries.new_empty(len(new.queries), layer.kind.heads, layer.kind.cache[2])
+    if batch.singles:
+        kernels.decode(layer, new, batch, out)
+    if batch.singles < len(out):
+        kernels.prefill(layer, kernels.store(layer, new, batch), batch, out)
+    return out

@@ -1,0 +1,93 @@
+"""One launch for a residual sum, its RMS norm and, before an MoE layer, the router's logits."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moefuse.backends.gpu.triton.backend import launch
+from moefuse.backends.gpu.triton.targets import follow_previous_kernel, store_rounded
+
+
+@triton.jit
+def _norm_kernel(
+    residual_at: tl.tensor,
+    update_at: tl.tensor,
+    gain_at: tl.tensor,
+    router_at: tl.tensor,
+    sum_at: tl.tensor,
+    normal_at: tl.tensor,
+    logits_at: tl.tensor,
+    multiplier: tl.float32,
+    epsilon: tl.float32,
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    PADDED: tl.constexpr,
+    ARCHITECTURE: tl.constexpr,
+) -> None:
+    """A program for each token and expert. Repeating the norm costs less than waiting for one."""
+    expert, token = tl.program_id(0) % EXPERTS, (tl.program_id(0) // EXPERTS).to(tl.int64)
+    column = tl.arange(0, PADDED)
+    real = column < HIDDEN
+    # No kernel writes the weights, so they may arrive while the previous one still runs.
+    gain = 1.0
+    if gain_at is not None:
+        gain = tl.load(gain_at + column, real, 0.0).to(tl.float32)
+    if router_at is not None:
+        router = tl.load(router_at + expert * HIDDEN + column, real, 0.0).to(tl.float32)
+    follow_previous_kernel(ARCHITECTURE)
+
+    column = token * HIDDEN + column
+    total = tl.load(update_at + column, real, 0.0).to(tl.float32) * multiplier
+    if residual_at is not None:
+        total += tl.load(residual_at + column, real, 0.0).to(tl.float32)
+    normal = total * tl.rsqrt(tl.sum(total * total) / HIDDEN + epsilon) * gain
+    if expert == 0:
+        if sum_at is not None:
+            store_rounded(sum_at + column, total, real, ARCHITECTURE)
+        store_rounded(normal_at + column, normal, real, ARCHITECTURE)
+    if router_at is not None:
+        tl.store(logits_at + token * EXPERTS + expert, tl.sum(normal * router))
+
+
+def add_and_normalize(
+    residual: Tensor | None,
+    update: Tensor,
+    gain: Tensor,
+    *,
+    multiplier: float,
+    epsilon: float,
+    router: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`residual + multiplier * update` [T, H], its norm, and float32 logits for `router` [E, H]."""
+    total, normal = torch.empty_like(update), torch.empty_like(update)
+    logits = None
+    if router is not None:
+        logits = update.new_empty((len(update), len(router)), dtype=torch.float32)
+    _launch((residual, update, gain, router), (total, normal, logits), multiplier, epsilon)
+    return total, normal, logits
+
+
+def normalize(x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
+    """Along the last axis."""
+    x = x.contiguous()
+    normal = torch.empty_like(x)
+    _launch((None, x, gain, None), (None, normal, None), 1, epsilon)
+    return normal
+
+
+def _launch(
+    inputs: tuple[Tensor | None, Tensor, Tensor | None, Tensor | None],
+    outputs: tuple[Tensor | None, ...],
+    multiplier: float,
+    epsilon: float,
+) -> None:
+    _, update, _, router = inputs
+    hidden, experts = update.shape[-1], 1 if router is None else len(router)
+    padded = triton.next_power_of_2(hidden)
+    launch(
+        _norm_kernel,
+        (experts * update.numel() // hidden,),
+        *(*inputs, *outputs, float(multiplier), float(epsilon), experts, hidden, padded),
+        num_warps=min(16, max(1, padded // 256)),  # one 16-byte load for each thread
+    )

@@ -1,0 +1,1 @@
+"""The general path: transformers' own layers around packed weights, under the engine."""

@@ -1,0 +1,80 @@
+"""Keeps an engine stepping on a thread of its own, for requests that come from other threads."""
+
+import logging
+import queue
+from collections.abc import Callable
+from time import perf_counter
+
+import torch
+
+from moefuse.distributed import group
+from moefuse.runtime.engine import Engine
+from moefuse.runtime.requests import Request, Update
+
+_Order = Request | int | None  # a request, the id of one to cancel, or the end
+_PAUSE_SECONDS = 0.4  # that a prompt may add between two tokens of another answer
+_FEWEST_PROMPT_TOKENS = 16
+
+
+class EngineLoop:
+    """`run` takes one thread; any other may call `submit`, `cancel` and `stop`.
+
+    With several ranks, all of them run a loop, and rank 0 alone is given requests.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._orders: queue.SimpleQueue[list[_Order]] = queue.SimpleQueue()
+        # A GPU's full step is short enough. A CPU's depends on the machine and on the context.
+        is_paced = engine.runner.device.type == "cpu"
+        self._prompt_budget = 4 * _FEWEST_PROMPT_TOKENS if is_paced else None
+
+    def submit(self, requests: list[Request]) -> None:
+        self._orders.put([*requests])
+
+    def cancel(self, request: int) -> None:
+        self._orders.put([request])
+
+    def stop(self) -> None:
+        self._orders.put([None])
+
+    def run(self, deliver: Callable[[list[Update]], object] = lambda updates: None) -> None:
+        """Until `stop`. It raises only if no request can be answered any more."""
+        while self._obey():
+            if updates := self._step():
+                deliver(updates)
+
+    def _obey(self) -> bool:
+        engine, orders = self.engine, []
+        if engine.shard.rank == 0 and engine.is_idle:
+            orders += self._orders.get()
+        while not self._orders.empty():
+            orders += self._orders.get()
+        if engine.shard.ranks > 1:
+            orders, self._prompt_budget = group.share((orders, self._prompt_budget))
+        for order in orders:
+            if order is None:
+                return False
+            if isinstance(order, Request):
+                engine.add(order)
+            else:
+                engine.cancel(order)
+        return True
+
+    def _step(self) -> list[Update]:
+        engine, start = self.engine, perf_counter()
+        try:
+            updates = engine.step(self._prompt_budget)
+        except Exception as error:
+            if not engine.can_recover or engine.shard.ranks > 1:  # others may wait in a collective
+                raise
+            if engine.runner.device.type == "cuda":
+                torch.cuda.synchronize()  # raises if the device is lost
+            logging.getLogger("moefuse").exception("a step of %d chunks failed", len(engine.chunks))
+            message = f"the model failed with {type(error).__name__}; the server's log has more"
+            return engine.recover(message)
+        tokens = sum(chunk.count for chunk in engine.chunks)
+        if self._prompt_budget and not all(chunk.decodes for chunk in engine.chunks):
+            fitting = int(tokens * _PAUSE_SECONDS / (perf_counter() - start))
+            self._prompt_budget = max(_FEWEST_PROMPT_TOKENS, fitting)
+        return updates

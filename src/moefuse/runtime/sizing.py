@@ -1,0 +1,128 @@
+"""How large a cache an engine gets, and how that is divided among its pools."""
+
+import bisect
+import warnings
+from dataclasses import replace
+
+import torch
+
+from moefuse.distributed import lockstep
+from moefuse.runtime import memory
+from moefuse.runtime.cache import CacheLayout, CacheSizes, pages_held
+from moefuse.runtime.requests import Limits
+from moefuse.runtime.runners import Runner
+from moefuse.runtime.sequence import PAGE, pages_for
+from moefuse.spec import Shard
+
+_MAX_NUM_SEQS = {"cpu": 64, "cuda": 256}
+# A step of so many tokens is near a device's full speed, and holds answers up only briefly.
+_STEP_TOKENS = {"cpu": 512, "cuda": 2048}
+_LONE_STEP_FACTOR = 4  # where nobody else waits; recurrent layers' scratch allows no more
+_CPU_CACHE_BYTES = 2 << 30
+_GPU_SPARE_BYTES = 2 << 30  # for activations and graphs
+_BYTES_FOR_A_LOGIT = 10  # itself, in float32, and its logarithm
+_SPARE_STATES = 2  # for the snapshots of a conversation, even if its one sequence is running
+
+
+def cache_bytes(layout: CacheLayout, sizes: CacheSizes) -> int:
+    """With the page and the slot that padding writes."""
+    pages = sum((sizes.pages[window] + 1) * size for window, size in layout.token_bytes.items())
+    return pages * PAGE + (sizes.states + 1) * (layout.state_bytes or 0)
+
+
+def for_one(layout: CacheLayout, tokens: int, token_budget: int, shares: bool) -> CacheSizes:
+    """The least that holds a sequence of so many tokens."""
+    budget = token_budget if layout.resumes else tokens
+    pages = {window: pages_held(window, tokens, budget) for window in layout.token_bytes}
+    shares = shares and layout.shares_prefixes and layout.resumes
+    states = 0 if layout.state_bytes is None else 1 + (1 + _SPARE_STATES) * shares
+    return CacheSizes(tokens, 1, budget, pages, states, shares)
+
+
+def for_serving(runner: Runner, limits: Limits, context: int, shard: Shard) -> CacheSizes:
+    """`context` is the model's own, which is shortened if need be unless `limits` names one."""
+    layout, device = runner.layout, runner.device
+    sequences = limits.max_num_seqs or _MAX_NUM_SEQS[device.type]
+    budget = max(sequences, limits.max_num_batched_tokens or _STEP_TOKENS[device.type])
+    length = limits.max_model_len or context
+    logits = budget * runner.vocabulary
+    room = limits.kv_cache_memory_bytes or _usual_room(device, limits, logits, shard)
+    if device.type == "cpu" and not limits.kv_cache_memory_bytes:
+        least = for_one(layout, limits.max_model_len or PAGE, budget, True)
+        room = max(room, cache_bytes(layout, least))
+    fits = lockstep.least(shard, _longest(layout, length, budget, True, room))
+    if fits < length:
+        problem = f"the key-value cache holds {fits} tokens, fewer than a context of {length}"
+        remedy = "--kv-cache-memory-bytes or, on a GPU, --gpu-memory-utilization"
+        if limits.max_model_len or not fits:
+            raise ValueError(f"{problem}; lower --max-model-len, or raise {remedy}")
+        warnings.warn(f"{problem}, so that is the limit; for more, raise {remedy}", stacklevel=2)
+    sizes = _widened(layout, for_one(layout, fits, budget, True), sequences, room, shard)
+    _refuse_shortage(runner, sizes, shard, "lower --max-model-len or --kv-cache-memory-bytes")
+    return sizes
+
+
+def for_call(runner: Runner, needed: int, wanted: int, sequences: int, shard: Shard) -> CacheSizes:
+    """For sequences of `wanted` tokens or, if memory is short, of no fewer than `needed`.
+
+    No prefix is shared, so that the same call gives the same bits.
+    """
+    layout, device = runner.layout, runner.device
+    budget = _STEP_TOKENS[device.type] * (1 if layout.state_bytes else _LONE_STEP_FACTOR)
+    least = for_one(layout, needed, budget, False)
+    _refuse_shortage(runner, least, shard, "free some memory, or take fewer tokens")
+    room = _free_bytes(device, shard) // 2  # the rest is for activations, and for the program
+    length = max(needed, lockstep.least(shard, _longest(layout, wanted, budget, False, room)))
+    sequences = min(sequences, _MAX_NUM_SEQS["cuda"])
+    return _widened(layout, for_one(layout, length, budget, False), sequences, room, shard)
+
+
+def _free_bytes(device: torch.device, shard: Shard) -> int:
+    free = min(pool.free for pool in memory.pools(device))
+    return free // shard.ranks if device.type == "cpu" else free
+
+
+def _usual_room(device: torch.device, limits: Limits, logits: int, shard: Shard) -> int:
+    if device.type == "cpu":  # on a small machine, half of what is left
+        return min(_CPU_CACHE_BYTES, _free_bytes(device, shard) // 2)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * limits.gpu_memory_utilization - torch.cuda.memory_reserved(device)
+    return int(min(free, allowed)) - _GPU_SPARE_BYTES - logits * _BYTES_FOR_A_LOGIT
+
+
+def _longest(layout: CacheLayout, tokens: int, budget: int, shares: bool, room: int) -> int:
+    def size(length: int) -> int:
+        return cache_bytes(layout, for_one(layout, length, budget, shares))
+
+    return bisect.bisect_right(range(1, tokens + 1), room, key=size)
+
+
+def _widened(
+    layout: CacheLayout, one: CacheSizes, sequences: int, room: int, shard: Shard
+) -> CacheSizes:
+    """Recurrent states get up to half of the spare room. Pools grow alike until each has enough."""
+    sequences = sequences if layout.batches else 1
+    each = 1 + one.shares_prefixes  # a sequence writes beside a state that it has published
+    if layout.state_bytes:
+        spare = max(0, room - cache_bytes(layout, one))
+        sequences = min(sequences, 1 + spare // (2 * each * layout.state_bytes))
+    sequences = lockstep.least(shard, sequences)
+    states = one.states and one.states + each * (sequences - 1)
+
+    def at_level(level: int) -> CacheSizes:
+        pages = {
+            window: min(max(level, least), sequences * (least + 1))
+            for window, least in one.pages.items()
+        }
+        return replace(one, max_num_seqs=sequences, pages=pages, states=states)
+
+    levels = range(1, sequences * (pages_for(one.max_model_len) + 1) + 1)
+    level = bisect.bisect_right(levels, room, key=lambda at: cache_bytes(layout, at_level(at)))
+    return at_level(lockstep.least(shard, level))
+
+
+def _refuse_shortage(runner: Runner, sizes: CacheSizes, shard: Shard, way_out: str) -> None:
+    if short := memory.shortage(cache_bytes(runner.layout, sizes), runner.device, shard.ranks):
+        subject = f"the key-value cache of {sizes.tokens} tokens"
+        raise memory.NotEnoughMemory(f"{short.describe(subject)}; {way_out}")

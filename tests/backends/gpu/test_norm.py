@@ -1,0 +1,52 @@
+"""The GPU's RMS norm against plain PyTorch in float64."""
+
+import pytest
+import torch
+
+from tests.support.cases import ON_GPU, gpu_if_any, worst_row_error
+
+norm = pytest.importorskip("moefuse.backends.gpu.norm", exc_type=ImportError)
+
+pytestmark = gpu_if_any
+
+DEVICE = "cuda" if ON_GPU else "cpu"
+TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1e-2}
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=["float16", "bfloat16"])
+
+
+def random(*shape, dtype):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def normalize(x, gain, epsilon):
+    return x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() * gain.double()
+
+
+@each_dtype
+@pytest.mark.parametrize(("hidden", "experts"), [(4096, 8), (200, 3), (7168, None)])
+def test_norm_adds_normalizes_and_routes(dtype, hidden, experts):
+    (residual, update), gain = random(2, 3, hidden, dtype=dtype), random(1, hidden, dtype=dtype)
+    router = random(experts, hidden, dtype=dtype) if experts else None
+    total, normal, logits = norm.add_and_normalize(
+        residual, update, gain[0], multiplier=0.3, epsilon=0.5, router=router
+    )
+    expected_total = residual.double() + 0.3 * update.double()
+    expected = normalize(expected_total, gain, 0.5)
+    assert worst_row_error(total, expected_total) < TOLERANCES[dtype]
+    assert worst_row_error(normal, expected) < TOLERANCES[dtype]
+    if experts:
+        assert worst_row_error(logits, expected @ router.double().T) < 1e-5
+
+
+def test_norm_squares_large_float16_values_without_overflow():
+    update, gain = 5000 * random(1, 256, dtype=torch.float16), random(256, dtype=torch.float16)
+    _, normal, _ = norm.add_and_normalize(None, update, gain, multiplier=1, epsilon=1e-6)
+    assert worst_row_error(normal, normalize(update.double(), gain, 1e-6)) < 2e-3
+
+
+@pytest.mark.parametrize("has_gain", [False, True])
+def test_norm_alone_takes_any_strides(has_gain):
+    x = random(2, 5, 3, 96, dtype=torch.float16).transpose(1, 2)[..., :48]
+    gain = random(48, dtype=torch.float32) if has_gain else None
+    expected = normalize(x.double(), gain if has_gain else torch.ones(()), 0.1)
+    assert worst_row_error(norm.normalize(x, gain, 0.1), expected) < 2e-3

@@ -1,0 +1,40 @@
+"""The sampler's draws against transformers' filters."""
+
+import torch
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from moefuse.runtime.requests import Request, Sampling
+from moefuse.runtime.sampler import sample
+from moefuse.runtime.sequence import Chunk, Sequence
+from tests.support.cases import ON_GPU, gpu_if_any
+
+pytestmark = gpu_if_any
+
+
+def test_draws_follow_transformers_filters():
+    cases = [
+        (Sampling(temperature=1), []),
+        (Sampling(temperature=0.6, top_k=5), [TemperatureLogitsWarper(0.6), TopKLogitsWarper(5)]),
+        (Sampling(temperature=2, top_p=0.7), [TemperatureLogitsWarper(2.0), TopPLogitsWarper(0.7)]),
+        (Sampling(temperature=1, min_p=0.2), [MinPLogitsWarper(0.2)]),
+        (Sampling(temperature=1, top_k=6, top_p=0.8), [TopKLogitsWarper(6), TopPLogitsWarper(0.8)]),
+        (Sampling(temperature=1, top_p=0, top_k=10**30), [TopKLogitsWarper(1)]),
+        (Sampling(temperature=1e-30), [TopKLogitsWarper(1)]),
+    ]
+    logits, draws = torch.full((1, 600), -50.0), 3000
+    logits[0, torch.randperm(600)[:20]] = torch.randn(20)
+    sequences = [Sequence(Request(0, [], 1, sampling=each), []) for each, _ in cases]
+    chunks = [Chunk(each, end, end, {}) for end in range(draws) for each in sequences]
+    rows = logits.expand(len(chunks), -1).contiguous().to("cuda" if ON_GPU else "cpu")
+    tokens = sample(rows, chunks)[0].cpu().view(draws, -1)
+    for (_, warpers), drawn in zip(cases, tokens.T, strict=True):
+        scores = logits
+        for warp in warpers:
+            scores = warp(None, scores)
+        expected, shares = scores[0].softmax(0), drawn.bincount(minlength=600) / draws
+        assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()

@@ -1,0 +1,147 @@
+"""The scheduler and the cache's books under random traffic, on a model that only checks them.
+
+Its cache holds a digest of each token's whole prefix, so a page or a state that is missing, stale
+or another's cannot go unseen.
+"""
+
+import random
+from collections import defaultdict
+
+import pytest
+import torch
+
+from moefuse.runtime import sizing
+from moefuse.runtime.cache import CacheLayout, CacheSizes, pages_held
+from moefuse.runtime.engine import Engine
+from moefuse.runtime.requests import Request
+from moefuse.runtime.runners import Runner
+from moefuse.runtime.sequence import PAGE, pages_for
+from moefuse.spec import Shard
+
+VOCABULARY, CONTEXT, BUDGET = 7, 300, 50
+
+
+def digests(salt, tokens):
+    """Of every prefix, from the empty one on."""
+    result = [hash(salt)]
+    for token in tokens:
+        result.append(hash((result[-1], token)))
+    return result
+
+
+def continuation(request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(digests(request.cache_salt, tokens)[-1] % VOCABULARY)
+    return tokens[len(request.prompt) :]
+
+
+class Auditor(Runner):
+    description, device, vocabulary = "", torch.device("cpu"), VOCABULARY
+
+    def __init__(self, layout, runs_ahead):
+        self.layout, self.runs_ahead, self.computed = layout, runs_ahead, 0
+
+    def allocate(self, sizes):
+        self.sizes, self.slots, self.states = sizes, {}, {}
+
+    def __call__(self, chunks, sampled, trace=None):
+        assert sum(chunk.count for chunk in chunks) <= self.sizes.token_budget + len(chunks)
+        assert sorted(chunks, key=lambda chunk: not chunk.decodes) == chunks
+        answers = [self.run(chunk, sampled) for chunk in chunks]
+        kept = [each for each, chunk in zip(answers, chunks, strict=True) if chunk.kept]
+        return torch.eye(VOCABULARY)[kept]
+
+    def run(self, chunk, sampled):
+        sequence, self.computed = chunk.sequence, self.computed + chunk.count
+        assert self.layout.resumes or chunk.start == 0 or chunk.count == 1
+        tokens = sequence.tokens[: chunk.start] + (chunk.ids or [int(sampled[sequence.row])])
+        known = digests(sequence.request.cache_salt, tokens)
+        for window, table in chunk.tables.items():
+            assert len(table.pages) <= pages_held(window, chunk.end, self.sizes.token_budget)
+            for at in range(max(0, chunk.start + 1 - (window or CONTEXT)), chunk.end):
+                assert at // PAGE >= table.first
+                slot = window, table.pages[at // PAGE - table.first], at % PAGE
+                assert 0 < slot[1] <= self.sizes.pages[window]
+                if at >= chunk.start:
+                    self.slots[slot] = known[at + 1]
+                assert self.slots[slot] == known[at + 1]
+        if self.sizes.states:
+            assert not chunk.start or self.states[chunk.state_in] == known[chunk.start]
+            assert 0 < chunk.state_out <= self.sizes.states
+            self.states[chunk.state_out] = known[-1]
+        return known[-1] % VOCABULARY
+
+
+def engine_for(windows, has_state=False, resumes=True, runs_ahead=False, sequences=4):
+    layout = CacheLayout(dict.fromkeys(windows, 1), has_state or None, resumes=resumes)
+    one = sizing.for_one(layout, CONTEXT, BUDGET, True)
+    pages = {each: n + 3 if each == windows[0] else 4 * n for each, n in one.pages.items()}
+    states = one.states and one.states + (1 + one.shares_prefixes) * (sequences - 1)
+    sizes = CacheSizes(CONTEXT, sequences, one.token_budget, pages, states, one.shares_prefixes)
+    return Engine(Auditor(layout, runs_ahead), sizes, Shard())
+
+
+def drain(engine, *requests):
+    for request in requests:
+        engine.add(request)
+    while not engine.is_idle:
+        engine.step()
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize(
+    ("windows", "has_state", "resumes"),
+    [
+        ([None], False, True),
+        ([40], False, True),
+        ([None, 1, 33], False, True),
+        ([None], True, True),
+        ([None, 64], True, False),
+    ],
+)
+def test_random_traffic(windows, has_state, resumes, runs_ahead):
+    engine, draw = engine_for(windows, has_state, resumes, runs_ahead), random.Random(0)
+    requests, answers, cancelled, pasts = [], defaultdict(list), set(), [[]]
+    while len(requests) < 30 or not engine.is_idle:
+        if len(requests) < 30 and draw.random() < 0.1:
+            past = draw.choice(pasts[-3:])[: draw.choice([20, 100, 100])]
+            prompt = past + draw.choices(range(VOCABULARY), k=draw.choice([1, 2, 31, 32]))
+            salt = draw.choice("aaab")
+            requests.append(Request(len(requests), prompt, draw.randint(1, 168), cache_salt=salt))
+            pasts.append(prompt + continuation(requests[-1]))
+            engine.add(requests[-1])
+        if requests and draw.random() < 0.01:
+            cancelled.add(gone := draw.choice(requests).id)
+            engine.cancel(gone)
+        for token in engine.step():
+            answers[token.request].append(token.id)
+    for request in requests:
+        given = answers[request.id]
+        assert given == continuation(request)[: len(given) if request.id in cancelled else None]
+    books = engine.scheduler
+    assert books.preemptions and books.cache.usage == 0
+    assert bool(books.cache.shared_tokens) == resumes
+
+
+def test_a_window_frees_the_pages_that_it_has_left():
+    engine = engine_for([40])
+    assert engine.sizes.pages[40] < pages_for(CONTEXT)
+    drain(engine, Request(0, [1] * 200, 100))
+    assert (engine.runner.computed, engine.scheduler.preemptions) == (299, 0)
+
+
+@pytest.mark.parametrize("kept", [100 + 70, 95], ids=["the whole answer", "most of the prompt"])
+def test_a_conversations_next_turn_resumes_from_its_state(kept):
+    engine, first = engine_for([None], has_state=True, sequences=1), Request(0, [1] * 100, 70)
+    drain(engine, first)
+    drain(engine, Request(1, [*(first.prompt + continuation(first))[:kept], 2, 3], 1))
+    assert engine.scheduler.cache.shared_tokens == kept // PAGE * PAGE
+
+
+def test_a_short_prompt_passes_a_long_one():
+    engine = engine_for([None])
+    engine.add(Request(0, [1] * 250, 1))
+    engine.step()
+    engine.add(Request(1, [2] * 10, 1))
+    assert [token.request for token in engine.step()] == [1]
