@@ -17,28 +17,23 @@ def quantize(request, force_backend):
     return lambda weight, scheme: backend.quantize(weight, formats.parse_scheme(scheme))
 
 
-def group_errors(weight, quantized):
+def group_errors(weight, quantized, emphasis=0):
+    squares = weight.double().square()
     misses = (formats.dequantize(quantized).double() - weight.double()).square()
-    return torch.stack(
-        [each.sum(-1) for each in misses.split(quantized.group_size or 9999, -1)], -1
+    groups = zip(
+        *(each.split(quantized.group_size or 9999, -1) for each in (misses, squares)), strict=True
     )
+    if emphasis:
+        groups = ((miss * (1 + emphasis * own / own.mean(-1, True)), own) for miss, own in groups)
+    return torch.stack([miss.sum(-1) for miss, _ in groups], -1)
 
 
 def on_grid(group, step, zero, top):
     return ((group / step + zero).round().clamp(0, top) - zero) * step
 
 
-def weighted_errors(weight, rounded, group_size):
-    """What the search minimizes in each group."""
-    pairs = zip(
-        *(each.double().split(group_size or 9999, -1) for each in (weight, rounded)), strict=True
-    )
-    errors = [((q - w) ** 2 * (w**2 + 2 * (w**2).mean(-1, True))).sum(-1) for w, q in pairs]
-    return torch.stack(errors, -1)
-
-
-def searched_errors(weight, quantized):
-    return weighted_errors(weight, formats.dequantize(quantized), quantized.group_size)
+def grid_errors(group, step, zero, top):
+    return (on_grid(group, step, zero, top) - group).square().sum(-1)
 
 
 def plain_rounding(weight, scheme):
@@ -58,7 +53,7 @@ def plain_rounding(weight, scheme):
 def test_the_search_beats_plain_rounding(quantize, scheme, dtype):
     weight = (0.02 * torch.randn(2, 40, 300)).to(dtype)
     quantized, plain = quantize(weight, scheme), plain_rounding(weight, scheme)
-    limit = 0.95 if scheme.startswith("int4") else 1.02
+    limit = 0.92 if scheme.startswith("int4") else 1.02
     assert group_errors(weight, quantized).sum() < limit * (plain - weight).square().sum()
 
 
@@ -66,15 +61,15 @@ def test_the_search_comes_close_to_an_exhaustive_one(quantize):
     weight = torch.randn(200, 64)
     spans = (weight.amax(-1, True) - weight.amin(-1, True)).double()
     tried = [
-        weighted_errors(weight, on_grid(weight.double(), spans * fraction / 15, zero, 15), 64)
+        grid_errors(weight.double(), spans * fraction / 15, zero, 15)
         for fraction in torch.linspace(0.6, 1.2, 150).tolist()
         for zero in range(4, 12)
     ]
     least = torch.stack(tried).amin(0).sum()
-    assert searched_errors(weight, quantize(weight, "int4-g64")).sum() < 1.02 * least
+    assert group_errors(weight, quantize(weight, "int4-g64")).sum() < 1.02 * least
 
 
-@pytest.mark.parametrize("scheme", ["int4-g128-sym", "int4-row-sym", "int4-g128", "int4-g64"])
+@pytest.mark.parametrize("scheme", ["int4-g128-sym", "int4-row-sym", "int4-g128", "int4-row"])
 def test_the_search_keeps_the_large_weights_that_meet_large_inputs(quantize, scheme):
     """Clipped, they would all err in one direction, which a product adds up."""
     weight, x = torch.randn(400, 512), torch.randn(100, 512)
@@ -91,9 +86,8 @@ def test_native_rounding_is_that_of_the_definition(cpu_target, scheme):
     assert formats.format_of(ours) == formats.format_of(defined)
     # The two add up a group's error in different orders, which can turn a near tie.
     assert (formats.dequantize(ours) == formats.dequantize(defined)).float().mean() > 0.995
-    assert torch.allclose(
-        searched_errors(weight, ours), searched_errors(weight, defined), rtol=1e-4
-    )
+    errors = (group_errors(weight, each, scheme.emphasis) for each in (ours, defined))
+    assert torch.allclose(*errors, rtol=1e-4)
 
 
 def test_a_scheme_may_use_fewer_bits_than_its_element(cpu_target):
@@ -105,7 +99,7 @@ def test_a_scheme_may_use_fewer_bits_than_its_element(cpu_target):
     for quantize in formats.quantize, backends.named(cpu_target.name).quantize:
         quantized = quantize(weight, scheme)
         assert [int(code) for code in quantized.codes.aminmax()] == [128 - 32, 128 + 31]
-        assert group_errors(weight, quantized).sum() < 0.95 * plain
+        assert group_errors(weight, quantized).sum() < 0.92 * plain
 
 
 def test_values_that_lie_on_a_grid_are_kept(quantize):

@@ -1,7 +1,7 @@
 """Rounding float weights to integer codes, without calibration data."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ class Scheme:
     group_size: int | None  # None: whole rows
     symmetric: bool
     used_bits: int | None = None  # if symmetric, keeps to the element's middle 2 ** used_bits codes
-    emphasis: float = 0.5  # on the errors of large weights; see `_importance`
 
     @property
     def code_bits(self) -> int:
@@ -25,6 +24,15 @@ class Scheme:
     @property
     def lowest_code(self) -> int:
         return ((1 << ELEMENT_BITS[self.element]) - (1 << self.code_bits)) // 2
+
+    @property
+    def emphasis(self) -> float:
+        """How much more the errors of large weights count; see `_importance`.
+
+        More bits, or short groups with zero points, clip too little to gain from it.
+        """
+        clips_little = self.code_bits > 4 or (not self.symmetric and self.group_size in (32, 64))
+        return 0.0 if clips_little else 0.5
 
     @property
     def step_fractions(self) -> tuple[float, ...]:
@@ -56,9 +64,7 @@ def parse_scheme(name: str) -> Scheme:
             f"and then by -sym, not {name!r}"
         )
     element, group_size, symmetric = match.groups()
-    scheme = Scheme(element, int(group_size) if group_size else None, symmetric is not None)
-    # The recipes give attention more bits, and their 4-bit experts gain nothing from the emphasis.
-    return replace(scheme, emphasis=0.0) if name in _RECOMMENDED else scheme
+    return Scheme(element, int(group_size) if group_size else None, symmetric is not None)
 
 
 def scale_type(weight: Tensor) -> torch.dtype:
