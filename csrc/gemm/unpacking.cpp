@@ -11,6 +11,7 @@ namespace {
 constexpr Index side = 16;
 using Bytes [[gnu::vector_size(side)]] = Byte;
 using Words [[gnu::vector_size(side)]] = std::uint32_t;
+using Longs [[gnu::vector_size(side)]] = std::uint64_t;
 
 // Rows are often a power of two apart and share cache sets, so work goes in blocks of whole lines.
 constexpr Index line = cache_line;
@@ -85,6 +86,25 @@ template <Index step, Index block, class Body>
   }
 }
 
+// Ten bytes to sixteen 5-bit fields. Each step moves the upper half of every run to its place.
+Bytes spread_fives(const Byte* source) {
+  std::uint64_t first, last;
+  std::memcpy(&first, source, 8);
+  std::memcpy(&last, source + 2, 8);
+  Longs runs = {first, last >> 24};
+  runs = (runs & 0x00000000000FFFFF) | (runs << 12 & 0x000FFFFF00000000);
+  runs = (runs & 0x000003FF000003FF) | (runs << 6 & 0x03FF000003FF0000);
+  return Bytes((runs & 0x001F001F001F001F) | (runs << 3 & 0x1F001F001F001F00));
+}
+
+Bytes lesser(Bytes a, Bytes b) { return a < b ? a : b; }
+
+Byte least(Bytes bytes) {
+  bytes = lesser(bytes, Bytes(Longs{Longs(bytes)[1], 0}));
+  for (int shift : {32, 16, 8}) bytes = lesser(bytes, Bytes(Longs(bytes) >> shift));
+  return bytes[0];
+}
+
 }  // namespace
 
 void nibbles_along_rows(const Byte* source, Index words, Index rows, Byte* codes) {
@@ -120,6 +140,27 @@ void nibbles_across_rows(const Byte* source, Index columns, Index words, Byte* c
       store(target + 2 * columns, square[each] >> 4, width);
     }
   });
+}
+
+bool unfold_zeros(const Byte* source, Index groups, Index size, Byte* codes, Byte* zeros) {
+  constexpr Byte zero = 16;
+  Bytes seen = {};
+  for (Index group = 0; group < groups; ++group, codes += size) {
+    Bytes lows = Bytes{} + zero;
+    for (Index at = 0; at < size; at += side, source += 10) {
+      const Bytes fields = spread_fives(source);
+      store(codes + at, fields, side);
+      lows = lesser(lows, fields);
+    }
+    const Byte lowest = least(lows), point = zero - lowest;
+    for (Index at = 0; at < size; at += side) {
+      const Bytes narrow = load(codes + at, side) - lowest;
+      store(codes + at, narrow, side);
+      seen |= narrow | point;
+    }
+    zeros[group] = point;
+  }
+  return least(~seen) >= 0xF0;
 }
 
 // Sixteen rows at a time are turned, so that a column is one vector.

@@ -21,6 +21,17 @@ void call_nibbles(nb::handle words, Index height, Index width, nb::handle codes)
   }
 }
 
+bool call_unfold_zeros(nb::handle words, Index size, nb::handle codes, nb::handle zeros) {
+  require(size > 0 && size % 32 == 0, "a group must fill whole words");
+  const Tensor packed("words", words);
+  const Index width = size / 32 * 5, groups = packed.rows_of(width);
+  const auto* source = reinterpret_cast<const Byte*>(packed.int32(groups, width));
+  Byte* target = Tensor("codes", codes).bytes(groups, size);
+  Byte* points = Tensor("zeros", zeros).bytes(groups, 1);
+  const nb::gil_scoped_release released;
+  return unfold_zeros(source, groups, size, target, points);
+}
+
 void call_take_columns(nb::handle codes, nb::handle order, Index columns, nb::handle taken) {
   const Tensor given("codes", codes), orders("order", order);
   const Index lines = given.rows_of(columns), matrices = orders.rows_of(columns);
@@ -40,6 +51,7 @@ void call_take_columns(nb::handle codes, nb::handle order, Index columns, nb::ha
 void bind_unpacking(nb::module_& module) {
   module.def("nibbles_along_rows", call_nibbles<nibbles_along_rows>);
   module.def("nibbles_across_rows", call_nibbles<nibbles_across_rows>);
+  module.def("unfold_zeros", call_unfold_zeros);
   module.def("take_columns", call_take_columns);
 }
 

@@ -160,6 +160,8 @@ def test_unpacking(core):
     assert_survives(core._core.nibbles_across_rows, words, 5, 18, codes, written=[3])
     order = torch.arange(40, dtype=torch.int32).repeat(2, 1)
     assert_survives(core._core.take_columns, codes, order, 40, codes.clone(), written=[3])
+    words, codes = torch.ones(3, 10, dtype=torch.int32), torch.zeros(3, 64).byte()
+    assert_survives(core._core.unfold_zeros, words, 32, codes, codes[:, :2].clone(), written=[2, 3])
 
 
 def test_reading(kernels):

@@ -5,6 +5,8 @@ import itertools
 import pytest
 import torch
 
+from tests.support import stored_formats
+
 SIZES = list(itertools.product((1, 3, 16, 21, 70), (1, 5, 16, 33, 130)))
 
 
@@ -31,6 +33,19 @@ def test_nibbles_across_rows(unpacking):
         words, nibbles = words_and_nibbles(*size)
         expected = nibbles[..., [0, 4, 1, 5, 2, 6, 3, 7]].flatten(2).mT
         assert torch.equal(unpacking.nibbles_across_rows(words), expected)
+
+
+@pytest.mark.parametrize("size", [32, 64, 96])
+def test_unfold_zeros(unpacking, size):
+    signed = torch.randint(16, (16, 3, size)) - torch.randint(16, (16, 3, 1))
+    signed[0, 0], signed[1, 1], signed[2, 2] = 15, -15, 0
+    codes, zeros = unpacking.unfold_zeros(stored_formats.words(signed.flatten(1) + 16, 5), size)
+    assert max(codes.max(), zeros.max()) == 15
+    assert torch.equal(codes.view_as(signed).long() - zeros[..., None], signed)
+    for column in range(size):
+        wide = torch.full((1, size), 8).index_fill(1, torch.tensor(column), 24)
+        for each in wide, 32 - wide:
+            assert unpacking.unfold_zeros(stored_formats.words(each, 5), size) is None
 
 
 def test_take_columns(unpacking):

@@ -1,4 +1,4 @@
-"""The core's versions of three passes over a checkpoint's codes; see csrc/gemm/unpacking.h."""
+"""The core's versions of some passes over a checkpoint's codes; see csrc/gemm/unpacking.h."""
 
 import torch
 from torch import Tensor
@@ -20,6 +20,16 @@ def nibbles_across_rows(words: Tensor) -> Tensor:
     codes = words.new_empty((*leading, 8 * width, columns), dtype=torch.uint8)
     _core.nibbles_across_rows(words.contiguous(), columns, width, codes)
     return codes
+
+
+def unfold_zeros(words: Tensor, group_size: int) -> tuple[Tensor, Tensor] | None:
+    """[..., in * 5 / 32] to 4-bit codes [..., in] and zero points, unless they need five bits."""
+    *leading, width = words.shape
+    columns = width * 32 // 5
+    codes = words.new_empty((*leading, columns), dtype=torch.uint8)
+    zeros = codes.new_empty((*leading, columns // group_size))
+    fits = _core.unfold_zeros(words.contiguous(), group_size, codes, zeros)
+    return (codes, zeros) if fits else None
 
 
 def take_columns(codes: Tensor, order: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
+from moefuse import backends
 from moefuse.checkpoints.layouts import parts, spans
 from moefuse.checkpoints.layouts.parts import FLOATS, WORDS, BadTensor, Shape, Tensors, take
 from moefuse.checkpoints.quantization import Quantization, Rule
@@ -28,7 +29,7 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
         for stated in take(tensors, "weight_shape", (torch.int64, torch.int32), (2,)).tolist():
             if stated != list(shape):
                 raise BadTensor("weight_shape", f"must say {list(shape)}, not {stated}")
-    codes, bits = _codes(tensors, shape, config)
+    stored, bits = _stored_codes(tensors, shape, config)
     tensors = {**tensors, **_for_each_row(tensors, rows)}
     groups = take(tensors, "weight_scale", FLOATS).shape[2]
     scales = take(tensors, "weight_scale", FLOATS, (rows, groups))
@@ -47,7 +48,11 @@ def read(tensors: Tensors, shape: Shape, config: Quantization) -> QuantizedWeigh
     if bits == 5:
         if zeros is not None or g_idx is not None or columns % group_size:
             raise BadTensor("weight_packed", _ONLY_FOLDED)
-        codes, zeros, bits = *_unfold_zeros(codes, group_size), 4
+        codes, zeros, bits = *_unfold_zeros(stored, columns, group_size), 4
+    elif "weight" in tensors:
+        codes = _unsigned(stored, 8)
+    else:
+        codes = parts.unpack_words(stored, bits, columns)
     return parts.finish_integers(
         _NAMES, codes, scales, bits, group_size=group_size, zeros=zeros, g_idx=g_idx
     )
@@ -69,19 +74,21 @@ def find_spans(shapes: spans.Shapes, shape: Shape, config: Quantization) -> span
     return spans.Spans(size, {p: a for p, a in axes.items() if shapes.get(p) not in ((), (1,))})
 
 
-def _codes(tensors: Tensors, shape: Shape, config: Quantization) -> tuple[Tensor, int]:
+def _stored_codes(tensors: Tensors, shape: Shape, config: Quantization) -> tuple[Tensor, int]:
     rows, columns = shape
     if "weight" in tensors:
-        return _unsigned(take(tensors, "weight", (torch.int8,), shape), 8), 8
+        return take(tensors, "weight", (torch.int8,), shape), 8
     bits = parts.infer_bits(take(tensors, "weight_packed", WORDS).shape[2], columns)
     bits = parts.stated_bits("weight_packed", bits, config)
-    words = take(tensors, "weight_packed", WORDS, (rows, parts.words_for(columns, bits)))
-    return parts.unpack_words(words, bits, columns), bits
+    return take(tensors, "weight_packed", WORDS, (rows, parts.words_for(columns, bits))), bits
 
 
-def _unfold_zeros(codes: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+def _unfold_zeros(words: Tensor, columns: int, group_size: int) -> tuple[Tensor, Tensor]:
     """4-bit codes and zero points with the same values, as `moefuse quantize` had them."""
-    groups = codes.unflatten(-1, (-1, group_size))
+    core = backends.unpacker(words.device)
+    if core and group_size % 32 == 0 and (unfolded := core.unfold_zeros(words, group_size)):
+        return unfolded
+    groups = parts.unpack_words(words, 5, columns).unflatten(-1, (-1, group_size))
     lowest = groups.amin(-1, keepdim=True).clamp_(max=16)  # 16 stands for zero
     narrow, zeros = groups - lowest, 16 - lowest.squeeze(-1)
     if torch.maximum(narrow.amax(), zeros.amax()) > 15:
