@@ -9,6 +9,9 @@ class Sampling:
     """Applied in the order of the fields. A temperature of 0 is greedy."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
+    sequence_bias: Mapping[tuple[int, ...], float] = field(default_factory=dict)  # on its last
+    no_repeat_ngram_size: int = 0  # no run of so many tokens may occur twice, the prompt's included
+    begin_suppress_tokens: tuple[int, ...] = ()  # banned as the answer's first
     repetition_penalty: float = 1.0  # on tokens of the prompt and the answer
     frequency_penalty: float = 0.0  # this and the next: on the answer's alone
     presence_penalty: float = 0.0

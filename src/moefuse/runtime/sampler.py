@@ -8,6 +8,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from moefuse.runtime.biases import next_bias
 from moefuse.runtime.requests import Sampling
 from moefuse.runtime.sequence import Chunk, Sequence
 
@@ -22,7 +23,7 @@ def sample(logits: Tensor, chunks: list[Chunk]) -> tuple[Tensor, Tensor]:
     `logits` [N, vocabulary] is left as it is.
     """
     settings = [chunk.sequence.request.sampling for chunk in chunks]
-    biases = list(map(_bias, chunks))
+    biases = list(map(next_bias, chunks))
     if any(biases) or any(map(_is_penalized, settings)):
         sequences = [each.sequence for each in chunks]
         logits = _adjusted(logits.to(torch.float32, copy=True), sequences, biases)
@@ -47,13 +48,6 @@ def count(tokens: Tensor, chunks: list[Chunk]) -> None:
     for row, chunk in enumerate(chunks):
         if chunk.sequence.counts is not None:
             chunk.sequence.counts.scatter_(0, tokens[row : row + 1], 1, reduce="add")
-
-
-def _bias(chunk: Chunk) -> Mapping[int, float]:
-    request = chunk.sequence.request
-    if chunk.end - len(request.prompt) >= request.min_tokens:
-        return request.sampling.logit_bias
-    return {**request.sampling.logit_bias, **dict.fromkeys(request.ends, -math.inf)}
 
 
 def _is_penalized(sampling: Sampling) -> bool:

@@ -5,10 +5,14 @@ import math
 import warnings
 
 import pytest
+import torch
+import transformers
 from transformers import GenerationConfig
 
 from moefuse import CheckpointError
-from moefuse.runtime.requests import Sampling
+from moefuse.runtime.requests import Request, Sampling
+from moefuse.runtime.sampler import sample
+from moefuse.runtime.sequence import Chunk, Sequence
 from tests.support.tokenizers import byte_tokenizer, codec_of
 
 END_ID = 256
@@ -49,6 +53,28 @@ def test_bans_biases_and_least_lengths(read):
 
 
 @pytest.mark.parametrize(
+    ("name", "value", "processor", "more"),
+    [
+        *(("no_repeat_ngram_size", size, "NoRepeatNGram", ()) for size in (1, 2, 4)),
+        ("bad_words_ids", [[1, 0], [0, 0, 0], [2], [END_ID]], "NoBadWords", (END_ID,)),
+        ("sequence_bias", [[[1], -1.0], [[2, 1], 3.0], [[1, 2, 1], -1.5]], "SequenceBias", ()),
+        ("begin_suppress_tokens", [0, 1, 2], "SuppressTokensAtBegin", (3,)),
+    ],
+)
+def test_rules_about_runs_of_tokens_choose_as_transformers_does(read, name, value, processor, more):
+    request = Request(0, [0, 2, 1], 60, sampling=read(**{name: value}).greedy)
+    sequence = Sequence(request, list(request.prompt))
+    reference = getattr(transformers, f"{processor}LogitsProcessor")(value, *more)
+    tokens, changed = sequence.tokens, 0
+    for logits in torch.randn(60, 1, 300, generator=torch.Generator().manual_seed(0)):
+        logits[0, :3] += 6  # so that runs repeat
+        tokens.append(sample(logits, [Chunk(sequence, 0, len(tokens), {})])[0].item())
+        assert tokens[-1] == reference(torch.tensor([tokens[:-1]]), logits).argmax()
+        changed += tokens[-1] != logits.argmax()
+    assert changed
+
+
+@pytest.mark.parametrize(
     "fields",
     [
         GenerationConfig._get_default_generation_params() | {"do_sample": True, "top_k": 0},
@@ -69,7 +95,7 @@ def test_what_changes_no_answer_is_passed_over_in_silence(read, fields):
         *(("temperature", each) for each in ("0.01", -1, math.nan, True, [1])),
         *(("top_p", 1.5), ("top_k", 2.5), ("top_k", math.inf), ("repetition_penalty", 0)),
         *(("do_sample", "false"), ("stop_strings", [1]), ("suppress_tokens", ["a"])),
-        *(("no_repeat_ngram_size", 3), ("bad_words_ids", [[1, 2]]), ("sequence_bias", [[1, 2]])),
+        *(("guidance_scale", 3), ("bad_words_ids", [1, 2]), ("sequence_bias", [[1, 2]])),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(read, name, value):

@@ -20,19 +20,18 @@ _NUMBERS = {
     "repetition_penalty": (1.0, 0.01, 100),
     "frequency_penalty": (0.0, -2, 2),
     "presence_penalty": (0.0, -2, 2),
+    "no_repeat_ngram_size": (0, -math.inf, math.inf),
     "min_new_tokens": (0, -math.inf, math.inf),
     "min_length": (0, -math.inf, math.inf),
 }
 # Settings that are not applied, each with a value that asks for nothing, as do null, 0 and [].
 # These are rules about what an answer may hold, so one that breaks them would be wrong.
 _REFUSED = {
-    "begin_suppress_tokens": None,
     "encoder_no_repeat_ngram_size": None,
     "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None,
     "force_words_ids": None,
     "guidance_scale": 1,
-    "no_repeat_ngram_size": None,
     "watermarking_config": None,
 }
 # These choose among ways to search or to sample, or matter only at an answer's limits.
@@ -88,9 +87,16 @@ def read_defaults(checkpoint: Checkpoint, tokenizer: Any) -> Defaults:
     if samples is not None and not samples:
         numbers["temperature"] = 0.0
     numbers["top_k"] = max(0, numbers["top_k"])
-    bias = {token: each for token, each in _bias(fields, ends).items() if token in known}
+    runs = {run: each for run, each in _biases(fields, ends).items() if run and run[-1] in known}
+    first = _read(fields, "begin_suppress_tokens", "token ids", _is_id)
+    sampling = Sampling(
+        logit_bias={run[0]: each for run, each in runs.items() if len(run) == 1},
+        sequence_bias={run: each for run, each in runs.items() if len(run) > 1},
+        begin_suppress_tokens=tuple(token for token in first if token in known),
+        **numbers,
+    )
     ends = frozenset(token for token in ends if token in known)
-    return Defaults(ends, tuple(stops), Sampling(bias, **numbers), *lengths)
+    return Defaults(ends, tuple(stops), sampling, *lengths)
 
 
 def _check_unapplied(fields: dict[str, Any]) -> None:
@@ -98,7 +104,10 @@ def _check_unapplied(fields: dict[str, Any]) -> None:
         return [name for name, idle in table.items() if fields.get(name) and fields[name] != idle]
 
     if refused := among(_REFUSED):
-        raise _unsupported(refused[0])
+        raise CheckpointError(
+            f"{_FILE} sets {refused[0]}, which would change answers and is not supported here; "
+            "remove it from the file, or use moefuse.load and the model's own generate"
+        )
     if passed_over := among(_PASSED_OVER):
         warnings.warn(f"{_FILE} sets {', '.join(passed_over)}: not applied", stacklevel=2)
 
@@ -113,7 +122,9 @@ def _number(fields: dict[str, Any], name: str, unset: float, least: float, most:
     return kind(value)
 
 
-def _bias(fields: dict[str, Any], ends: frozenset[int]) -> dict[int, float]:
+def _biases(fields: dict[str, Any], ends: frozenset[int]) -> dict[tuple[int, ...], float]:
+    """For the last token of each run."""
+
     def is_ids(value: object) -> bool:
         return isinstance(value, list) and all(map(_is_id, value))
 
@@ -123,12 +134,9 @@ def _bias(fields: dict[str, Any], ends: frozenset[int]) -> dict[int, float]:
 
     pairs = _read(fields, "sequence_bias", "pairs of token ids and a number", is_pair)
     words = _read(fields, "bad_words_ids", "lists of token ids", is_ids)
-    for name, runs in ("sequence_bias", [ids for ids, _ in pairs]), ("bad_words_ids", words):
-        if any(len(ids) > 1 for ids in runs):
-            raise _unsupported(f"{name} for a run of several tokens")
-    banned = [token for ids in words for token in ids if token not in ends]  # as in transformers
-    banned += _read(fields, "suppress_tokens", "token ids", _is_id)
-    biased = {token: float(amount) for ids, amount in pairs for token in ids}
+    banned = [tuple(ids) for ids in words if len(ids) > 1 or ends.isdisjoint(ids)]  # never an end
+    banned += [(token,) for token in _read(fields, "suppress_tokens", "token ids", _is_id)]
+    biased = {tuple(ids): float(amount) for ids, amount in pairs}
     return biased | dict.fromkeys(banned, -math.inf)
 
 
@@ -155,10 +163,3 @@ def _is_number(value: object) -> bool:
 
 def _invalid(name: str, meaning: str, value: object) -> CheckpointError:
     return CheckpointError(f"{_FILE}'s {name} must be {meaning}, not {value!r:.80}")
-
-
-def _unsupported(setting: str) -> CheckpointError:
-    return CheckpointError(
-        f"{_FILE} sets {setting}, which would change answers and is not supported here; "
-        "remove it from the file, or use moefuse.load and the model's own generate"
-    )
