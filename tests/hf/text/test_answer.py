@@ -66,6 +66,7 @@ def test_a_stop_string_may_hold_a_special_token_that_is_not_shown(tmp_path, stop
         ["<|channel>", "thought", "<channel|>", "b"],
         ["<|START_THINKING|>", "a", "<|END_THINKING|>", "<|START_RESPONSE|>", "b"],
         ["<|channel|>", "analysis", "<|message|>", "a", END, "<|start|>", "assistant"],
+        ["<|think|>", "a", END, "<|begin|>", "assistant", "<|content|>", "b"],
     ],
     ids=lambda pieces: pieces[0],
 )

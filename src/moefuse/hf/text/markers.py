@@ -16,13 +16,15 @@ _ANALYSIS, _FINAL = (f"{_CHANNEL}{name}<|message|>" for name in ("analysis", "fi
 def hidden_tokens(tokenizer: Any) -> dict[int, str]:
     """The special tokens that an answer's text leaves out: all but those around reasoning."""
     added = tokenizer.added_tokens_decoder
-    has_channels = any(token.content == _CHANNEL for token in added.values())
+    spelled = {token.content for token in added.values()}
+    kept = _AROUND_CHANNELS if _CHANNEL in spelled else set()
+    # Solar's reasoning has no closing tag: it is a message, and the answer is the next one.
+    if (solar := {"<|begin|>", "<|think|>", "<|content|>", "<|end|>"}) <= spelled:
+        kept = solar
     return {
         id: token.content
         for id, token in added.items()
-        if token.special
-        and not _REASONING.search(token.content)
-        and not (has_channels and token.content in _AROUND_CHANNELS)
+        if token.special and not _REASONING.search(token.content) and token.content not in kept
     }
 
 
