@@ -397,7 +397,9 @@ def test_a_full_queue_refuses_and_a_disconnection_frees_its_place(tiny, monkeypa
     with serving(tiny, Limits(max_num_seqs=1), 1) as server:
         books = server.engine.scheduler
         with monkeypatch.context() as patch:
-            patch.setattr(books, "schedule", lambda budget: [])  # nothing ends unless it is cancelled
+            patch.setattr(
+                books, "schedule", lambda budget: []
+            )  # nothing ends unless it is cancelled
             with (
                 send_and_hold(server.url, ENDLESS),
                 send_and_hold(server.url, ENDLESS | {"stream": True}),

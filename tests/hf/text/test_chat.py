@@ -16,6 +16,7 @@ from tests.support.tokenizers import END, TEMPLATE, byte_tokenizer, codec_of, pi
 
 PLAIN = "({{ messages[-1].content }})"
 PARTS = "({% for part in messages[-1].content %}{{ part.text }}{% endfor %})"
+JOINED = "{% for m in messages %}{{ m.content }}{% endfor %}"
 ENDED = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
 
 
@@ -131,9 +132,11 @@ def test_typed_tokens_are_encoded_as_by_a_tokenizer_that_lacks_them(make, strips
 @pytest.mark.parametrize(
     ("template", "messages", "variables"),
     [
-        ("{% for m in messages %}{{ m.content }}{% endfor %}", users("<|e", "nd|>"), {}),
+        (JOINED, users("<|e", "nd|>"), {}),
         ("{{ messages[0].content.replace('/think', '') }}", users("<|e/thinknd|>"), {}),
         ("{{ messages[0].content | tojson(ensure_ascii=True) | lower }}", users("<|END|>"), {}),
+        ("{{ messages[0].content.replace('<hide>', '') }}", users("<|e<hide>nd|>"), {}),
+        (f"{{{{ '<b>' in messages[0].content }}}}{JOINED}", users("<b><|e", "nd|>"), {}),
         ("{{ messages[0].name }}", [{"role": "user", "content": "", "name": END}], {}),
         ("{{ documents | tojson }}", users(""), {"documents": [{END: END}]}),
         ("{{ messages[0].content.startswith('<') }}{{ messages[1].content }}", users("<", END), {}),
@@ -145,6 +148,17 @@ def test_no_way_through_the_template_makes_a_token(template, messages, variables
     text = tokenizer.apply_chat_template(messages, **options, **variables)
     ids = Chat(Template(tokenizer, template)).encode(messages, variables)
     assert END in text and tokenizer.decode(ids, skip_special_tokens=True) == text
+
+
+def test_a_template_may_answer_a_typed_tag_with_a_token():
+    tokenizer = byte_tokenizer()
+    chat = Chat(Template(tokenizer, "{{ messages[0].content.replace('<cut>', '<|end|>') }}"))
+    assert chat.encode(users("a<cut>b")) == tokenizer(f"a{END}b").input_ids
+
+
+def test_text_that_misleads_the_template_opens_no_way_to_a_token():
+    chat = Chat(Template(byte_tokenizer(), "{{ messages[0].content.count('<') }}" + JOINED))
+    assert byte_tokenizer().eos_token_id not in chat.encode(users("<|e", "nd|>"))
 
 
 def test_neither_a_normalizer_nor_a_vocabulary_of_words_makes_one():

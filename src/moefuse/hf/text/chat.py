@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +26,8 @@ class Chat:
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
         self.reserved = {"self", "messages", "conversations", "return_assistant_tokens_mask"}
         self.reserved |= arguments - {"documents"}
+        tags = set(re.findall(r"""[<\[][^\s<>\[\]'"]+[>\]]""", template.source))
+        self._tags = re.compile(f"({'|'.join(map(re.escape, tags)) or '(?!)'})")
 
     def encode(
         self,
@@ -54,12 +58,11 @@ class Chat:
         ids = controls.encode(text, framed, limit)
         if limit is not None and len(ids) > limit:
             return ids
-        # A template may also join pieces into a token. Masking more prevents that, but must not
-        # change what the template does, as it would for one that looks for a tag in a message.
+        # A template may also join pieces into a token. Masking more prevents that. The tags that it
+        # names are spared, since it may look for them in a message.
         with contextlib.suppress(TextError):
-            safer = render(controls.mask_beginnings)
-            is_alike = controls.unmask(safer) == controls.unmask(text)
-            if is_alike and controls.find(safer) != controls.find(text):
+            safer = render(lambda each: controls.mask_beginnings(each, self._tags))
+            if Counter(controls.find(text)) - Counter(controls.find(safer)):
                 return controls.encode(safer, framed, limit)
         return ids
 

@@ -64,12 +64,18 @@ class ControlTokens:
         if tokenizer.is_fast:
             self._twin, self._original_ids = self._make_twin()
 
-    def mask_beginnings(self, text: str) -> str:
-        """Every character that could begin one, whatever the template puts after it."""
-        return text.translate(self._masks)
+    def mask_beginnings(self, text: str, spared: re.Pattern[str]) -> str:
+        """Every sign that could begin one, whatever the template puts after it.
+
+        `spared` has one group. Letters are spared too, since they also spell roles and keys.
+        """
+        signs = {code: mask for code, mask in self._masks.items() if not chr(code).isalnum()}
+        pieces = spared.split(self.mask_tokens(text))
+        pieces[::2] = (piece.translate(signs) for piece in pieces[::2])
+        return "".join(pieces)
 
     def mask_tokens(self, text: str) -> str:
-        return self._pattern.sub(lambda match: self.mask_beginnings(match[0]), text)
+        return self._pattern.sub(lambda match: match[0].translate(self._masks), text)
 
     def unmask(self, text: str) -> str:
         for code, mask in self._masks.items():
