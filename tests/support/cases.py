@@ -23,11 +23,13 @@ class Kind:
     zeros: bool = False
     scale_type: torch.dtype = torch.float16
     shuffled: bool = False  # act-order
+    blocks: bool = False  # 128 rows share their scales
 
     def __str__(self):
         if "float" in self.element:
             return self.element
         scales = str(self.scale_type).removeprefix("torch.") + "-shuffled" * self.shuffled
+        scales += "-blocks" * self.blocks
         return (
             f"{self.element}-{self.group_size or 'row'}-{'zeros' if self.zeros else 'sym'}-{scales}"
         )
@@ -70,6 +72,8 @@ def _random_small_floats(kind, shape, groups, group_of_column):
     if kind.element == "fp8":
         codes = integers(0, 127, shape) + 128 * integers(0, 2, shape)  # all but NaN
         scales = (integers(64, 192, groups) * size / 128 / 100).to(kind.scale_type)
+        if kind.blocks:
+            scales = scales[..., ::128, :].repeat_interleave(128, -2)[..., : shape[-2], :]
         weight = moefuse.QuantizedWeight(codes.view(torch.float8_e4m3fn), scales, **options)
         return weight, small_float(codes, 4, 3) * scales.double()[..., group_of_column]
     codes = integers(0, 16, shape)

@@ -73,8 +73,15 @@ class Backend(ABC):
     def choose_activations(
         self, format: Format, wanted: ActivationFormat | None
     ) -> ActivationFormat:
-        """What it will multiply such weights by. `wanted` is offered, or None for its default."""
-        return FLOAT_ACTIVATIONS
+        """What it will multiply such weights by. `wanted` is optional, offered, or None."""
+        if wanted is None or wanted.optional or not wanted.is_quantized:
+            return FLOAT_ACTIVATIONS
+        if not wanted.suits(format):
+            raise ValueError(
+                f"activation_dtype={wanted.element!r} needs {wanted.element} weights whose scales "
+                f"span 128 columns or more, but these are {format}; use 'float' or leave it out"
+            )
+        return wanted
 
     def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
         """`formats.quantize`, which a backend overrides to be faster."""

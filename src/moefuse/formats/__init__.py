@@ -1,6 +1,11 @@
 """What a quantized matrix is, whichever file it came from and whichever backend will run it."""
 
-from moefuse.formats.activations import FLOAT_ACTIVATIONS, ActivationFormat, parse_activations
+from moefuse.formats.activations import (
+    FLOAT_ACTIVATIONS,
+    ActivationFormat,
+    parse_activations,
+    round_activations,
+)
 from moefuse.formats.alignment import align, restore
 from moefuse.formats.format import ELEMENT_BITS, Format
 from moefuse.formats.ordering import sort_columns, unsort
@@ -44,6 +49,7 @@ __all__ = [
     "parse_scheme",
     "quantize",
     "restore",
+    "round_activations",
     "shape_of",
     "slice_columns",
     "slice_rows",

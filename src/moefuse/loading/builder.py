@@ -75,9 +75,11 @@ class Builder:
     def _pack(self, weight: Weight, bias: Tensor | None) -> nn.Module:
         # Floats are already as small as they get, and cuBLAS's job, but its sums vary by batch.
         may_stay_plain = self._device.type == "cuda" and not self._options.batch_invariant
-        if isinstance(weight, Tensor) and may_stay_plain:
+        if not isinstance(weight, Tensor):
+            return layers.pack_linear(weight, bias, self._device, self._options.activations)
+        if may_stay_plain:
             return _plain_linear(weight, bias)
-        return layers.pack_linear(weight, bias, self._device, self._options.activations)
+        return layers.pack_linear(weight, bias, self._device)
 
     def _prepare_experts(self, name: str, projections: Projections) -> Projections:
         (gate, *others), scheme = projections, self._options.recipe.feed_forward

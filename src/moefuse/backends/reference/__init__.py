@@ -62,6 +62,9 @@ class Reference(Backend):
     name = "reference"
     description = "PyTorch reference"
 
+    def activation_elements(self, device: torch.device) -> tuple[str, ...]:
+        return "fp8", "int8", "float"
+
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
         parts: list[Tensor | None] = [formats.values_of(weight)]
         if not isinstance(weight, Tensor):
@@ -157,7 +160,8 @@ class Reference(Backend):
         """[parts, T, rows]"""
         layout = weight.layout
         x = x if weight.order is None else x[:, weight.order[expert]]
-        y = x.float() @ formats.dequantize(self.unpack(weight.data[expert, None], layout))[0].mT
+        x = formats.round_activations(x, layout.activations)
+        y = x @ formats.dequantize(self.unpack(weight.data[expert, None], layout))[0].mT
         if weight.bias is None:
             return y
         return y + weight.bias.view(-1, layout.parts, 1, layout.rows)[expert]
