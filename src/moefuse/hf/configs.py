@@ -14,7 +14,7 @@ from transformers import __version__ as transformers_version
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
 from moefuse.hf import ignored_settings, internals
-from moefuse.hf.respelling import respelled
+from moefuse.hf.respelling import respelled, respelled_generation
 from moefuse.spec import MAX_HIDDEN
 
 # Through these a config could pick code to run, another quantizer or other weights.
@@ -157,6 +157,7 @@ def _screened(fields: dict[str, Any]) -> dict[str, Any]:
 def generation_config(checkpoint: Checkpoint) -> GenerationConfig | None:
     if (fields := checkpoint.generation_config()) is None:
         return None
+    fields = respelled_generation(fields)
     ends = fields.get("eos_token_id") or []
     if not all(isinstance(end, int) for end in (ends if isinstance(ends, list) else [ends])):
         raise CheckpointError(

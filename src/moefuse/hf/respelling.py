@@ -1,4 +1,4 @@
-"""A published config.json, in the spelling that every allowed release of transformers reads."""
+"""A published model's configs, in the spelling that every allowed release of transformers reads."""
 
 import dataclasses
 import re
@@ -27,6 +27,21 @@ _SYNONYMS = (
     ("rms_norm_eps", "layer_norm_epsilon", "layernorm_epsilon", "layer_norm_eps", "norm_eps"),
     ("hidden_act", "hidden_activation"),
 )
+
+# The numbers of a generation config, which transformers does not annotate but checks at first use.
+_GENERATION_KINDS = {
+    r"temperature|(top|min|typical)_[ph]|.*_(penalty|cutoff)": float,
+    r".*_(token_id|tokens|length|size)|top_k|num_.*": int | list[int],
+    r"bad_words_ids": list[list[int]],
+}
+
+
+def respelled_generation(fields: Fields) -> Fields:
+    def kind(key: str) -> Any:
+        found = (each for keys, each in _GENERATION_KINDS.items() if re.fullmatch(keys, key))
+        return next(found, None)
+
+    return {key: _as_kind(value, kind(key)) for key, value in fields.items()}
 
 
 def respelled(fields: Fields) -> Fields:

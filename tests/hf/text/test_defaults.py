@@ -10,6 +10,8 @@ import transformers
 from transformers import GenerationConfig
 
 from moefuse import CheckpointError
+from moefuse.checkpoints import Checkpoint
+from moefuse.hf import configs
 from moefuse.runtime.requests import Request, Sampling
 from moefuse.runtime.sampler import sample
 from moefuse.runtime.sequence import Chunk, Sequence
@@ -30,6 +32,19 @@ def test_the_tokenizers_end_token_joins_those_of_either_config(read, tmp_path):
     assert read().ends == read(top_k=1).ends == {7, END_ID}
     assert read(eos_token_id=[0, 5, 9999]).ends == {0, 5, END_ID}
     assert read(eos_token_id=0).ends == {0, END_ID}
+
+
+def test_a_whole_number_may_be_written_with_or_without_a_point(read, tmp_path):
+    config = {"model_type": "qwen3_moe", "vocab_size": 300, "eos_token_id": 7.0}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read().ends == {7, END_ID}
+    defaults = read(eos_token_id=[5.0], bad_words_ids=[[2.0]], repetition_penalty=2, top_k=3.0)
+    assert defaults.ends == {5, END_ID} and defaults.sampling.logit_bias == {2: -math.inf}
+    for_generate = configs.generation_config(Checkpoint(tmp_path, None))
+    assert (
+        transformers.RepetitionPenaltyLogitsProcessor(for_generate.repetition_penalty).penalty == 2
+    )
+    assert transformers.TopKLogitsWarper(for_generate.top_k).top_k == 3
 
 
 def test_do_sample_decides_the_default_temperature(read):

@@ -8,6 +8,7 @@ from typing import Any
 
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.hf import configs
+from moefuse.hf.respelling import respelled_generation
 from moefuse.runtime.requests import Sampling
 
 _FILE = "generation_config.json"
@@ -69,11 +70,12 @@ class Defaults:
 
 def read_defaults(checkpoint: Checkpoint, tokenizer: Any) -> Defaults:
     configs.generation_config(checkpoint)  # which checks the end tokens, as every load does
-    fields, config = checkpoint.generation_config() or {}, configs.model_config(checkpoint)
+    fields = respelled_generation(checkpoint.generation_config() or {})
+    config = configs.model_config(checkpoint)
     _check_unapplied(fields)
     saved = (
         fields.get("eos_token_id"),
-        checkpoint.config.get("eos_token_id"),
+        respelled_generation(checkpoint.config).get("eos_token_id"),
         getattr(config, "eos_token_id", None),
     )
     listed = next((_as_list(each) for each in saved if each not in (None, [])), [])
