@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer."""
 
 import contextlib
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,6 +42,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
             raise CheckpointError(
                 f"the tokenizer of {checkpoint.name} cannot be read: {one_line(error)}"
             ) from error
+    tokenizer.model_max_length = sys.maxsize  # the model's limit counts, and this may be anything
     tokenizer.name_or_path = str(checkpoint.folder)
     return tokenizer
 

@@ -90,6 +90,11 @@ def test_the_template_is_fetched_from_the_hub(tmp_path, monkeypatch, files):
         assert Codec(Checkpoint(mock_hub.HUB_ID, None)).encode_prompt("hi") == expected
 
 
+def test_the_tokenizers_own_length_limit_stops_nothing(tmp_path):
+    settings = json.dumps({"chat_template": PLAIN, "model_max_length": "2"})
+    assert len(codec_with(tmp_path, {"tokenizer_config.json": settings}).encode_prompt("hi")) == 4
+
+
 def test_without_a_template_a_prompt_is_raw_text(tmp_path):
     codec = codec_with(tmp_path, {})
     assert codec.chat is None and codec.encode_prompt(END) == [codec.tokenizer.eos_token_id]
