@@ -79,8 +79,8 @@ class HopperBackend(GpuBackend):
         out: Tensor,
     ) -> None:
         # Only a float16 layer that mixes formats needs float32 results, which Triton can write.
-        backend = super() if out.dtype == x.dtype else backends.named("triton")
-        backend.experts(x, bank, weights, ids, expert_map, out)
+        run = super().experts if out.dtype == x.dtype else backends.named("triton").experts
+        run(x, bank, weights, ids, expert_map, out)
 
     def _layer(
         self,
