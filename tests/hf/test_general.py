@@ -62,7 +62,7 @@ def test_a_static_cache_grows_and_keeps_a_conversation(tmp_path, monkeypatch, fa
     assert engine.scheduler.cache.shared_tokens == 32 * (family in QWEN4_FAMILIES)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_next"])
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", (QWEN4_FAMILIES or ["qwen3_next"])[0]])
 def test_norms_are_fused_whatever_their_gain(tmp_path, family):
     norms = pytest.importorskip("moefuse.hf.general.norms", exc_type=ImportError)
     model, _ = load_pair(tmp_path, family)

@@ -21,6 +21,7 @@ def _norm_kernel(
     multiplier: tl.float32,
     epsilon: tl.float32,
     EXPERTS: tl.constexpr,
+    GROUPS: tl.constexpr,
     HIDDEN: tl.constexpr,
     PADDED: tl.constexpr,
     ARCHITECTURE: tl.constexpr,
@@ -32,7 +33,7 @@ def _norm_kernel(
     # No kernel writes the weights, so they may arrive while the previous one still runs.
     gain = 1.0
     if gain_at is not None:
-        gain = tl.load(gain_at + column, real, 0.0).to(tl.float32)
+        gain = tl.load(gain_at + token % GROUPS * HIDDEN + column, real, 0.0).to(tl.float32)
     if router_at is not None:
         router = tl.load(router_at + expert * HIDDEN + column, real, 0.0).to(tl.float32)
     follow_previous_kernel(ARCHITECTURE)
@@ -69,11 +70,11 @@ def add_and_normalize(
 
 
 def normalize(x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
-    """Along the last axis."""
-    x = x.contiguous()
-    normal = torch.empty_like(x)
-    _launch((None, x, gain, None), (None, normal, None), 1, epsilon)
-    return normal
+    """Along the last axis or, for a `gain` [groups, width], within each group of that axis."""
+    rows = x.contiguous() if gain is None else x.contiguous().view(-1, gain.shape[-1])
+    normal = torch.empty_like(rows)
+    _launch((None, rows, gain, None), (None, normal, None), 1, epsilon)
+    return normal.view(x.shape)
 
 
 def _launch(
@@ -82,12 +83,13 @@ def _launch(
     multiplier: float,
     epsilon: float,
 ) -> None:
-    _, update, _, router = inputs
+    _, update, gain, router = inputs
     hidden, experts = update.shape[-1], 1 if router is None else len(router)
+    groups = 1 if gain is None else gain.numel() // hidden
     padded = triton.next_power_of_2(hidden)
     launch(
         _norm_kernel,
         (experts * update.numel() // hidden,),
-        *(*inputs, *outputs, float(multiplier), float(epsilon), experts, hidden, padded),
+        *(*inputs, *outputs, float(multiplier), float(epsilon), experts, groups, hidden, padded),
         num_warps=min(16, max(1, padded // 256)),  # one 16-byte load for each thread
     )

@@ -24,7 +24,8 @@ def fuse_norms(twin: Any) -> None:
         if weight is not None and weight.ndim != 1:
             continue
         width = _UNWEIGHTED_WIDTH if weight is None else len(weight)
-        gain = module(torch.full((1, width), 2.0**14, device=twin.device))[0]
+        gain = module(torch.full((1, width), 2.0**14, device=twin.device))
+        gain = gain.view(-1, getattr(module, "group_size", None) or width)
         if _is_plain(module, gain, epsilon, twin.dtype) and (
             weight is not None or gain.eq(1).all()
         ):
@@ -33,7 +34,10 @@ def fuse_norms(twin: Any) -> None:
 
 
 def _is_plain(module: Any, gain: Tensor, epsilon: float, dtype: torch.dtype) -> bool:
-    ramp = torch.linspace(-1, 3, len(gain), device=gain.device)
+    ramp = torch.linspace(-1, 3, gain.numel(), device=gain.device)
     x = torch.stack([ramp, ramp * epsilon**0.5])
-    expected = x * (x.square().mean(1, keepdim=True) + epsilon).rsqrt() * gain
+    groups = x.view(2, *gain.shape)
+    expected = (groups * (groups.square().mean(2, keepdim=True) + epsilon).rsqrt() * gain).flatten(
+        1
+    )
     return module(x.to(dtype)).dtype == dtype and torch.allclose(module(x), expected, 1e-4, 1e-6)
