@@ -127,5 +127,11 @@ def test_what_a_graph_cannot_replay_is_named():
     x = torch.arange(4.0, device="cuda" if ON_GPU else "cpu")
     ids = x.long()
     assert host_operation(lambda: x[ids] * torch.where(x > 1, x, 0).sum(), x.device) is None
-    for waits in (lambda: bool(x[0]), lambda: x[x > 1], x.nonzero, lambda: x.new_tensor([1, 2])):
+    for waits in (
+        lambda: x.repeat_interleave(ids),
+        lambda: bool(x[0]),
+        lambda: x[x > 1],
+        x.nonzero,
+        lambda: x.new_tensor([1, 2]),
+    ):
         assert host_operation(waits, x.device)

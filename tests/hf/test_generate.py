@@ -11,6 +11,7 @@ from transformers import pipeline
 import moefuse
 from moefuse.hf import generate as engine_loop
 from moefuse.hf import planning
+from moefuse.runtime import sizing
 from tests.support.cases import ON_GPU, gpu_if_any
 from tests.support.models import save_random_model
 from tests.support.tokenizers import byte_tokenizer
@@ -168,3 +169,19 @@ def test_logits_that_are_not_finite_raise(tmp_path):
     model.get_input_embeddings().weight[IDS[0, -1]] = torch.nan
     with pytest.raises(ValueError, match="logits are not finite"):
         generate(model)
+
+
+def test_a_cache_that_could_not_be_made_is_not_used_again(pair):
+    model, expected = pair[0], generate(pair[1])
+    generate(model)
+    ((runner, _),) = model._fast_paths.engines.of(model)._idle[-1:]
+    allocate = runner.allocate
+
+    def cut_short(sizes):
+        allocate(sizing.for_one(runner.layout, 1, 1, False))
+        if sizes.max_model_len > 1:
+            raise MemoryError
+
+    with mock.patch.object(runner, "allocate", cut_short), pytest.raises(MemoryError):
+        generate(model, max_new_tokens=3000)
+    assert torch.equal(generate(model), expected)

@@ -35,7 +35,9 @@ def test_joined_linears_share_one_copy_of_their_weights(gpu_layout):
     expected = x.double() @ values.T + bias
     assert worst_row_error(joined(x), expected) < 1e-2
     assert worst_row_error(torch.cat([part(x) for part in parts], 1), expected) < 1e-2
-    buffers = [buffer for layer in (joined, *parts) for buffer in layer.buffers()]
+    buffers = [
+        buffer for layer in (joined, join_linears(parts), *parts) for buffer in layer.buffers()
+    ]
     assert len({buffer.untyped_storage().data_ptr() for buffer in buffers}) == 1
 
 

@@ -17,10 +17,11 @@ from torch import Tensor
 from moefuse.distributed import lockstep
 from moefuse.hf import internals, planning
 from moefuse.runtime import memory, sizing
+from moefuse.runtime.cache import CacheSizes
 from moefuse.runtime.engine import Engine
 from moefuse.runtime.requests import Failure, Request, Sampling
 from moefuse.runtime.runners import Runner
-from moefuse.spec import Unsupported
+from moefuse.spec import Shard, Unsupported
 
 # Each processor that the sampler has, in its order, with the setting that both call by one name.
 _SETTINGS = {
@@ -33,7 +34,7 @@ _IDLE_PROCESSORS = (transformers.LogitNormalization,)
 _MINIMUMS = transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor
 _ENGINES_OWN = transformers.MaxLengthCriteria, transformers.EosTokenCriteria
 _RUN_ON_HOST = transformers.StopStringCriteria, transformers.MaxTimeCriteria
-_LEAST_CONTEXT = 1024  # a kept engine's is a power of two, so that most calls find their graphs
+_LEAST_CONTEXT = 512  # a kept engine's is a power of two, so that most calls find their graphs
 _MOST_KEPT_BYTES = 2 << 30  # of cache, between calls
 
 
@@ -41,36 +42,49 @@ class Engines:
     """A model's, kept from call to call. A call that finds none idle makes another."""
 
     def __init__(self, model: Any) -> None:
-        self._idle: list[Engine | Runner] = [planning.pick_runner(model, batches=False)]
+        runner = planning.pick_runner(model, batches=False)
+        self._idle: list[tuple[Runner, Engine | None]] = [(runner, None)]
 
     @contextlib.contextmanager
     def borrow(self, model: Any, tokens: int, sequences: int) -> Iterator[Engine]:
         try:
-            found = self._idle.pop()
+            runner, engine = self._idle.pop()
         except IndexError:
-            found = planning.pick_runner(model, batches=False)
+            runner, engine = planning.pick_runner(model, batches=False), None
+        shard, sequences = lockstep.shard_of(model), min(sequences, sizing.MOST_SEQUENCES)
         try:
-            found = _large_enough(found, tokens, sequences, model)
-            yield found
+            if sequences > 1 and not runner.layout.batches:
+                raise Unsupported("the engine takes this model's sequences one at a time")
+            old = engine.sizes if engine else None
+            if old is None or old.max_model_len < tokens or old.max_num_seqs < sequences:
+                engine = None  # even if the new one cannot be made, since the cache is the runner's
+                engine = Engine(runner, _sizes(runner, tokens, sequences, old, shard), shard)
+            assert engine is not None
+            yield engine
         finally:
-            if isinstance(found, Engine):
-                found.clear()
-                runner, size = found.runner, sizing.cache_bytes(found.runner.layout, found.sizes)
-                if size > _MOST_KEPT_BYTES * runner.uses_graphs:
-                    Engine(runner, sizing.for_one(runner.layout, 1, 1, False), found.shard)
-                    found = runner
-            self._idle.append(found)
+            if engine is not None:
+                engine.clear()
+            if engine is None or not _is_kept(runner, engine.sizes):
+                Engine(runner, sizing.for_one(runner.layout, 1, 1, False), shard)
+                engine = None
+            self._idle.append((runner, engine))
 
 
-def _large_enough(found: Engine | Runner, tokens: int, sequences: int, model: Any) -> Engine:
-    if isinstance(found, Engine):
-        most = sequences if found.runner.layout.batches else 1
-        if found.sizes.max_model_len >= tokens and found.sizes.max_num_seqs >= most:
-            return found
-        found = found.runner
-    shard, wanted = lockstep.shard_of(model), max(_LEAST_CONTEXT, 1 << (tokens - 1).bit_length())
+def _is_kept(runner: Runner, sizes: CacheSizes) -> bool:
+    return runner.uses_graphs and sizing.cache_bytes(runner.layout, sizes) <= _MOST_KEPT_BYTES
+
+
+def _sizes(
+    runner: Runner, tokens: int, sequences: int, old: CacheSizes | None, shard: Shard
+) -> CacheSizes:
+    """Enough for earlier calls too, if that can be kept."""
+    wanted = max(_LEAST_CONTEXT, 1 << (tokens - 1).bit_length())
     try:
-        return Engine(found, sizing.for_call(found, tokens, wanted, sequences, shard), shard)
+        if old is not None:
+            most = max(wanted, old.max_model_len), max(sequences, old.max_num_seqs)
+            if _is_kept(runner, both := sizing.for_call(runner, tokens, *most, shard)):
+                return both
+        return sizing.for_call(runner, tokens, wanted, sequences, shard)
     except memory.NotEnoughMemory:  # the answer may well end sooner
         raise Unsupported(f"a cache of {tokens} tokens does not fit") from None
 
@@ -91,6 +105,8 @@ def requests_for(
         if type(each) is transformers.EosTokenCriteria
         for token in each.eos_token_id.flatten().tolist()
     )
+    if ends and len(ids) > 1 and internals.padding_token(config) is None:
+        raise Unsupported("there is an end token, but none for padding")
     vocabulary = model.get_input_embeddings().num_embeddings
     ends = frozenset(token for token in ends if 0 <= token < vocabulary)
     sampling, min_tokens = _sampling(processors, config, ids.shape[1], vocabulary)

@@ -80,7 +80,7 @@ def _as_kind(value: Any, kind: Any) -> Any:
     kinds = typing.get_args(kind) if is_union else (kind,)
     if isinstance(value, list):
         items = (typing.get_args(each) for each in kinds if typing.get_origin(each) is list)
-        (item,) = next(items, None) or (None,)
+        item, *_ = next(items, None) or (None,)
         return [_as_kind(each, item) for each in value]
     if type(value) not in (int, float) or type(value) in kinds or not abs(value) < 1 << 53:
         return value

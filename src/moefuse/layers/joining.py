@@ -2,11 +2,12 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from moefuse import backends
 from moefuse.layers import packing
@@ -29,9 +30,20 @@ def join_linears(parts: Sequence[nn.Linear]) -> nn.Linear | None:
     return joined
 
 
+def _end_to_end(tensors: Sequence[Tensor]) -> Tensor:
+    """Flat, and no copy if an earlier join has left them so."""
+    first = tensors[0]
+    ends = itertools.accumulate((each.nbytes for each in tensors), initial=first.data_ptr())
+    storages = {each.untyped_storage().data_ptr() for each in tensors}
+    if len(storages) == 1 and all(a.data_ptr() == b for a, b in zip(tensors, ends, strict=False)):
+        return first.as_strided([sum(each.numel() for each in tensors)], [1])
+    return torch.cat([each.flatten() for each in tensors])
+
+
 def _join_plain(parts: Sequence[nn.Linear]) -> nn.Linear:
     joined = nn.Linear(parts[0].in_features, 1, bias=False, device="meta")
-    joined.weight = nn.Parameter(torch.cat([part.weight for part in parts]), False)
+    whole = _end_to_end([part.weight.data for part in parts])
+    joined.weight = nn.Parameter(whole.view(-1, parts[0].in_features), False)
     views = joined.weight.data.split([part.out_features for part in parts])
     for part, view in zip(parts, views, strict=True):
         part.weight.data = view
@@ -48,10 +60,11 @@ def _join_packed(parts: Sequence[Linear]) -> Linear | None:
     orders = [weight.order for weight in weights]
     if not all(packing.same_order(order, orders[0]) for order in orders):
         return None
-    data = torch.cat([weight.data for weight in weights], 1)
+    data = _end_to_end([weight.data for weight in weights])[None]
     views = data[0].split([weight.data.shape[1] for weight in weights])
     for part, view in zip(parts, views, strict=True):
-        part._hold(dataclasses.replace(part._weight, data=view[None]))
+        if part._data.data_ptr() != view.data_ptr():
+            part._hold(dataclasses.replace(part._weight, data=view[None]))
     shared: dict[int, Any] = {id(parts[0]._data): parts[0]._data}
     joined = copy.deepcopy(parts[0], shared)
     joined._hold(dataclasses.replace(weights[0], layout=layout, data=data))

@@ -1,5 +1,6 @@
 """Host memory that a GPU reads in place."""
 
+import contextlib
 import weakref
 from types import SimpleNamespace
 
@@ -18,6 +19,8 @@ def mapped(table: Tensor, device: torch.device) -> Tensor:
         if not table.is_pinned():
             status = runtime.cudaHostRegister(address, table.nbytes, _PORTABLE_AND_MAPPED)
             if int(status):
+                with contextlib.suppress(RuntimeError):  # the next launch reports it once more
+                    torch.ones(1, device=device)
                 raise Unsupported(f"a table in host memory could not be pinned ({status})")
             weakref.finalize(table, runtime.cudaHostUnregister, address)
         array = {"shape": (table.nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -13,8 +14,10 @@ from torch.utils._pytree import tree_leaves
 Result = TypeVar("Result")
 # Leaves out cuDNN, which builds a plan for every new length.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_READ_BY_HOST = {"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select"}
-_READ_BY_HOST |= {"_unique2", "unique_consecutive", "bincount", "lift_fresh"}
+# Besides those whose tags say that values decide their result's shape, or go to the host.
+_WITH_HOST = {"item", "is_nonzero", "lift_fresh", "_linalg_check_errors"}
+_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_capturing = threading.Lock()  # threads share the stream, and a capture begins with a device's wait
 
 
 @contextlib.contextmanager
@@ -41,11 +44,12 @@ def capture(run: Callable[[], Result], pool: Any = None) -> Callable[[], Result]
     The caller must keep every tensor that `run` reads: the graph holds only their addresses.
     """
     graph, stream = torch.cuda.CUDAGraph(), _stream(torch.cuda.current_device())
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        run()  # libraries set up for each stream, and cannot while captured
-    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-        result = run()
+    with _capturing:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            run()  # libraries set up for each stream, and cannot while captured
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            result = run()
 
     def replay() -> Result:
         graph.replay()
@@ -71,7 +75,8 @@ class _HostWatch(TorchDispatchMode):
         if name in ("index", "index_put", "index_put_"):  # a mask's count decides the shape
             waits = any(each is not None and each.dtype == torch.bool for each in arguments[1])
         else:
-            waits = name in _READ_BY_HOST
+            is_sized = "output_size" in (options or ())
+            waits = name in _WITH_HOST or not (is_sized or _WAITING_TAGS.isdisjoint(operation.tags))
         # A lone number on the host is an argument of a kernel. Anything more must be copied.
         copies = any(each.device != self._device and each.ndim for each in tensors)
         copies |= name in ("_to_copy", "copy_") and len(on_device) < len(tensors)

@@ -14,7 +14,8 @@ from moefuse.runtime.runners import Runner
 from moefuse.runtime.sequence import PAGE, pages_for
 from moefuse.spec import Shard
 
-_MAX_NUM_SEQS = {"cpu": 64, "cuda": 256}
+MOST_SEQUENCES = 256  # in a batch, unless a server is told otherwise
+_MAX_NUM_SEQS = {"cpu": 64, "cuda": MOST_SEQUENCES}
 # A step of so many tokens is near a device's full speed, and holds answers up only briefly.
 _STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 _LONE_STEP_FACTOR = 4  # where nobody else waits; recurrent layers' scratch allows no more
@@ -73,7 +74,6 @@ def for_call(runner: Runner, needed: int, wanted: int, sequences: int, shard: Sh
     _refuse_shortage(runner, least, shard, "free some memory, or take fewer tokens")
     room = _free_bytes(device, shard) // 2  # the rest is for activations, and for the program
     length = max(needed, lockstep.least(shard, _longest(layout, wanted, budget, False, room)))
-    sequences = min(sequences, _MAX_NUM_SEQS["cuda"])
     return _widened(layout, for_one(layout, length, budget, False), sequences, room, shard)
 
 
