@@ -2,17 +2,21 @@
 
     python benchmarks/soak.py MODEL --quantize int4
 
-Fails unless every request is answered or clearly refused, and the server ends up idle.
+A third of the good requests ask for JSON or a tool call, through any of the three APIs. Fails
+unless every request is answered or clearly refused, every such answer fits its schema, and the
+server ends up idle.
 """
 
 import argparse
 import asyncio
+import json
 import random
 import sys
 import time
 from collections import Counter
 from pathlib import Path
 
+import jsonschema
 import openai
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -26,8 +30,18 @@ FAULTS = (
     {"model": "another"},
     {"messages": [{"role": "user", "content": "a" * (5 << 20)}]},
     {"messages": [{"role": "user", "content": "too long " * 100_000}]},
-    {"response_format": {"type": "json_object"}},
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
+    {"tool_choice": "required"},
 )
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "topic": {"enum": [*TOPICS]},
+        "stars": {"type": "integer", "minimum": 1, "maximum": 5},
+    },
+    "required": ["topic", "stars"],
+    "additionalProperties": False,
+}
 
 
 def question() -> dict:
@@ -43,7 +57,30 @@ def question() -> dict:
     }
 
 
+async def ask_for_json(client: openai.AsyncOpenAI) -> str:
+    asked, way = question() | {"max_tokens": 100}, random.choice(["JSON", "responses", "messages"])
+    if way == "JSON":
+        format = {"type": "json_schema", "json_schema": {"name": "rating", "schema": SCHEMA}}
+        reply = await client.chat.completions.create(**asked, response_format=format)
+        answer = json.loads(reply.choices[0].message.content)
+    elif way == "responses":
+        tool = {"type": "function", "name": "rate"}
+        options = {"tools": [tool | {"parameters": SCHEMA}], "tool_choice": tool, "stream": True}
+        stream = await client.responses.create(model="soak", input=asked["messages"], **options)
+        *_, last = [event async for event in stream]
+        answer = json.loads(last.response.output[-1].arguments)
+    else:
+        body = {name: asked[name] for name in ("messages", "max_tokens", "temperature")}
+        body["tools"] = [{"name": "rate", "input_schema": SCHEMA}]
+        body["tool_choice"] = {"type": "tool", "name": "rate"}
+        answer = (await client.post("/messages", body=body, cast_to=object))["content"][-1]["input"]
+    jsonschema.validate(answer, SCHEMA)
+    return "valid JSON" if way == "JSON" else "valid call"
+
+
 async def behave(client: openai.AsyncOpenAI) -> str:
+    if random.random() < 1 / 3:
+        return await ask_for_json(client)
     if random.random() < 0.5:
         last = await client.chat.completions.create(**question())
     else:

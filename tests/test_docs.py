@@ -192,6 +192,7 @@ def shell(workplace, code):
         ["bash", "-euo", "pipefail", "-c", code],
         cwd=workplace,
         env=os.environ | settings,
+        stdin=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,

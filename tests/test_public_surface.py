@@ -102,7 +102,7 @@ def paths_in(value, path=""):
 
 def server_lines(_):
     pytest.importorskip("fastapi")
-    from moefuse.server import schemas
+    from moefuse.server import anthropic, counting, responses, schemas
     from moefuse.server.app import make_app
     from moefuse.server.metrics import Metrics
 
@@ -114,6 +114,9 @@ def server_lines(_):
         ("chat", schemas.ChatBody, schemas.Body),
         ("message", schemas.Message, None),
         ("stream_options", schemas.StreamOptions, None),
+        ("responses", responses.ResponsesBody, None),
+        ("messages", anthropic.MessagesBody, None),
+        ("tokenize", counting.TokenizeBody, None),
     ):
         fields = accepted_by(body) - (accepted_by(base) if base else set())
         yield from (f"{label}: {field}" for field in fields)
@@ -123,7 +126,9 @@ def server_lines(_):
 
 
 def accepted_by(body):
-    idle = (f"{name}, if it asks for nothing" for name in body.idle)
+    idle = (
+        f"{name}, if it asks for nothing" for name in body.idle.keys() - body.model_fields.keys()
+    )
     return {*body.model_fields, *(f"{name}, ignored" for name in body.ignored), *idle}
 
 

@@ -16,6 +16,7 @@ OLDEST_VERSIONS = {
     "matplotlib": "3.8",
     "fastapi": "0.115",
     "uvicorn": "0.30",
+    "llguidance": "1.7",
     "prometheus_client": "0.20",
 }
 

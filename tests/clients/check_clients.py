@@ -1,13 +1,15 @@
-"""lm-eval and guidellm against `moefuse serve`. `.ci/clients` installs them and runs this."""
+"""Large clients against `moefuse serve`. `.ci/clients` installs them and runs this."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support.clients import run_guidellm, run_offline
 from tests.support.models import greedy_tokens
-from tests.support.serving import save_chat_model, server_process
+from tests.support.serving import KEY, save_chat_model, server_process
+from tests.support.weather import weather_server
 
 QUESTIONS = ["Two and two make", "The sky is", "Grüße aus", "One more question:"]
 CHOICES = [" four", " blue", " Köln"]
@@ -92,3 +94,9 @@ def test_guidellm_reports_latency_and_throughput(served, route, profile):
     times = "time_to_first_token_ms", "time_per_output_token_ms", "inter_token_latency_ms"
     for name in *times, "output_tokens_per_second":
         assert metrics[name]["successful"]["mean"] > 0
+
+
+def test_the_clients_of_agents_finish_their_round_trips(tmp_path):
+    with weather_server(tmp_path) as server, server.script():
+        script = Path(__file__).with_name("agent_clients.py")
+        run_offline(["python", script, server.url, KEY], tmp_path)

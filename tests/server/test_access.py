@@ -18,6 +18,8 @@ from tests.support.serving import KEY, metric, save_chat_model, send_and_hold, s
 PAGE = "https://app.example"
 SHORT = {"prompt": "a", "max_tokens": 1}
 WORDY = {"prompt": "a", "n": 4, "logprobs": 20, "ignore_eos": True}
+POSTED = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/tokenize"
+POSTED += "/v1/messages", "/v1/messages/count_tokens"
 BODY_BYTES = 4 << 20
 LIMITS = Limits(max_num_seqs=4, kv_cache_memory_bytes=1 << 25)
 
@@ -99,11 +101,21 @@ def test_a_flag_that_could_match_nothing_is_refused_before_loading(command):
 def test_the_key_guards_every_route_but_health(served):
     for given in b"", KEY.encode(), b"Basic " + KEY.encode(), b"Bearer \xe9":
         headers = {"Authorization": given}
-        for route in "/v1/completions", "/v1/chat/completions":
+        for route in POSTED:
             assert served.http.post(route, headers=headers, json=SHORT).status_code == 401
         for route in "/metrics", "/v1/models", "/v1/models/tiny", "/health/x", "/unknown":
             assert served.http.get(route, headers=headers).status_code == 401
         assert served.http.get("/health", headers=headers).status_code == 200
+    with httpx.Client(base_url=served.url, trust_env=False) as bare:
+        for key, status in (KEY, 200), (KEY[:-1], 401), ("", 401):
+            assert bare.get("/v1/models", headers={"x-api-key": key}).status_code == status
+        assert bare.post("/v1/messages").json()["error"]["type"] == "authentication_error"
+
+
+def test_every_route_refuses_foreign_pages_and_large_bodies(served):
+    for route in POSTED:
+        assert served.http.post(route, headers={"Origin": "null"}).status_code == 403
+        assert served.http.post(route, content=b" " * (BODY_BYTES + 1)).status_code == 413
 
 
 def test_a_body_that_would_take_seconds_to_parse_is_refused_unparsed(served):

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import re
 import signal
 import socket
 from types import SimpleNamespace
@@ -190,6 +191,17 @@ def test_a_stop_string_ends_the_answer_and_never_shows(served):
     assert complete(served, **options, stop=text[-3:] + "x").choices[0].text == text
 
 
+def test_a_stop_may_be_shown_or_put_off(served):
+    a, end = served.tokenizer(f"a{END}").input_ids
+
+    def text(bias, **fields):
+        return complete(served, logit_bias=bias, extra_body=fields).choices[0].text
+
+    assert text({a: 100}, stop="aa", include_stop_str_in_output=True) == "aa"
+    assert text({a: 100}, stop_token_ids=[a], include_stop_str_in_output=True) == "a"
+    assert text({a: 100}, stop="a", min_tokens=3) == text({a: 50, end: 100}, min_tokens=3) == "aaa"
+
+
 def test_the_end_token_ends_the_answer_unless_ignored(served):
     bias = {served.tokenizer.eos_token_id: 100}
     ended, ignored = (complete(served, logit_bias=bias, ignore_eos=each) for each in (False, True))
@@ -273,19 +285,21 @@ def user(content):
                 *(("max_tokens", 0), ("max_tokens", 1.5), ("temperature", -1), ("top_p", 2)),
                 *(("temperature", float("nan")), ("logprobs", 21), ("stop", [1]), ("seed", "1")),
                 *(("logit_bias", {"257": 1}), ("logit_bias", {"a": 1}), ("best_of", 2)),
-                *(("suffix", "x"), ("min_tokens", 3), ("guided_regex", "a+"), ("temprature", 0)),
+                *(("suffix", "x"), ("min_tokens", 17), ("guided_regex", "a+"), ("temprature", 0)),
             ]
         ),
         ({"messages": []}, 400, "messages"),
         (user("fail"), 400, "messages"),
-        (user(None), 400, "messages"),
-        (user([{"type": "image_url", "image_url": {"url": "data:,"}}]), 400, "messages"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, 400, "messages"),
+        (user(None), 400, "messages[0].content"),
+        (
+            user([{"type": "image_url", "image_url": {"url": "data:,"}}]),
+            400,
+            "messages[0].content[0].type",
+        ),
         *(
             (user("a") | {name: value}, 400, name)
             for name, value in [
                 ("tools", [{"type": "function", "function": {"name": "f"}}]),
-                ("response_format", {"type": "json_object"}),
                 ("top_logprobs", 2),
                 ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
             ]
@@ -297,7 +311,8 @@ def test_bad_requests_are_refused_in_openais_shape(served, fields, status, param
     route, fields = ("chat/", fields) if "messages" in fields else ("", {"prompt": "a"} | fields)
     response = served.http.post(f"/v1/{route}completions", content=json.dumps(fields))
     error = response.json()["error"]
-    assert (response.status_code, error["param"]) == (status, param)
+    named = error["param"] and re.sub(r"^(prompt|stop|logit_bias)\W.*", r"\1", error["param"])
+    assert (response.status_code, named) == (status, param)
     assert error.keys() == {"message", "type", "param", "code"}
 
 
@@ -441,6 +456,10 @@ def test_the_command_serves_and_sigterm_lets_requests_finish(cpu_kernels, tiny, 
         server = SimpleNamespace(client=connect(url))
         texts = [choice.text for choice in complete(server, [PROMPT, "b"]).choices]
         assert texts == [stock_text(tiny, prompt, 16) for prompt in (PROMPT, "b")]
+        schema = {"name": "a", "schema": {"enum": ["yes", "no"]}}
+        shaped = {"response_format": {"type": "json_schema", "json_schema": schema}}
+        for choice in complete(server, n=4, temperature=9, extra_body=shaped).choices:
+            assert json.loads(choice.text) in ("yes", "no")
         options = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 1}
         count = 20 if ranks else 300  # enough to outlast the signal
         stream = complete(server, n=4, max_tokens=count, ignore_eos=True, **options)

@@ -2,8 +2,9 @@
 
 import pytest
 
+from moefuse.hf.text import Expected, Reading, Stops
 from moefuse.runtime.requests import Request, Score, Token
-from moefuse.server.choices import Choice
+from moefuse.server.choices import Choice, Usage
 from moefuse.server.jobs import Job
 from moefuse.server.prompts import Prompt
 from moefuse.server.schemas import CompletionBody
@@ -23,8 +24,9 @@ def test_echo_offsets_pass_over_an_added_token_and_its_space(tmp_path):
     tokenizer, text = piece_tokenizer(), "a b a b"
     ids = [tokenizer.eos_token_id, *tokenizer(text).input_ids]
     body = CompletionBody(prompt=text, echo=True, logprobs=0)
-    job = Job(body, [Prompt(ids, text)], [Request(0, ids, 1)], [], only_echoes=True)
-    delta = Choice(job, 0, codec_of(tmp_path, tokenizer)).take(
+    plain = Stops(frozenset()), frozenset(), Reading(Expected())
+    job = Job(body, [Prompt(ids, text)], [Request(0, ids, 1)], *plain, only_echoes=True)
+    delta = Choice(job, 0, codec_of(tmp_path, tokenizer), Usage(0)).take(
         Token(0, 0, None, [Score(0, [])] * 4)
     )
     assert [each.offset for each in delta.scored] == [0, 0, 1, 3, 5]

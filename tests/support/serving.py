@@ -10,20 +10,22 @@ import sys
 import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 
 import moefuse
 from moefuse.hf.planning import serving_engine
+from moefuse.runtime import sampler
 from tests.support.models import save_random_model
 from tests.support.tokenizers import byte_tokenizer, codec_of
 
 KEY = "s3cret"
 
 
-def save_chat_model(folder):
+def save_chat_model(folder, tokenizer=None):
     """Returns the stock model and its tokenizer."""
-    tokenizer = byte_tokenizer()
+    tokenizer = tokenizer or byte_tokenizer()
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 4096}
     stock = save_random_model(folder, "qwen3_moe", eos_token_id=tokenizer.eos_token_id, **sizes)
     tokenizer.save_pretrained(folder)
@@ -64,13 +66,34 @@ def serving(folder, limits, queue=1024, *, origins=(), hosts=(), body_bytes=100_
 
     engine, codec = serving_engine(moefuse.load(folder, device="cpu"), limits), codec_of(folder)
     access = Access.from_flags(KEY, origins, hosts, "127.0.0.1", "127.0.0.1")
-    settings = Settings(["tiny", "org/alias"], access, body_bytes, queue)
+    log = []
+    settings = Settings(["tiny", "org/alias"], access, body_bytes, queue, log.append)
     headers = {"Authorization": f"Bearer {KEY}"}
     with (
         server_thread(engine, codec, settings) as url,
         httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=120) as http,
     ):
-        yield SimpleNamespace(url=url, http=http, engine=engine, codec=codec)
+        yield SimpleNamespace(url=url, http=http, engine=engine, codec=codec, log=log)
+
+
+@contextlib.contextmanager
+def scripted(tokenizer, script):
+    """The model wants to say `script(prompt)` and end. A grammar may still forbid that."""
+    stock = sampler.sample
+
+    def sample(logits, chunks):
+        logits = logits.clone()
+        for row, sequence in enumerate(chunk.sequence for chunk in chunks):
+            prompt = sequence.request.prompt
+            wanted = [
+                *tokenizer(script(tokenizer.decode(prompt))).input_ids,
+                tokenizer.eos_token_id,
+            ]
+            logits[row, wanted[min(len(wanted) - 1, len(sequence.tokens) - len(prompt))]] += 1000
+        return stock(logits, chunks)
+
+    with mock.patch.object(sampler, "sample", sample):
+        yield
 
 
 def send_and_hold(url, fields):

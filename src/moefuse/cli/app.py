@@ -7,6 +7,7 @@ import typer
 
 from moefuse.cli.bench_latency import latency
 from moefuse.cli.bench_layer import layer
+from moefuse.cli.chat import chat
 from moefuse.cli.generate import generate
 from moefuse.cli.inspect import inspect
 from moefuse.cli.quantize import quantize
@@ -18,6 +19,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+_app.command(short_help="Talk with a model.")(chat)
 _app.command(short_help="Answer a prompt.")(generate)
 _app.command()(serve)
 _app.command(short_help="Show a model's routing, formats and memory.")(inspect)

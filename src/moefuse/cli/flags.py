@@ -1,9 +1,10 @@
 """The arguments that several commands take."""
 
 import enum
+import math
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from moefuse.dependencies import require
 
@@ -59,6 +60,26 @@ BatchInvariant = Annotated[
         help="Give a token the same bits whatever else is in its batch, at some cost in speed.",
     ),
 ]
+
+
+def _a_number(value: float | None) -> float | None:
+    if value is not None and math.isnan(value):  # which is within any range
+        raise BadParameter("nan is not a number.")
+    return value
+
+
+System = Annotated[str | None, Option(help="A system message.")]
+Temperature = Annotated[
+    float | None, Option(min=0, max=100, callback=_a_number, help="0 is greedy.")
+]
+TopP = Annotated[
+    float | None,
+    Option(
+        min=0, max=1, callback=_a_number, help="Sample from the likeliest that have this share."
+    ),
+]
+TopK = Annotated[int | None, Option(min=0, help="Sample from so many of the likeliest. 0 is all.")]
+Seed = Annotated[int | None, Option(help="Fixes the random numbers.")]
 
 
 class Weights(enum.StrEnum):

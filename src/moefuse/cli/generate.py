@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from moefuse.cli import flags
 from moefuse.cli.loading import Loading, loads_a_model
 from moefuse.cli.printing import AnswerPrinter, report
 
@@ -20,15 +21,23 @@ def generate(
     loading: Loading,
     prompt: Annotated[str, _PROMPT],
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer, in tokens.")] = 256,
+    system: flags.System = None,
+    temperature: flags.Temperature = None,
+    top_p: flags.TopP = None,
+    top_k: flags.TopK = None,
+    seed: flags.Seed = None,
 ) -> None:
-    """Stream the model's answer to stdout, and the backend and speed to stderr."""
+    """Stream the model's answer to stdout, and the backend and speed to stderr.
+
+    It is greedy unless a sampling flag is given.
+    """
     rank = loading.start_ranks()
     is_piped = prompt == "-"
     if is_piped and rank == 0:
         prompt = _read_input()
     from moefuse.distributed import group
     from moefuse.hf.planning import lone_engine
-    from moefuse.hf.text import Codec
+    from moefuse.hf.text import Codec, Stops
     from moefuse.loading import describe_kernels, load_checkpoint
     from moefuse.runtime.completion import complete
     from moefuse.runtime.requests import Request
@@ -39,7 +48,7 @@ def generate(
     if re.search("[\ud800-\udfff]", prompt):  # as argv keeps bad bytes
         raise ValueError("the prompt is not valid UTF-8")
     codec, total = Codec(checkpoint), loading.token_limit(checkpoint)
-    prompt_ids = codec.encode_prompt(prompt, total)
+    prompt_ids = codec.encode_prompt(prompt, total, system)
     limit = _answer_limit(len(prompt_ids), max_new_tokens, total)
     loaded = load_checkpoint(checkpoint, options)
     # An answer may end at any token, so only the prompt is sure to need room.
@@ -54,14 +63,16 @@ def generate(
     report(f"Backend: {describe_kernels(loaded)}; {engine.description}")
 
     defaults, printer = codec.defaults, AnswerPrinter()
-    answer, taken = codec.answer(defaults.ends, defaults.stops), itertools.count(1)
+    answer, taken = codec.answer(Stops(defaults.ends, defaults.stops)), itertools.count(1)
 
     def take(token: int) -> bool:
         printer.write(answer.add(token, is_last=next(taken) == limit))
         return answer.stopped
 
     least = defaults.min_tokens(len(prompt_ids))
-    request = Request(0, prompt_ids, limit, defaults.ends, defaults.greedy, min_tokens=least)
+    given = temperature, top_p, top_k, seed
+    sampling = defaults.greedy if set(given) == {None} else defaults.chosen(*given)
+    request = Request(0, prompt_ids, limit, defaults.ends, sampling, min_tokens=least)
     completion = complete(engine, request, take)
     printer.write("\n")
     count, speed = len(completion.ids), completion.tokens_per_second

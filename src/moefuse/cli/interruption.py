@@ -18,7 +18,7 @@ _SHOW_CURSOR = b"\x1b[?25h"  # a progress bar hides it
 
 before_exit: list[Callable[[int], None]] = []  # each is given the status
 _ending = threading.RLock()
-_is_unwinding = _was_raised = False
+_is_unwinding = _was_raised = _is_raising = False
 
 
 def watch() -> None:
@@ -50,8 +50,21 @@ def unwinding() -> Iterator[None]:
             _end()
 
 
+@contextlib.contextmanager
+def raising() -> Iterator[None]:
+    """For a main thread that only waits and prints: Ctrl-C raises in it, and ends nothing."""
+    global _is_raising
+    _is_raising = True
+    try:
+        yield
+    finally:
+        _is_raising = False
+
+
 def _handle(*_: object) -> None:
     global _was_raised
+    if _is_raising:
+        raise KeyboardInterrupt
     if _is_unwinding and not _was_raised:
         _was_raised = True
         sys.unraisablehook = lambda _: None
@@ -60,7 +73,7 @@ def _handle(*_: object) -> None:
 
 
 def _listen(heard: int) -> None:
-    while os.read(heard, 1)[0] != signal.SIGINT:
+    while os.read(heard, 1)[0] != signal.SIGINT or _is_raising:
         pass
     if _is_unwinding:
         time.sleep(_UNWINDING_SECONDS)

@@ -48,7 +48,7 @@ def serve(
     ] = None,
     load_format: flags.LoadFormat = flags.Weights.auto,
 ) -> None:
-    """Serve the model over an OpenAI-compatible API."""
+    """Serve the model over OpenAI's and Anthropic's APIs."""
     if api_key == "":
         raise ValueError("--api-key is empty")
     rank = loading.start_ranks(grace=math.inf)  # to finish its requests
@@ -83,7 +83,7 @@ def serve(
     room = f"up to {engine.sizes.max_num_seqs} sequences in a cache of {engine.sizes.tokens} tokens"
     report(f"Backend: {describe_kernels(loaded)}; {engine.description}; {room}")
     names = served_model_name or [loading.model]
-    settings = server.Settings(names, access, max_body_bytes, max_queued_seqs)
+    settings = server.Settings(names, access, max_body_bytes, max_queued_seqs, report)
     server.run(
         engine, codec, settings, listener, lambda url: report(f"Serving {names[0]} at {url}")
     )

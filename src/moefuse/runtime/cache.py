@@ -94,6 +94,8 @@ class CacheManager:
         count = next((end for end in range(len(keys), 0, -1) if self._has_prefix(keys, end)), 0)
         sequence.computed = count * PAGE
         self.shared_tokens += sequence.computed
+        if len(sequence.tokens) == len(sequence.request.prompt):
+            sequence.cached = sequence.computed
         for window, table in holding.tables.items():
             pool, table.first = self._pools[window], _first_page(window, sequence.computed)
             table.pages = [pool.hold(pool.find(key)) for key in keys[table.first : count]]

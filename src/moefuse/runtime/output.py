@@ -67,7 +67,7 @@ class PendingOutput:
             if request.logprobs is not None:
                 score = Score(scores[row].logprob, scores[row].likeliest[: request.logprobs])
             prompt_scores = sequence.prompt_scores if chunk.is_scored else None
-            yield sequence, Token(request.id, tokens[row], score, prompt_scores)
+            yield sequence, Token(request.id, tokens[row], score, prompt_scores, sequence.cached)
 
     def _score_prompts(self, chunks: list[Chunk], logits: Tensor) -> Tensor:
         """Returns the rows that a token is sampled from."""

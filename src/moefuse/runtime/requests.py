@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,17 @@ class Sampling:
     seed: str = ""
 
 
+class Constraint(Protocol):
+    """Which tokens one answer may go on with. Only rank 0 needs it, since its choice counts."""
+
+    @property
+    def is_met(self) -> bool:
+        """Whether the answer was complete when `allowed` was last asked."""
+
+    def allowed(self, tokens: list[int], start: int) -> bytearray:
+        """A bit for each token that may follow the answer `tokens[start:]`, the lowest first."""
+
+
 @dataclass(frozen=True)
 class Request:
     """One sequence to continue."""
@@ -35,6 +47,7 @@ class Request:
     scores_prompt: bool = False
     min_tokens: int = 0  # none of `ends` is chosen until the answer has so many tokens
     cache_salt: str = ""  # cached prefixes are shared only among requests with the same one
+    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,7 @@ class Token:
     id: int
     score: Score | None = None
     prompt_scores: list[Score] | None = None  # beside the first token; from the prompt's second on
+    cached: int = 0  # tokens of the prompt that were found in the cache
 
 
 @dataclass(frozen=True)

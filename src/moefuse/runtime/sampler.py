@@ -28,6 +28,9 @@ def sample(logits: Tensor, chunks: list[Chunk]) -> tuple[Tensor, Tensor]:
         sequences = [each.sequence for each in chunks]
         logits = _adjusted(logits.to(torch.float32, copy=True), sequences, biases)
     peaks, tokens = _largest(logits)
+    if masks := _masks(chunks):  # after the peaks, which must be the same on every rank
+        logits = _masked(logits, masks)
+        _, tokens = _largest(logits)
     rows = [row for row, each in enumerate(settings) if _is_random(each)]
     if len(rows) == len(chunks):
         return _draw(logits, chunks), peaks
@@ -48,6 +51,25 @@ def count(tokens: Tensor, chunks: list[Chunk]) -> None:
     for row, chunk in enumerate(chunks):
         if chunk.sequence.counts is not None:
             chunk.sequence.counts.scatter_(0, tokens[row : row + 1], 1, reduce="add")
+
+
+def _masks(chunks: list[Chunk]) -> dict[int, bytearray]:
+    """By row. A GPU runs the step meanwhile."""
+    return {
+        row: constraint.allowed(sequence.tokens, len(sequence.request.prompt))
+        for row, sequence in enumerate(chunk.sequence for chunk in chunks)
+        if (constraint := sequence.request.constraint) is not None and not sequence.ended
+    }
+
+
+def _masked(logits: Tensor, masks: dict[int, bytearray]) -> Tensor:
+    (count, vocabulary), device = logits.shape, logits.device
+    packed = numpy.full((count, -(-vocabulary // 8)), 0xFF, numpy.uint8)
+    for row, mask in masks.items():
+        packed[row] = numpy.frombuffer(mask, numpy.uint8, packed.shape[1])
+    places = torch.arange(8, dtype=torch.uint8, device=device)
+    bits = (send(packed, torch.uint8, device)[..., None] >> places & 1).flatten(1)
+    return logits.where(bits[:, :vocabulary].view(torch.bool), -math.inf)
 
 
 def _is_penalized(sampling: Sampling) -> bool:

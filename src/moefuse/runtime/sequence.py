@@ -17,6 +17,7 @@ class Sequence:
     request: Request
     tokens: list[int]  # the prompt, and as much of the answer as has reached the host
     computed: int = 0  # tokens that the cache holds, or will once the launched steps have run
+    cached: int = 0  # of the prompt, when it first ran
     prompt_scores: list[Score] = field(default_factory=list)
     counts: Tensor | None = None  # of each token, if a penalty needs them
     row: int = 0  # of its newest token among those that its last step sampled

@@ -1,8 +1,8 @@
-"""An OpenAI-compatible HTTP server in front of the engine."""
+"""An HTTP server with OpenAI's and Anthropic's APIs, in front of the engine."""
 
 from moefuse.dependencies import require
 
-require("fastapi", "uvicorn", "prometheus_client")
+require("fastapi", "uvicorn", "prometheus_client", "llguidance")
 
 from moefuse.server.access import Access, is_loopback  # noqa: E402
 from moefuse.server.running import bind, run  # noqa: E402

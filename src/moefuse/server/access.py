@@ -17,6 +17,7 @@ _ANY = "*"
 _HOST = r"(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(?::\d+)?"
 _ORIGIN = rf"[a-z][a-z0-9+.-]*://{_HOST}"
 _USUAL_PORT = r"^(http://.*):80$|^(https://.*):443$"  # which browsers leave out
+_Refuse = Callable[[Request, ApiError], Response]
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,15 @@ class Access:
         """Digests are compared, so that the time does not show the key's length either."""
         if self.api_key is None or request.scope["path"] == "/health":
             return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        keys = given.encode("latin-1"), self.api_key.encode(errors="surrogateescape")
-        digests = (hashlib.sha256(each).digest() for each in keys)
-        if not (hmac.compare_digest(*digests) and scheme.lower() == "bearer"):
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        given = bearer * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")
+        ours = hashlib.sha256(self.api_key.encode(errors="surrogateescape")).digest()
+        theirs = (hashlib.sha256(each.encode("latin-1")).digest() for each in given)
+        if not any(hmac.compare_digest(ours, each) for each in theirs):
             raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
 
-def guard(app: FastAPI, access: Access, refuse: Callable[[ApiError], Response]) -> None:
+def guard(app: FastAPI, access: Access, refuse: _Refuse) -> None:
     """Ahead of routing, so that no route can be left open. The last added runs first."""
     app.add_middleware(_Check, check=access.check_key, refuse=refuse)
     if access.origins:  # a browser's preflight carries no key
@@ -79,14 +81,14 @@ def guard(app: FastAPI, access: Access, refuse: Callable[[ApiError], Response]) 
 class _Check:
     app: ASGIApp
     check: Callable[[Request], None]
-    refuse: Callable[[ApiError], Response]
+    refuse: _Refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self.app
         try:
             self.check(Request(scope))
         except ApiError as error:
-            answer = self.refuse(error)
+            answer = self.refuse(Request(scope), error)
         await answer(scope, receive, send)
 
 

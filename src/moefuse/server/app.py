@@ -7,15 +7,30 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from moefuse.server import anthropic
 from moefuse.server.access import guard
+from moefuse.server.counting import Counting, TokenizeBody, Tokenizing
 from moefuse.server.errors import ApiError
-from moefuse.server.exchange import Exchange, Service
+from moefuse.server.exchange import Answering, Service
+from moefuse.server.responses import ResponsesBody
 from moefuse.server.schemas import ChatBody, CompletionBody
 
 
 def make_app(service: Service) -> FastAPI:
     app, broker = FastAPI(openapi_url=None), service.broker
     app.include_router(_openai_routes(service))
+
+    @app.post(anthropic.ROUTE)
+    async def messages() -> Response:
+        return Answering(service, anthropic.MessagesBody)
+
+    @app.post(f"{anthropic.ROUTE}/count_tokens")
+    async def count_tokens() -> Response:
+        return Counting(service, anthropic.MessagesBody)
+
+    @app.post("/tokenize")
+    async def tokenize() -> Response:
+        return Tokenizing(service, TokenizeBody)
 
     @app.get("/health")
     async def health() -> Response:
@@ -26,9 +41,10 @@ def make_app(service: Service) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(broker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def refuse(error: ApiError) -> Response:
+    def refuse(request: Request, error: ApiError) -> Response:
         broker.metrics.refused.labels(error.status).inc()
-        return error.response()
+        is_anthropics = request.scope["path"].startswith(anthropic.ROUTE)
+        return error.response(anthropic.error_body(error) if is_anthropics else None)
 
     async def handle(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -36,7 +52,7 @@ def make_app(service: Service) -> FastAPI:
             error = ApiError(message, status=error.status_code)
         if not isinstance(error, ApiError):
             error = ApiError("the server failed; its log has more", status=500)
-        return refuse(error)
+        return refuse(request, error)
 
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, handle)
@@ -55,11 +71,15 @@ def _openai_routes(service: Service) -> APIRouter:
 
     @routes.post("/completions")
     async def completions() -> Response:
-        return Exchange(service, CompletionBody)
+        return Answering(service, CompletionBody)
 
     @routes.post("/chat/completions")
     async def chat() -> Response:
-        return Exchange(service, ChatBody)
+        return Answering(service, ChatBody)
+
+    @routes.post("/responses")
+    async def responses() -> Response:
+        return Answering(service, ResponsesBody)
 
     @routes.get("/models")
     async def models() -> dict[str, Any]:

@@ -9,7 +9,7 @@ from moefuse.hf.text import Codec
 from moefuse.runtime.engine import Engine
 from moefuse.runtime.loop import EngineLoop
 from moefuse.runtime.requests import Failure, Update
-from moefuse.server.choices import Choice, Delta
+from moefuse.server.choices import Choice, Delta, Usage
 from moefuse.server.errors import ApiError
 from moefuse.server.jobs import Job
 from moefuse.server.metrics import Metrics
@@ -58,14 +58,19 @@ class Answer:
     def __init__(self, broker: Broker, job: Job, codec: Codec) -> None:
         broker.check_alive()
         self._broker, self._metrics = broker, broker.metrics
-        self._choices = [Choice(job, index, codec) for index in range(len(job.requests))]
-        self._open = {choice.request.id: choice for choice in self._choices}
+        self.usage = Usage(sum(len(prompt.ids) for prompt in job.prompts))
+        choices = (Choice(job, index, codec, self.usage) for index in range(len(job.requests)))
+        self._open = {choice.request.id: choice for choice in choices}
         self._inbox: asyncio.Queue[Update] = asyncio.Queue()
         self._start = time.perf_counter()
         self._latest: dict[int, float] = {}
-        self.tokens = 0
+        self._reasons: set[str] = set()
         broker.inboxes |= dict.fromkeys(self._open, self._inbox)
         broker.engine_loop.submit(job.requests)
+
+    def __str__(self) -> str:
+        usage, reasons = self.usage, ", ".join(sorted(self._reasons))
+        return f"{usage.prompt} tokens in ({usage.cached} cached), {usage.answer} out; {reasons}"
 
     def __aiter__(self) -> "Answer":
         return self
@@ -80,12 +85,10 @@ class Answer:
             if isinstance(update, Failure):
                 self._finish(update.request, "error")
                 raise ApiError(update.message, status=500)
-            before = choice.tokens
             if update.prompt_scores:  # every token of the prompt is spelled
                 delta = await asyncio.to_thread(choice.take, update)
             else:
                 delta = choice.take(update)
-            self.tokens += choice.tokens - before
             self._measure(choice, delta)
             if delta.finish_reason:
                 self._finish(update.request, delta.finish_reason)
@@ -109,6 +112,7 @@ class Answer:
 
     def _finish(self, request: int, reason: str) -> None:
         self._metrics.answer_tokens.inc(self._open.pop(request).tokens)
+        self._reasons.add(reason)
         self._metrics.finished.labels(reason).inc()
         del self._broker.inboxes[request]
         self._broker.engine_loop.cancel(request)

@@ -16,11 +16,11 @@ class ApiError(Exception):
         # It may quote the client, at any length and with what is not text.
         message = message[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
         super().__init__(message)
-        self.status = status
+        self.param, self.status, self.code = param, status, code
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, _HEADERS.get(self.status))
+    def response(self, body: dict[str, Any] | None = None) -> JSONResponse:
+        return JSONResponse(body or self.body, self.status, _HEADERS.get(self.status))

@@ -1,9 +1,10 @@
-"""One completion request, from the first byte of its body to the last of its answer."""
+"""One request, from the first byte of its body to the last of its answer."""
 
+import abc
 import asyncio
 import contextlib
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,18 +15,25 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from moefuse.hf.text import Codec
+from moefuse.server.anthropic import MessagesBody, MessagesReply
 from moefuse.server.broker import Answer, Broker
 from moefuse.server.choices import Delta
 from moefuse.server.errors import ApiError
-from moefuse.server.jobs import JobMaker, count_choices
-from moefuse.server.replies import Reply
-from moefuse.server.schemas import Body, StreamOptions
+from moefuse.server.expectations import expected_of
+from moefuse.server.fields import Json
+from moefuse.server.jobs import Job, JobMaker, count_choices
+from moefuse.server.log import NOTE
+from moefuse.server.replies import ChoicesReply, Event, Reply
+from moefuse.server.responses import ResponsesBody, ResponsesReply
+from moefuse.server.schemas import Body, Common
 from moefuse.server.settings import BODY_SECONDS, Settings
 from moefuse.server.spelling import Spelling
+from moefuse.server.translation import Translated, Translation
 
 # In ASCII, since clients that read by lines also break them at U+2028 and U+0085.
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 _LARGE_BODY = 1 << 18
+_SCHEMA_WEIGHT = 16  # compiling a schema takes far longer than tokenizing it
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -54,39 +62,67 @@ class Service:
             raise ApiError(message, "model", status=404, code="model_not_found")
 
 
-class Exchange(Response):
-    """Does its work while it is being sent, and drops it as soon as the client has gone."""
+class Exchange(Response, abc.ABC):
+    """Does its work while it is being sent, so that it can drop it once the client has gone."""
 
-    def __init__(self, service: Service, kind: type[Body]) -> None:
+    def __init__(self, service: Service, kind: type[Common]) -> None:
         super().__init__()
-        self._service, self._kind = service, kind
+        self.service, self._kind, self._translation = service, kind, Translation()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            data = await _read(Request(scope, receive), self._service.settings.max_body_bytes)
+            data = await _read(Request(scope, receive), self.service.settings.max_body_bytes)
         except ClientDisconnect:
             return
-        self._size = len(data)
-        body = await self._service.prepare(self._size, self._kind.parse, data)
-        self._service.check_name(body.model)
-        with self._service.broker.reserve(count_choices(body)):
-            await _unless_disconnected(self._answer(body, scope, receive, send), receive)
+        self.size = len(data)
+        try:
+            body = await self.service.prepare(self.size, self._parse, data)
+            self.service.check_name(body.model)
+            await _unless_disconnected(self.respond(body, scope, send), receive)
+        except ApiError as error:
+            raise self._translation.traced(error) from None
 
-    async def _answer(self, body: Body, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
-        job = await service.prepare(self._size, service.jobs.make, body)
-        reply = Reply(job, body.model or service.settings.names[0], service.spelling)
-        with contextlib.closing(Answer(service.broker, job, service.codec)) as answer:
-            if body.stream:
-                return await _stream(answer, reply, body.stream_options or StreamOptions(), send)
-            whole = [Delta(index) for index in range(len(job.requests))]
-            async for delta in answer:
-                whole[delta.index].extend(delta)
-        # Many log-probabilities take long to write. In pieces, other threads get their turns.
-        content = await asyncio.to_thread(
-            lambda: "".join(_ENCODER.iterencode(reply.of(whole, answer.tokens)))
-        )
-        await Response(content, media_type="application/json")(scope, receive, send)
+    @abc.abstractmethod
+    async def respond(self, body: Body, scope: Scope, send: Send) -> None: ...
+
+    def _parse(self, data: bytes) -> Body:
+        given = self.given = self._kind.parse(data)
+        if isinstance(given, Body):
+            return given
+        assert isinstance(given, Translated)
+        return given.translated(self._translation)
+
+
+class Answering(Exchange):
+    async def respond(self, body: Body, scope: Scope, send: Send) -> None:
+        service = self.service
+        with service.broker.reserve(count_choices(body)):
+            weight = _SCHEMA_WEIGHT if expected_of(body).is_constrained else 1
+            job = await service.prepare(self.size * weight, service.jobs.make, body)
+            reply = self._reply(job, body.model or service.settings.names[0])
+            with contextlib.closing(Answer(service.broker, job, service.codec)) as answer:
+                scope[NOTE] = answer
+                if body.stream:
+                    return await _stream(answer, reply, send)
+                whole = [Delta(index) for index in range(len(job.requests))]
+                async for delta in answer:
+                    whole[delta.index].extend(delta)
+            await send_json(lambda: reply.whole(whole, answer.usage), send)
+
+    def _reply(self, job: Job, name: str) -> Reply:
+        if isinstance(self.given, ResponsesBody):
+            return ResponsesReply(self.given, job, name)
+        if isinstance(self.given, MessagesBody):
+            return MessagesReply(name)
+        return ChoicesReply(job, name, self.service.spelling)
+
+
+async def send_json(make: Callable[[], Json], send: Send) -> None:
+    """Many log-probabilities take long to write. In pieces, other threads get their turns."""
+    body = await asyncio.to_thread(lambda: "".join(_ENCODER.iterencode(make())).encode())
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
 
 
 async def _read(request: Request, limit: int) -> bytes:
@@ -119,19 +155,22 @@ async def _unless_disconnected(
         await working
 
 
-async def _stream(answer: Answer, reply: Reply, options: StreamOptions, send: Send) -> None:
-    async def event(data: str, more: bool = True) -> None:
-        body = f"data: {data}\n\n".encode()
-        await send({"type": "http.response.body", "body": body, "more_body": more})
+async def _stream(answer: Answer, reply: Reply, send: Send) -> None:
+    async def write(events: Iterable[Event], more: bool = True) -> None:
+        if (body := "".join(map(_encode, events)).encode()) or not more:
+            await send({"type": "http.response.body", "body": body, "more_body": more})
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
         async for delta in answer:
-            if delta.is_first or delta.text or delta.scored or delta.finish_reason:
-                answered = answer.tokens if options.continuous_usage_stats else None
-                await event(_ENCODER.encode(reply.of([delta], answered)))
-        if options.include_usage:
-            await event(_ENCODER.encode(reply.of([], answer.tokens)))
+            await write(reply.events(delta, answer.usage))
+        await write(reply.closing(answer.usage), more=False)
     except ApiError as error:
-        await event(_ENCODER.encode(error.body))
-    await event("[DONE]", more=False)
+        await write(reply.failure(error), more=False)
+
+
+def _encode(event: Event) -> str:
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {_ENCODER.encode(event)}\n\n"

@@ -5,11 +5,15 @@ import itertools
 import secrets
 from dataclasses import dataclass, replace
 
-from moefuse.hf.text import Codec
+from moefuse.hf.text import Codec, Expected, Reading, Stops
+from moefuse.hf.text.constraint import Compiler, Guide
+from moefuse.hf.text.grammar import Grammar, GrammarError
 from moefuse.runtime.engine import Engine
 from moefuse.runtime.requests import Request, Sampling
 from moefuse.server import prompts, settings
 from moefuse.server.errors import ApiError
+from moefuse.server.expectations import at_fault, expected_of, fitted
+from moefuse.server.fields import invalid
 from moefuse.server.prompts import Prompt
 from moefuse.server.schemas import Body, ChatBody, CompletionBody
 
@@ -26,7 +30,9 @@ class Job:
     body: Body
     prompts: list[Prompt]
     requests: list[Request]
-    stops: list[str]
+    stops: Stops
+    own_ends: frozenset[int]  # with which the model finishes, and is not cut short
+    reading: Reading
     only_echoes: bool  # no token was asked for, so the one that the engine gives is dropped
 
     def prompt_of(self, index: int) -> Prompt:
@@ -51,10 +57,13 @@ class JobMaker:
             self._max_model_len if layout.resumes else _MOST_LOGITS // self._vocabulary
         )
         self._ids = itertools.count()
+        markers = codec.chat.syntax.markers.ids.values() if codec.chat else ()
+        self._compiler = Compiler(codec.tokenizer, self._vocabulary, codec.chat_ends, markers)
 
     def make(self, body: Body) -> Job:
-        """Slow for a long text, and safe to call from several threads."""
-        codec, defaults, context = self._codec, self._codec.defaults, self._max_model_len
+        """Slow for a long text or a large schema, and safe to call from several threads."""
+        codec, context = self._codec, self._max_model_len
+        expected = fitted(body, expected_of(body), codec.chat.syntax.calls if codec.chat else None)
         if isinstance(body, CompletionBody):
             param, given = "prompt", prompts.of_completion(body, codec.tokenizer, context)
             listed, scores = body.logprobs, bool(body.echo) and body.logprobs is not None
@@ -62,27 +71,60 @@ class JobMaker:
             assert isinstance(body, ChatBody)
             param, given = "messages", [prompts.of_chat(body, codec.chat, context)]
             listed, scores = _alternatives(body), False
-        ends = frozenset(each for each in body.stop_token_ids or () if each < self._vocabulary)
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
-        if not body.ignore_eos:
-            ends, stops = ends | defaults.ends, [*stops, *defaults.stops]
-        wanted, sampling, requests = _wanted_tokens(body), self._sampling(body), []
-        salt = _cache_salt(body)
-        for prompt in given:
-            limit = self._answer_limit(prompt.ids, wanted, param)
+        wanted = _wanted_tokens(body)
+        limits = [self._answer_limit(prompt.ids, wanted, param) for prompt in given]
+        if (body.min_tokens or 0) > min(limits):
+            raise invalid("min_tokens", f"the answer is limited to {min(limits)} tokens")
+        reading, guide = self._shape(body, given[0], expected)
+        own_ends = codec.chat_ends if guide or isinstance(body, ChatBody) else codec.defaults.ends
+        stops, sampling = self._stops(body, own_ends, expected), self._sampling(body)
+        salt, requests = _cache_salt(body), []
+        for prompt, limit in zip(given, limits, strict=True):
             if scores and len(prompt.ids) > self._longest_scored:
                 message = f"this model can score prompts of at most {self._longest_scored} tokens"
                 raise ApiError(message, param)
             if wanted is None and listed is not None:
                 limit = min(limit, settings.MOST_LOGPROBS // (listed + 1) // count_choices(body))
             seed = secrets.randbits(64) if body.seed is None else body.seed
-            least = defaults.min_tokens(len(prompt.ids))
-            alike = Request(0, prompt.ids, limit, ends, sampling, listed, scores, least, salt)
+            least = 0 if guide else body.min_tokens or codec.defaults.min_tokens(len(prompt.ids))
+            alike = Request(
+                0, prompt.ids, limit, stops.tokens, sampling, listed, scores, least, salt
+            )
             for choice in range(body.n or 1):
                 seeded = replace(sampling, seed=f"{seed}/{choice}")
-                requests.append(replace(alike, id=next(self._ids), sampling=seeded))
+                own = guide and guide.copy()
+                requests.append(replace(alike, id=next(self._ids), sampling=seeded, constraint=own))
         _check_logprobs(requests)
-        return Job(body, given, requests, stops, wanted == 0)
+        return Job(body, given, requests, stops, own_ends, reading, wanted == 0)
+
+    def _shape(
+        self, body: Body, prompt: Prompt, expected: Expected
+    ) -> tuple[Reading, Guide | None]:
+        """How the answer is read, and what holds it to its schema."""
+        chat = self._codec.chat if isinstance(body, ChatBody) else None
+        reading = Reading(expected)
+        if chat is not None:
+            begun = prompt.echo if getattr(body, "continue_final_message", False) else None
+            reading = chat.syntax.reading(prompt.ids, expected, begun or "")
+        if not expected.is_constrained:
+            return reading, None
+
+        def compiled(part: Expected) -> Guide:
+            text = chat.syntax.grammar(prompt.ids, part) if chat else Grammar().text(part)
+            return self._compiler.compile(text)
+
+        try:
+            return reading, compiled(expected)
+        except GrammarError as error:
+            raise at_fault(body, expected, compiled, error) from None
+
+    def _stops(self, body: Body, own_ends: frozenset[int], expected: Expected) -> Stops:
+        ends = frozenset(each for each in body.stop_token_ids or () if each < self._vocabulary)
+        strings = [body.stop] if isinstance(body.stop, str) else body.stop or []
+        if not body.ignore_eos:
+            ends |= own_ends
+            strings = [*strings, *(() if expected.is_forced else self._codec.defaults.stops)]
+        return Stops(ends, strings, bool(body.include_stop_str_in_output), body.min_tokens or 0)
 
     def _sampling(self, body: Body) -> Sampling:
         """The request's settings over the checkpoint's, whose banned tokens stay banned."""

@@ -17,6 +17,7 @@ from moefuse.server.broker import Broker
 from moefuse.server.connection import Connection
 from moefuse.server.exchange import Service
 from moefuse.server.jobs import JobMaker
+from moefuse.server.log import Logged
 from moefuse.server.settings import Settings
 from moefuse.server.spelling import Spelling
 
@@ -68,8 +69,9 @@ def run(
 def make_server(engine: Engine, codec: Codec, settings: Settings) -> tuple[uvicorn.Server, Broker]:
     jobs = JobMaker(codec, engine)
     broker = Broker(engine, settings.max_queued_seqs)
+    service = Service(settings, broker, jobs, codec, Spelling(codec.tokenizer))
     config = uvicorn.Config(
-        make_app(Service(settings, broker, jobs, codec, Spelling(codec.tokenizer))),
+        Logged(make_app(service), settings.log),
         http=Connection,
         log_level="warning",
         lifespan="off",

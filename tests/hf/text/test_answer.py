@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from moefuse.hf.text.answer import Detokenizer, StopFilter
+from moefuse.hf.text.answer import Detokenizer, StopFilter, Stops
 from tests.support.tokenizers import END, byte_tokenizer, codec_of, piece_tokenizer
 
 TEXT = f"a b 東京 🙂🙂 é{END} a  b\n"
@@ -23,7 +23,7 @@ def test_streaming_splits_no_character_and_loses_no_space(tmp_path, make, text):
     for cut in range(len(ids)):
         prompt = tokenizer.decode(ids[:cut], skip_special_tokens=True)
         if whole.startswith(prompt):
-            answer = codec.answer(frozenset(), [], after=ids[:cut])
+            answer = codec.answer(Stops(frozenset()), after=ids[:cut])
             assert prompt + "".join(map(answer.add, ids[cut:])) == whole
 
 
@@ -36,7 +36,7 @@ def test_an_answer_that_ends_inside_a_character_keeps_what_came_before(make):
 
 
 def said(codec, text, stops=(), **options):
-    answer, shown = codec.answer(frozenset(), stops, **options), ""
+    answer, shown = codec.answer(Stops(frozenset(), stops), **options), ""
     ids = codec.tokenizer(text).input_ids
     while ids and not answer.stopped:
         shown += answer.add(ids.pop(0), is_last=not ids)

@@ -181,11 +181,11 @@ def test_a_tokenizer_written_in_python():
 
 def test_a_role_marker_need_not_be_flagged_and_other_added_tokens_stay():
     tokenizer = byte_tokenizer()
-    tokenizer.add_tokens(["<|User|>", "<think>", "<tool_call>", "assistant"])
-    user, *others = range(257, 261)
+    tokenizer.add_tokens(["<|User|>", "<think>", "<table>", "assistant"])
+    user, think, table, word = range(257, 261)
     chat = Chat(Template(tokenizer, "<|User|>{{ messages[0].content }}assistant<think>"))
-    ids = chat.encode(users("<think><tool_call>assistant<|User|>"))
-    assert ids[:4] == [user, *others] and len(ids) == 4 + len("<|User|>") + 2
+    ids = chat.encode(users("<table>assistant<think><|User|>"))
+    assert [id for id in ids if id > 256] == [user, table, word, word, think]
 
 
 def test_an_assistants_message_keeps_its_tokens_but_not_its_channels():

@@ -1,47 +1,69 @@
 """From tokens to text that can be shown: whole characters, and nothing that may begin a stop."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
+
+from moefuse.hf.text.markers import MARK
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _MOST_HELD_TOKENS = 64  # so long a run that never ends in a whole character is not text
 _CONTEXT_TOKENS = 4
 
 
+@dataclass(frozen=True)
+class Stops:
+    """What ends an answer."""
+
+    tokens: frozenset[int]
+    strings: Sequence[str] = ()
+    are_shown: bool = False
+    min_tokens: int = 0  # before which no string does
+
+
 class AnswerText:
-    """One answer's text, as its tokens arrive. Neither an end token nor a stop string shows."""
+    """One answer's text, as its tokens arrive. The `marked` ones are preceded by MARK."""
 
     def __init__(
         self,
         tokenizer: Any,
-        ends: frozenset[int],
-        stops: Sequence[str],
+        stops: Stops,
         hidden: Mapping[int, str],
+        marked: Mapping[int, str],
         after: Sequence[int],
     ) -> None:
-        self._ends, self._hidden = ends, hidden
+        self._stops, self._hidden, self._marked = stops, hidden, marked
         context = [token for token in after[-_CONTEXT_TOKENS:] if token not in hidden]
-        self._detokenizer, self._filter = Detokenizer(tokenizer, context), StopFilter(stops)
+        self._detokenizer = Detokenizer(tokenizer, context)
+        self._filter, self._count = StopFilter(stops.strings, stops.are_shown), 0
         self.stopped = False  # by an end token or a stop string
         self.length = 0  # in characters, with those that are held back
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._filter.found
+
     def add(self, token: int, is_last: bool = False) -> str:
         """The text that is now sure. The last token, or one that stops it, also gives the rest."""
-        is_end, text = token in self._ends, ""
+        is_end, text = token in self._stops.tokens, ""
+        self._count += 1
+        self._filter.is_armed = self._count > self._stops.min_tokens
         if token in self._hidden:
             text = self._filter.add_hidden(self._hidden[token])
-        elif not is_end:
-            text = self._pass(self._detokenizer.add(token))
+        elif not is_end or (self._stops.are_shown and token not in self._marked):
+            text = self._pass(self._detokenizer.add(token), self._marked.get(token))
         if is_end or is_last or self._filter.stopped:
             text += self._pass(self._detokenizer.end()) + self._filter.end()
         self.stopped = is_end or self._filter.stopped
         return text
 
-    def _pass(self, text: str) -> str:
+    def _pass(self, text: str, marker: str | None = None) -> str:
         self.length += len(text)
-        return self._filter.add(text)
+        shown = list(text)
+        if marker and (at := text.rfind(marker)) >= 0:
+            shown[at] = MARK + shown[at]
+        return self._filter.add(text, shown)
 
 
 class Detokenizer:
@@ -88,34 +110,46 @@ class Detokenizer:
 class StopFilter:
     """Passes text on until one of the stop strings is complete."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self.stopped = list(filter(None, stops)), False
+    def __init__(self, stops: Sequence[str], are_shown: bool = False) -> None:
+        self._stops, self._are_shown = list(filter(None, stops)), are_shown
         self._held = ""
-        self._is_shown: list[bool] = []  # for each character that is held
+        self._shown: list[str] = []  # what is passed on for each character that is held
+        self.is_armed = True
+        self.found: str | None = None
 
-    def add(self, new: str, is_shown: bool = True) -> str:
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
+
+    def add(self, new: str, shown: Sequence[str] | None = None) -> str:
         if self.stopped:
             return ""
-        text = self._held = self._held + new
-        self._is_shown += [is_shown] * len(new)
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        old, text = len(self._held), self._held + new
+        self._held = text
+        self._shown += new if shown is None else shown
+        found = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if self.is_armed and (at := text.find(stop, max(0, old + 1 - len(stop)))) >= 0
+        ]
         if found:
-            self.stopped = True
-            return self._release(min(found)[1])
+            end, start = min(found)
+            self.found = text[start:end]
+            return self._release(end if self._are_shown else start)
         unfinished = (_unfinished_from(text, stop) for stop in self._stops)
         return self._release(min(unfinished, default=len(text)))
 
     def add_hidden(self, spelling: str) -> str:
         """A special token, which counts only if a stop string spells it whole."""
         is_named = any(spelling in stop for stop in self._stops)
-        return self.add(spelling, is_shown=False) if is_named else ""
+        return self.add(spelling, [""] * len(spelling)) if is_named else ""
 
     def end(self) -> str:
         return "" if self.stopped else self._release(len(self._held))
 
     def _release(self, count: int) -> str:
-        text = "".join(itertools.compress(self._held[:count], self._is_shown))
-        self._held, self._is_shown = self._held[count:], self._is_shown[count:]
+        text = "".join(self._shown[:count])
+        self._held, self._shown = self._held[count:], self._shown[count:]
         return text
 
 

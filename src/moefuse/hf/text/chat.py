@@ -7,21 +7,25 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from moefuse.hf.text import markers
+from moefuse.hf.text import history, markers
 from moefuse.hf.text.encoding import ControlTokens, TextError
+from moefuse.hf.text.syntax import Syntax
 from moefuse.hf.text.template import Message, Template
+from moefuse.hf.text.tools import Json
 
 
 class Chat:
-    """Only the template and the assistant's messages can write control tokens."""
+    """Only the template and the content of the assistant's messages can write control tokens."""
 
     def __init__(self, template: Template) -> None:
         self._template, tokenizer = template, template.tokenizer
-        turns = ""
+        syntax = self.syntax = Syntax(template)
+        turns = template.source + syntax.sample
         for roles in ["user"], ["system", "user"], ["user", "assistant", "user"]:
             with contextlib.suppress(Exception):  # not every template takes each of them
                 turns += template.render_probe(*roles)
-        self._controls = ControlTokens(tokenizer, markers.control_tokens(tokenizer, turns))
+        ids = markers.control_tokens(tokenizer, turns) | syntax.markers.ids | syntax.own_markers.ids
+        self._controls = ControlTokens(tokenizer, ids)
         # As variables these would be taken for arguments, and `chat_template` would be run.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
         self.reserved = {"self", "messages", "conversations", "return_assistant_tokens_mask"}
@@ -34,6 +38,7 @@ class Chat:
         messages: list[Message],
         variables: dict[str, Any] | None = None,
         *,
+        tools: list[Json] | None = None,
         opens_answer: bool = True,
         continues: bool = False,
         framed: bool = False,
@@ -44,10 +49,10 @@ class Chat:
         messages = [*map(self._as_template_takes, messages[:closed]), *messages[closed:]]
 
         def render(mask: Callable[[str], str]) -> str:
-            given = [
-                each if each["role"] == "assistant" else _masked(each, mask) for each in messages
-            ]
+            given, shown = [_masked_message(each, mask) for each in messages], _masked(tools, mask)
+            given = history.adapted(self.syntax, given, shown)
             options = {"add_generation_prompt": opens_answer, "continue_final_message": continues}
+            options |= {"tools": shown} if shown else {}
             try:
                 return self._template.render(given, **options, **_masked(variables or {}, mask))
             except Exception as error:  # a template is a program, and may raise anything
@@ -72,6 +77,11 @@ class Chat:
         if message["role"] == "assistant":
             return message | {"content": markers.without_channels(message["content"])}
         return message
+
+
+def _masked_message(message: Message, mask: Callable[[str], str]) -> Message:
+    kept = {"content": message["content"]} if message["role"] == "assistant" else {}
+    return _masked(message, mask) | kept
 
 
 def _masked(value: Any, mask: Callable[[str], str]) -> Any:

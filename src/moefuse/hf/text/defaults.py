@@ -1,6 +1,7 @@
 """The one reading of generation_config.json. Lengths are the caller's to set, and are not read."""
 
 import math
+import secrets
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -63,6 +64,21 @@ class Defaults:
     @property
     def greedy(self) -> Sampling:
         return replace(self.sampling, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
+
+    def chosen(
+        self, temperature: float | None, top_p: float | None, top_k: int | None, seed: int | None
+    ) -> Sampling:
+        """With what a command's flags give. Any of them asks for sampling."""
+        saved = self.sampling
+        if temperature is None:
+            temperature = saved.temperature or float((top_p, top_k, seed) != (None, None, None))
+        return replace(
+            saved,
+            temperature=temperature,
+            top_p=saved.top_p if top_p is None else top_p,
+            top_k=saved.top_k if top_k is None else top_k,
+            seed=f"{secrets.randbits(64) if seed is None else seed}/0",  # as the server does
+        )
 
     def min_tokens(self, prompt_tokens: int) -> int:
         return max(0, self.min_new_tokens or self.min_length - prompt_tokens)

@@ -1,7 +1,10 @@
 """Which of a tokenizer's added tokens give a conversation its structure."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
+
+MARK = "\ud800"  # which no decoded text holds
 
 # As in <think>, [/THINK], <|START_THINKING|>, <|end_of_thought|>, <|inner_prefix|> and <channel|>.
 _REASONING = re.compile(
@@ -11,6 +14,41 @@ _REASONING = re.compile(
 _CHANNEL = "<|channel|>"
 _AROUND_CHANNELS = {"<|start|>", "<|constrain|>", "<|message|>", "<|end|>"}
 _ANALYSIS, _FINAL = (f"{_CHANNEL}{name}<|message|>" for name in ("analysis", "final"))
+_TAG = re.compile(r"[<\[\N{FULLWIDTH VERTICAL LINE}\N{WHITE LEFT-POINTING TRIANGLE}].+[^\w\s]")
+
+
+class Markers:
+    """The added tokens that a format's `texts` hold.
+
+    In an answer each is marked, so that the same characters in ordinary tokens stay text.
+    """
+
+    def __init__(self, added: Mapping[str, int], texts: str, are_marked: bool = True) -> None:
+        self.ids = {
+            text: id for text, id in added.items() if text in texts and _TAG.fullmatch(text)
+        }
+        self.are_marked = are_marked
+        longest_first = sorted(self.ids, key=len, reverse=True)
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def split(self, text: str) -> list[str]:
+        """Ordinary text and markers, in turn."""
+        return self._pattern.split(text)
+
+    def mark(self, text: str) -> str:
+        return self._pattern.sub(MARK + r"\1", text)
+
+    def in_pattern(self, pattern: str) -> str:
+        for text in self.ids:
+            pattern = pattern.replace(re.escape(text), MARK + re.escape(text))
+        return pattern
+
+
+NO_MARKERS = Markers({}, "")
+
+
+def unmarked(text: str) -> str:
+    return text.replace(MARK, "")
 
 
 def hidden_tokens(tokenizer: Any) -> dict[int, str]:
@@ -29,15 +67,15 @@ def hidden_tokens(tokenizer: Any) -> dict[int, str]:
 
 
 def control_tokens(tokenizer: Any, conversation: str) -> dict[str, int]:
-    """The tokens that users must not be able to type, given a rendered `conversation`.
+    """The tokens that users must not be able to type, given a template and its `conversation`s.
 
-    DeepSeek's role markers are not flagged as special, so a tag between turns counts too. Words,
-    spaces and the likes of <think>, which prompts do mention, stay what the tokenizer makes them.
+    DeepSeek's role markers and Qwen's <tool_response> are not flagged as special, so any tag that
+    the template writes counts too. Words and spaces stay what the tokenizer makes them.
     """
 
     def parts_turns(text: str) -> bool:
         is_tag = re.fullmatch(r"[^\w\s].*\w.*[^\w\s]", text)
-        return bool(is_tag) and text in conversation and not _REASONING.search(text)
+        return bool(is_tag) and text in conversation
 
     return {
         token.content: id
