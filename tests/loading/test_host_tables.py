@@ -80,6 +80,10 @@ def test_an_fp8_table_stays_fp8(saved, tmp_path, command):
     modules = json.loads(command("inspect", folder, "--json", "--device", "cpu")[1])["modules"]
     (record,) = (module for module in modules if module["name"] == TABLE)
     assert record["bytes"] == table.weight.nbytes == values.numel()
+    change_config(folder, lambda config: config.pop("quantization_config"))
+    said = command("quantize", folder, tmp_path / "out", "--device", "cpu")[2]
+    assert "the scale of an FP8 table" in said
+    assert moefuse.load(tmp_path / "out", device="cpu").get_submodule(TABLE)(IDS).equal(table(IDS))
 
 
 @pytest.mark.parametrize(

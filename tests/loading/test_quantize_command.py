@@ -32,7 +32,6 @@ from tests.support.checkpoint_files import (
 )
 from tests.support.models import (
     ALL_FAMILIES,
-    QWEN4_FAMILIES,
     relative_error,
     save_random_model,
     tiny_config,
@@ -43,7 +42,6 @@ pytestmark = pytest.mark.usefixtures("cpu_kernels")
 IDS = torch.arange(3, 93, 3).view(2, 15)
 # The families that transformers can read in no packed layout, with a part of the reason given.
 REFUSED = dict.fromkeys(["granitemoe", "gpt_oss", "mistral4"], "unquantized stacks")
-REFUSED |= dict.fromkeys(QWEN4_FAMILIES, "cannot rearrange")
 
 
 @pytest.fixture

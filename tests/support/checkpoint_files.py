@@ -43,7 +43,12 @@ def change_config(folder, change):
 
 
 def change_tensors(folder, change):
-    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    """Shards become one file."""
+    tensors = {}
+    for path in sorted(folder.glob("model-*.safetensors")) or [folder / "model.safetensors"]:
+        tensors |= {name: each.clone() for name, each in load_file(path).items()}
+        path.unlink()
+    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
 

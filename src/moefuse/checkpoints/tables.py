@@ -20,7 +20,7 @@ class StoredTable:
     """Checked from the headers alone. It may be in one piece, and in FP8 with a single scale."""
 
     def __init__(self, store: Store, module: str, shape: Shape) -> None:
-        self._store, self._shape = store, shape
+        self._store, self.shape = store, shape
         self._shards = _shards(store, module)
         first = store[self._shards[0]]
         for name in self._shards:
@@ -34,6 +34,7 @@ class StoredTable:
             raise CheckpointError(
                 f"{module} must have {shape[0]} rows, but what is stored of it has {rows}"
             )
+        self.stored_type = first.dtype
         self.dtype, self.scale = _TYPES[first.dtype], 1.0
         self._scales = [] if self.dtype in FLOATS else [f"{module}.weight_scale"]
         for name in self._scales:
@@ -45,14 +46,23 @@ class StoredTable:
 
     def read(self) -> Tensor:
         """A little at a time, since there is seldom room for the table twice."""
-        table, filled = torch.empty(self._shape, dtype=self.dtype, device=CPU), 0
-        step = max(1, _BYTES_PER_READ // table[0].nbytes)
+        table, filled = torch.empty(self.shape, dtype=self.dtype, device=CPU), 0
+        for rows in self.runs():
+            table[filled : filled + len(rows)] = rows
+            filled += len(rows)
+        return table
+
+    def runs(self) -> Iterator[Tensor]:
+        """Its rows, in order."""
+        step = max(1, _BYTES_PER_READ // (self.shape[1] * self.dtype.itemsize))
         for name in self._shards:
             for start in range(0, self._store[name].shape[0], step):
-                (rows,) = self._store.read([name], CPU, slice(start, start + step))
-                table[filled : filled + len(rows)] = rows
-                filled += len(rows)
-        return table
+                yield self._store.read([name], CPU, slice(start, start + step))[0]
+
+    @property
+    def joined_name(self) -> str:
+        """The name on disk that it has, or would have, in one piece."""
+        return SHARD.sub("", self._store.stored_name(self._shards[0]))
 
     def as_stored(self) -> Iterator[tuple[str, Tensor]]:
         """Its tensors, under their names on disk."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from moefuse.checkpoints import Checkpoint, Weights
 from moefuse.checkpoints.export.compressed_tensors import stated_group_size
-from moefuse.checkpoints.layouts import QUANTIZED_PARTS
+from moefuse.checkpoints.layouts import FLOATS, QUANTIZED_PARTS
 from moefuse.checkpoints.spellings import MIXTRAL, USUAL
 from moefuse.formats import Scheme
 from moefuse.hf import internals
@@ -38,6 +38,12 @@ class ExportPlan:
                 self._add_experts(name, stock, feed_forward)
             elif scheme := recipe.head if stock is head else recipe.inner_scheme(name):
                 self._add_linear(name, stock, scheme)
+        self.tables = [  # it cannot join a table's shards in a quantized model, so we do
+            weights.table(name, (each.num_embeddings, each.embedding_dim))
+            for name, each in outline.host_tables.items()
+        ]
+        if any(table.dtype not in FLOATS for table in self.tables):
+            self._note("it would leave out the scale of an FP8 table")
         self._check_kept_tensors(checkpoint.quantization_fields is not None)
         if len(self._expert_groups) > 1:
             self._note("it reads all experts with one group size, and here their widths need two")

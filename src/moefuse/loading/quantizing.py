@@ -74,10 +74,12 @@ class _Converter:
         for name, tensor in outline.read_small_tensors(weights).items():
             self._keep(weights.stored_name(name), tensor)
         self._embedding_and_head()
-        for name, table in outline.host_tables.items():
-            shape = table.num_embeddings, table.embedding_dim
-            for stored, tensor in weights.table(name, shape).as_stored():
-                self._keep(stored, tensor)
+        for table in self._plan.tables:
+            if self._plan.obstacle is None:
+                self._output.add_joined(table)
+            else:
+                for stored, tensor in table.as_stored():
+                    self._keep(stored, tensor)
         with loader.progress_bar() as progress:
             for name, stock in progress.track(outline.inner.items(), description="Quantizing"):
                 if internals.is_experts(stock):

@@ -3,11 +3,13 @@
 import contextlib
 import fcntl
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -18,9 +20,11 @@ from moefuse.checkpoints.errors import CheckpointError, one_line
 from moefuse.checkpoints.export import companions
 from moefuse.checkpoints.export.staging import CONFIG, Staging
 from moefuse.checkpoints.sources.folder import SINGLE_FILE, STAGING, read_json, read_weight_map
+from moefuse.checkpoints.tables import StoredTable
 
 SHARD_BYTES = 1 << 30
 _INDEX = f"{SINGLE_FILE}.index.json"
+_METADATA = {"format": "pt"}
 _NOT_CONTENTS = (STAGING, "lost+found")  # the second is in every new ext4 volume
 
 
@@ -96,6 +100,19 @@ class OutputFolder:
         self._pending_bytes += size
         self.bytes += size
 
+    def add_joined(self, table: StoredTable) -> None:
+        """As one tensor in a shard of its own. safetensors writes only what is wholly in memory."""
+        size = math.prod(table.shape) * table.dtype.itemsize
+        entry = {"dtype": table.stored_type, "shape": table.shape, "data_offsets": [0, size]}
+        header = json.dumps({"__metadata__": _METADATA, table.joined_name: entry}).encode()
+        header += b" " * (-len(header) % 8)
+        with (self._new / str(len(self._shards))).open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for rows in table.runs():
+                file.write(rows.view(torch.uint8).numpy().data)
+        self._shards.append([table.joined_name])
+        self.bytes += size
+
     def copy_companions(self, source: Checkpoint) -> None:
         companions.copy_companions(source, self._new)
         self._to_replace()  # refuses now, and not after an hour's work
@@ -113,7 +130,7 @@ class OutputFolder:
     def _write_shard(self) -> None:
         path = self._new / str(len(self._shards))
         try:
-            save_file(self._pending, path, {"format": "pt"})
+            save_file(self._pending, path, _METADATA)
         except SafetensorError as error:
             raise OSError(f"{self._folder} cannot be written: {one_line(error)}") from error
         path.chmod(self._new.stat().st_mode & 0o666)  # safetensors ignores the umask
