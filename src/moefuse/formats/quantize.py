@@ -29,10 +29,10 @@ class Scheme:
     def emphasis(self) -> float:
         """How much more the errors of large weights count; see `_importance`.
 
-        More bits, or short groups with zero points, clip too little to gain from it.
+        More bits and short groups clip too little to gain from it, above all with zero points.
         """
-        clips_little = self.code_bits > 4 or (not self.symmetric and self.group_size in (32, 64))
-        return 0.0 if clips_little else 0.5
+        short_groups = (32,) if self.symmetric else (32, 64)
+        return 0.0 if self.code_bits > 4 or self.group_size in short_groups else 0.5
 
     @property
     def step_fractions(self) -> tuple[float, ...]:
