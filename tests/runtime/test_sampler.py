@@ -1,5 +1,7 @@
 """The sampler's draws against transformers' filters."""
 
+from types import SimpleNamespace
+
 import torch
 from transformers import (
     MinPLogitsWarper,
@@ -38,3 +40,11 @@ def test_draws_follow_transformers_filters():
             scores = warp(None, scores)
         expected, shares = scores[0].softmax(0), drawn.bincount(minlength=600) / draws
         assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()
+
+
+def test_a_constraint_outranks_a_ban():
+    only_two = SimpleNamespace(allowed=lambda tokens, start: bytearray([1 << 2]))
+    for temperature in 0, 0.5:
+        sampling = Sampling(no_repeat_ngram_size=1, temperature=temperature)
+        sequence = Sequence(Request(0, [2], 1, sampling=sampling, constraint=only_two), [2])
+        assert sample(torch.randn(1, 8), [Chunk(sequence, 0, 1, {})])[0] == 2

@@ -69,7 +69,10 @@ def _masked(logits: Tensor, masks: dict[int, bytearray]) -> Tensor:
         packed[row] = numpy.frombuffer(mask, numpy.uint8, packed.shape[1])
     places = torch.arange(8, dtype=torch.uint8, device=device)
     bits = (send(packed, torch.uint8, device)[..., None] >> places & 1).flatten(1)
-    return logits.where(bits[:, :vocabulary].view(torch.bool), -math.inf)
+    # A banned token is still chosen if the constraint allows no other.
+    return logits.clamp(min=torch.finfo(logits.dtype).min).where(
+        bits[:, :vocabulary].view(torch.bool), -math.inf
+    )
 
 
 def _is_penalized(sampling: Sampling) -> bool:
