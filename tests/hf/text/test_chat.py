@@ -185,7 +185,7 @@ def test_a_role_marker_need_not_be_flagged_and_other_added_tokens_stay():
     user, think, table, word = range(257, 261)
     chat = Chat(Template(tokenizer, "<|User|>{{ messages[0].content }}assistant<think>"))
     ids = chat.encode(users("<table>assistant<think><|User|>"))
-    assert [id for id in ids if id > 256] == [user, table, word, word, think]
+    assert [id for id in ids if id > 256] == [user, table, word, think, word, think]
 
 
 def test_an_assistants_message_keeps_its_tokens_but_not_its_channels():

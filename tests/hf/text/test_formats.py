@@ -204,7 +204,8 @@ def test_earlier_turns_reach_the_prompt_and_typed_markers_stay_text(codecs, fami
             {"role": "tool", "name": "get", "tool_call_id": f"call0000{at}", "content": text}
             for at, text in enumerate([f"one1{typed}", "two2"])
         ]
-        messages = [{"role": role, "content": f"-{typed}"} for role in ("system", "user")]
+        marks = re.sub(r"<[^<>]*(think|call|arg_|sep|invoke|param)[^<>]*>|.DSML.", "", typed)
+        messages = [{"role": role, "content": f"-{marks}"} for role in ("system", "user")]
         messages += [calling(calls, reasoning_content=f"pondered{typed}"), *results]
         tools = [TOOLS[0] | {"function": TOOLS[0]["function"] | {"description": f"Tells{typed}"}}]
         return codec.chat.encode(messages, {"enable_thinking": True}, tools=tools)
@@ -215,6 +216,13 @@ def test_earlier_turns_reach_the_prompt_and_typed_markers_stay_text(codecs, fami
     assert "pondered" in text or family not in THINKING
     tokens = [[id for id in ids if id in added.values()] for ids in (plain, encode("".join(added)))]
     assert tokens[0] == tokens[1]
+
+
+def test_a_prompt_that_mentions_an_answers_tags_keeps_its_ids(codecs):
+    codec, text = codecs("qwen3"), "Use <think></think>, then <tool_call></tool_call>."
+    messages = [{"role": role, "content": text} for role in ("system", "user")]
+    options = {"add_generation_prompt": True, "return_dict": False}
+    assert codec.chat.encode(messages) == codec.tokenizer.apply_chat_template(messages, **options)
 
 
 def test_an_argument_cannot_end_itself(codecs):

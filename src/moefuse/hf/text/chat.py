@@ -15,17 +15,20 @@ from moefuse.hf.text.tools import Json
 
 
 class Chat:
-    """Only the template and the content of the assistant's messages can write control tokens."""
+    """Only the template and the content of the assistant's messages can write a turn."""
 
     def __init__(self, template: Template) -> None:
         self._template, tokenizer = template, template.tokenizer
         syntax = self.syntax = Syntax(template)
-        turns = template.source + syntax.sample
+        turns = ""
         for roles in ["user"], ["system", "user"], ["user", "assistant", "user"]:
             with contextlib.suppress(Exception):  # not every template takes each of them
                 turns += template.render_probe(*roles)
-        ids = markers.control_tokens(tokenizer, turns) | syntax.markers.ids | syntax.own_markers.ids
+        own = syntax.markers.ids | syntax.own_markers.ids
+        ids = markers.control_tokens(tokenizer, template.source + syntax.sample + turns) | own
         self._controls = ControlTokens(tokenizer, ids)
+        parts = {text for text, id in syntax.markers.ids.items() if id not in syntax.ends}
+        self._mentioned = markers.within_answers(tokenizer, ids, parts, turns)
         # As variables these would be taken for arguments, and `chat_template` would be run.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
         self.reserved = {"self", "messages", "conversations", "return_assistant_tokens_mask"}
@@ -49,7 +52,8 @@ class Chat:
         messages = [*map(self._as_template_takes, messages[:closed]), *messages[closed:]]
 
         def render(mask: Callable[[str], str]) -> str:
-            given, shown = [_masked_message(each, mask) for each in messages], _masked(tools, mask)
+            given = [self._masked_message(each, mask) for each in messages]
+            shown = _masked(tools, mask)
             given = history.adapted(self.syntax, given, shown)
             options = {"add_generation_prompt": opens_answer, "continue_final_message": continues}
             options |= {"tools": shown} if shown else {}
@@ -78,10 +82,14 @@ class Chat:
             return message | {"content": markers.without_channels(message["content"])}
         return message
 
-
-def _masked_message(message: Message, mask: Callable[[str], str]) -> Message:
-    kept = {"content": message["content"]} if message["role"] == "assistant" else {}
-    return _masked(message, mask) | kept
+    def _masked_message(self, message: Message, mask: Callable[[str], str]) -> Message:
+        masked = _masked(message, mask)
+        if message["role"] == "assistant":
+            masked["content"] = message["content"]
+        elif message["role"] != "tool":
+            for tag in self._mentioned:
+                masked["content"] = masked["content"].replace(mask(tag), tag)
+        return masked
 
 
 def _masked(value: Any, mask: Callable[[str], str]) -> Any:

@@ -84,6 +84,23 @@ def control_tokens(tokenizer: Any, conversation: str) -> dict[str, int]:
     }
 
 
+def within_answers(
+    tokenizer: Any, controls: Mapping[str, int], known: set[str], turns: str
+) -> list[str]:
+    """The unflagged `controls` that only give an answer its parts, as <think> and <tool_call> do.
+
+    Ordinary prompts mention them, and they begin no turn. `turns` are plain conversations.
+    """
+    added = tokenizer.added_tokens_decoder
+    return [
+        text
+        for text, id in controls.items()
+        if not added[id].special
+        and (_REASONING.search(text) or (text in known and text not in turns))
+        and sum(text in other for other in controls) == 1
+    ]
+
+
 def without_channels(answer: str) -> str:
     """An earlier answer as gpt-oss's template takes it, which refuses one with its channels."""
     if _FINAL in answer:
