@@ -79,6 +79,8 @@ def command_lines(_, command=None, path="moefuse"):
 
 def json_lines(command):
     folder, few = FIXTURES / "gptq_qwen2_moe_4b", ("--device", "cpu", "--json")
+    windowed = json.loads(command("inspect", FIXTURES / "mxfp4_gpt_oss", *few)[1])["cache"]
+    yield from (f"inspect {path}" for path in paths_in(windowed, ".cache"))
     for name, arguments in {
         "inspect": [folder],
         "bench layer": ["--shape", "8,2,256,128", "--tokens", 1],

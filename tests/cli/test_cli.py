@@ -17,7 +17,7 @@ from moefuse.bench import machine
 from moefuse.cli.printing import AnswerPrinter
 from tests.support.checkpoint_files import FIXTURES, add_tokenizer, copy_of, expected
 from tests.support.models import greedy_tokens, save_random_model
-from tests.support.processes import MOEFUSE
+from tests.support.processes import MOEFUSE, said
 
 EXACT = ("--device", "cpu", "--activation-dtype", "float")
 SHAPE = ("--shape", "8,2,256,128")
@@ -209,7 +209,7 @@ def test_a_bad_dependency_gets_its_install_command(sabotage, problem):
     script = f"import sys, importlib.metadata as m\n{sabotage}\nimport moefuse.__main__"
     arguments = [sys.executable, "-c", script, "generate", "owner/model", "hi"]
     result = subprocess.run(arguments, capture_output=True, text=True)
-    (line,) = result.stderr.splitlines()
+    (line,) = said(result.stderr)
     assert result.returncode == 1
     assert problem in line
     assert line.endswith("pip install --upgrade 'transformers>=5.17'")

@@ -16,7 +16,7 @@ import moefuse
 from moefuse.cli.ranks import finish
 from tests.support.checkpoint_files import add_tokenizer, change_tensors
 from tests.support.models import greedy_tokens, save_random_model
-from tests.support.processes import MOEFUSE, start_process
+from tests.support.processes import MOEFUSE, said, start_process
 from tests.support.ranks import slow
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
@@ -95,7 +95,7 @@ def test_generate_starts_its_ranks_and_answers_once(start, model):
     process = start(*MOEFUSE, *generate(folder, 99, "-"), stdin=subprocess.PIPE)
     output, report = process.communicate("w5 w6 w7\n", timeout=STARTING_SECONDS)
     assert (process.returncode, output.strip()) == (0, answer.partition(stop)[0]), report
-    fallback, _, backend, _ = report.splitlines()
+    fallback, _, backend, _ = said(report)
     assert "native step, because the model is split" in fallback
     assert "2 ranks by tensor" in backend
 
@@ -120,7 +120,7 @@ def test_a_fault_that_one_rank_meets_is_reported_once(start, model):
     process = start(*MOEFUSE, *generate(model[0]), "--enable-expert-parallel")
     _, report = process.communicate(timeout=STARTING_SECONDS)
     assert process.returncode == 1
-    (line,) = report.splitlines()
+    (line,) = said(report)
     assert line.startswith(f"moefuse: error: rank 1: {name} must have the shape")
 
 

@@ -141,14 +141,27 @@ def test_a_file_too_large_to_map(leave, monkeypatch):
         moefuse.load(FIXTURES / "gptq_qwen2_moe_4b", device="cpu")
 
 
-def test_a_command_says_it_in_one_line(leave, command):
-    leave(8 * GB)
-    flags = "--load-format", "dummy", "--device", "cpu"
-    message, _, _ = command("bench", "latency", MIXTRAL.parent, *flags)
+@pytest.mark.parametrize(
+    ("free", "ways"),
+    [
+        (60, ["quantize it as it loads (--quantize int8)", "size 2)"]),
+        (30, ["quantize it as it loads (--quantize int4)", "size 2 --quantize int8)"]),
+        (10, ["size 4 --quantize int4)"]),
+        (1, []),
+    ],
+)
+def test_only_the_ways_that_fit_are_offered(leave, free, ways):
+    """Mixtral takes 93 GB in 16 bits, 48 GB in int8 and 26 GB in int4."""
+    leave(free * GB)
+    with pytest.raises(MemoryError) as refusal:
+        load_checkpoint(
+            Checkpoint(MIXTRAL.parent, None), Options(device="cpu"), random_weights=True
+        )
+    offered = "".join(f"[^)]*{re.escape(way)}, " for way in ways)
     assert re.fullmatch(
-        r"moefuse: error: .* needs at least 93.41 GB of memory, but only 8.00 GB is available "
-        r"here; free some memory, quantize it as it loads \(--quantize int4\), .*",
-        message,
+        rf".* needs at least 93.41 GB of memory, but only {free}.00 GB is available here; "
+        rf"free some memory, {offered}or take a smaller model",
+        str(refusal.value),
     )
 
 

@@ -1,6 +1,7 @@
 """`moefuse inspect`, against what the fixtures are known to hold and what loading them gives."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from moefuse.checkpoints import Checkpoint
 from moefuse.checkpoints.dry_run import DryWeights
 from moefuse.checkpoints.headers import Headers
 from moefuse.checkpoints.index import Index
+from moefuse.hf import planning
+from moefuse.runtime import memory
 from tests.support.altered_checkpoints import DAMAGE
 from tests.support.checkpoint_files import FIXTURES, all_checkpoints, copy_of
 from tests.support.layout_cases import LAYOUTS, SHAPE
@@ -111,3 +114,43 @@ def test_a_dry_run_finds_each_layout_s_format(tmp_path, write, scheme, element):
     assert formats.format_of(dry.matrix("m", SHAPE, cpu)) == loaded
     assert Headers(*arguments).matrix("m", SHAPE).format == loaded
     dry.check_all_read([])
+
+
+CONFIGS = FIXTURES.parents[1] / "benchmarks" / "configs"
+
+
+def test_a_config_alone_gives_active_parameters_and_the_context(inspect, command, monkeypatch):
+    """Mixtral: 46.7B parameters, 12.9B active, and 32 layers of 8 key and value heads of 128."""
+    folder, token = CONFIGS / "mixtral-8x7b", 32 * 2 * 8 * 128 * 2
+    free = 2 * 46_702_792_704 + 2 * (1024 + 32) * token  # half is for the cache and a spare page
+    monkeypatch.setattr(memory, "pools", lambda device: [memory.Pool((), free, "here")])
+    report = inspect(folder, "--dtype", "bfloat16")
+    assert (report["parameters"], report["active_parameters"]) == (46_702_792_704, 12_879_925_248)
+    assert report["cache"] == {
+        "token_bytes": token,
+        "windows": [],
+        "state_bytes": 0,
+        "context": 1024,
+    }
+    assert "tokens fit, of the model's 32,768" in command("inspect", folder, "--device", "cpu")[1]
+
+
+@pytest.mark.parametrize(
+    "family", ["gpt_oss", "deepseek_v3", "qwen3_next", "nemotron_h", "gemma4_text"]
+)
+def test_the_cache_is_what_the_engine_takes(inspect, tmp_path, family):
+    save_random_model(tmp_path, family)
+    layout = planning.pick_runner(moefuse.load(tmp_path, device="cpu"), batches=False).layout
+    cache = inspect(tmp_path)["cache"]
+    windows = {each["tokens"]: each["token_bytes"] for each in cache["windows"]}
+    assert {None: cache["token_bytes"], **windows} == layout.token_bytes
+    assert cache["state_bytes"] == (layout.state_bytes or 0)
+
+
+@pytest.mark.parametrize("folder", all_checkpoints(), ids=lambda folder: folder.name)
+def test_a_quantized_config_alone_gives_about_the_size(inspect, tmp_path, folder):
+    for path in folder.glob("*config.json"):
+        shutil.copy(path, tmp_path)
+    alone, whole = inspect(tmp_path), inspect(folder)
+    assert alone["config_alone"] and not whole["config_alone"]
+    assert alone["bytes"] == pytest.approx(whole["bytes"], rel=0.1)

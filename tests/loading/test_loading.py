@@ -180,3 +180,26 @@ def test_packed_weights_count_as_parameters(tmp_path, family):
     model = moefuse.load(tmp_path, device="cpu", quantize="int4")
     for options in {}, {"exclude_embeddings": True}:
         assert model.num_parameters(**options) == stock.num_parameters(**options)
+
+
+def test_a_subfolder_of_a_folder(cpu_kernels):
+    assert moefuse.load(FIXTURES, subfolder="gptq_qwen2_moe_4b").config.model_type == "qwen2_moe"
+    with pytest.raises(moefuse.CheckpointError, match="has no subfolder int4"):
+        moefuse.load(FIXTURES, subfolder="int4")
+    with pytest.raises(ValueError, match="subfolder must lie within"):
+        moefuse.load(FIXTURES, subfolder="../stored")
+
+
+@pytest.mark.parametrize(
+    ("keyword", "words"),
+    [
+        ("device_map", "pass device="),
+        ("torch_dtype", "pass dtype"),
+        ("load_in_4bit", "pass quantize="),
+        ("trust_remote_code", "leave it out"),
+        ("colour", "takes no 'colour'"),
+    ],
+)
+def test_transformers_other_keywords_say_what_to_pass(keyword, words):
+    with pytest.raises(TypeError, match=words):
+        moefuse.load("no/such/folder", **{keyword: True})

@@ -191,7 +191,7 @@ DAMAGE = {
     "no-global-scale": (NVFP4, without(f"{EARLY}.weight_scale_2"), "weight_scale_2 is missing"),
     "turned-head": (AWQ, replaced("lm_head.weight", lambda it: it.T[1:]), "lm_head.weight must"),
     "short-norm": (AWQ, replaced("model.norm.weight", lambda it: it[1:]), "norm.weight must"),
-    "adapter": (AWQ, written("adapter_config.json", "{}"), "PEFT adapter (adapter_config.json)"),
+    "adapter": (AWQ, written("adapter_config.json", "{}"), "has no adapter_model.safetensors"),
     "adapter-alone": (AWQ, renamed("config.json", "adapter_config.json"), "PEFT adapter"),
     "stray-zero-point": (
         NVFP4,

@@ -17,7 +17,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         pattern, statuses = hub.busy
-        if statuses and re.search(pattern, path):
+        if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
+            self._send(b"", 401)
+        elif statuses and re.search(pattern, path):
             self._send(b"", statuses.pop(0))
         elif asked := re.fullmatch(rf"/api/models/{HUB_ID}(?:/revision/(.*))?", path):
             hub.revisions.append(asked[1])
@@ -65,6 +67,7 @@ class _Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.downloads, self.revisions = {}, [], []
+        self.token = None  # which every request must then carry
         self.busy = "", []  # a pattern of paths, and the statuses with which they fail at first
 
     def publish(self, folder):

@@ -1,6 +1,7 @@
 """Starts programs as a terminal would."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,6 +12,11 @@ MOEFUSE = sys.executable, "-m", "moefuse"
 slow = pytest.mark.skipif(
     not os.environ.get("MOEFUSE_TEST_SLOW"), reason="slow; set MOEFUSE_TEST_SLOW=1"
 )
+
+
+def said(report):
+    """The lines of a command's stderr, but for those of progress."""
+    return [line for line in report.splitlines() if not re.search(r" \.\.\. \d+ s$", line)]
 
 
 def start_process(*command, **options):

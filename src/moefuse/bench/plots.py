@@ -10,10 +10,12 @@ require("matplotlib")
 
 from matplotlib.figure import Figure  # noqa: E402
 from matplotlib.ticker import LogLocator, NullFormatter  # noqa: E402
+from matplotlib.transforms import ScaledTranslation  # noqa: E402
 
 Rows = list[dict[str, Any]]
 
 _MOST_COLUMNS = 3
+_LABELS_INCHES, _LEGEND_LINE_INCHES = 0.5, 0.21  # a legend lies below its panel's labels
 
 
 def plot_layers(rows: Rows, machine: str, path: Path) -> None:
@@ -25,7 +27,8 @@ def plot_layers(rows: Rows, machine: str, path: Path) -> None:
         panels[row["shape"]][", ".join(filter(None, words)) + skew].append(row)
     columns = min(len(panels), _MOST_COLUMNS)
     lines = -(-len(panels) // columns)
-    figure = Figure(figsize=(1 + 5 * columns, 4.2 * lines), layout="constrained")
+    height = 4.2 + _LEGEND_LINE_INCHES * (1 + max(map(len, panels.values())))
+    figure = Figure(figsize=(1 + 5 * columns, height * lines), layout="constrained")
     figure.suptitle(f"One MoE layer on {machine}")
     for place, (shape, curves) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(lines, columns, place, xscale="log", yscale="log")
@@ -43,7 +46,8 @@ def plot_layers(rows: Rows, machine: str, path: Path) -> None:
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
-        axes.legend()
+        below = axes.transAxes + ScaledTranslation(0, -_LABELS_INCHES, figure.dpi_scale_trans)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below)
     figure.savefig(path, dpi=130)
 
 

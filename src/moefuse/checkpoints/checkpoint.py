@@ -6,24 +6,28 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
+from moefuse import progress
 from moefuse.checkpoints import config, layouts, skipped
+from moefuse.checkpoints.adapter import ADAPTER_FILES, Adapter
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.index import Index, read_header
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.sources import hub
 from moefuse.checkpoints.sources.folder import (
     ADAPTER_FILE,
+    INDEX_FILES,
+    STAGING,
+    TOKENIZER_FILES,
     WeightMap,
     checked_path,
     chosen_weight_map,
-    gguf_error,
     no_weights_error,
     read_json,
     read_weight_map,
 )
+from moefuse.checkpoints.sources.location import Location, Wanted, locate
 from moefuse.checkpoints.sources.weight_files import (
     Header,
     ModelNames,
@@ -34,29 +38,34 @@ from moefuse.checkpoints.sources.weight_files import (
 )
 from moefuse.checkpoints.weights import Weights
 
+# Enough to refuse a model, or to tokenize for it, before its weights are fetched.
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", ADAPTER_FILE, INDEX_FILES),
+    *config.SIDE_FILES,
+    *TOKENIZER_FILES,
+)
+_WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", STAGING)
 _REQUESTS_AT_ONCE = 8
 _PLAIN_TYPES = (*layouts.FLOAT_TYPES, "I64")  # the last for tables of ids
 
 
 class Checkpoint:
-    def __init__(self, folder_or_hub_id: str | os.PathLike[str], revision: str | None) -> None:
-        if not isinstance(folder_or_hub_id, (str, os.PathLike)):
-            kind = type(folder_or_hub_id).__name__
-            raise TypeError(f"the model must be a folder or a hub id, not {kind}")
-        self.name = os.fspath(folder_or_hub_id)
-        self.folder = Path(self.name).expanduser()
-        self._on_hub = not self.folder.is_dir()
-        uncached: Collection[str] = ()
-        if self._on_hub:
-            self._check_hub_id(folder_or_hub_id)
-            self.folder, uncached = hub.download_small_files(self.name, revision)
-        elif revision is not None:
-            raise ValueError(f"revision applies to a hub id, but {self.name} is a folder")
-        if ADAPTER_FILE in uncached or os.path.lexists(self.folder / ADAPTER_FILE):
-            raise CheckpointError(
-                f"{self.name} has a PEFT adapter ({ADAPTER_FILE}), which moefuse does not apply; "
-                "merge it into the weights, or move it away to run the model without it"
-            )
+    @progress.stage("Opening the checkpoint")
+    def __init__(
+        self,
+        folder_or_hub_id: str | os.PathLike[str],
+        revision: str | None,
+        *,
+        subfolder: str | os.PathLike[str] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        access: hub.Access | None = None,
+    ) -> None:
+        access = access or hub.Access()
+        location = locate(Wanted(folder_or_hub_id, revision, subfolder), access, _SMALL_FILES)
+        self.name, self.folder, self._snapshot, uncached = location
+        self.adapter = _find_adapter(location, adapter, access)
+        if self.adapter is not None and not (self.folder / "config.json").is_file():
+            self._refuse_lone_adapter(self.adapter)
         if not (self.folder / "config.json").is_file():
             raise no_weights_error(self.name, self._place(WeightMap({})).files, "config.json")
         self.config = read_json(self.folder / "config.json")
@@ -73,20 +82,26 @@ class Checkpoint:
         """Its config may be left over from before it was decoded, or be for the cache alone."""
         return self._quantized_modules != []
 
+    def is_config_alone(self) -> bool:
+        """With no sign of any weights, whole or not."""
+        files = self._place(WeightMap({})).files
+        own = (file.lower() for file in files if not file.startswith("adapter_"))
+        return not any(file.endswith(_WEIGHT_SUFFIXES) for file in own)
+
     def generation_config(self) -> dict[str, Any] | None:
         path = self.folder / "generation_config.json"
         return read_json(path) if path.is_file() else None
 
     def fetch(self, is_wanted: Callable[[str], bool]) -> None:
         """Brings a hub model's files that loading does not need into `folder`."""
-        if not self._on_hub:
+        if self._snapshot is None:
             return
         try:
-            files = hub.list_files(self.name, self.folder)
+            files = self._snapshot.files()
         except CheckpointError as problem:
             warnings.warn(f"only the cached files are used, as {problem}", stacklevel=2)
         else:
-            hub.download_files(self.name, self.folder, filter(is_wanted, files))
+            self._snapshot.download(filter(is_wanted, files))
 
     def open_weights(self, rename: Callable[[str], str], tensors: Iterable[str] = ()) -> Weights:
         """`rename` turns a stored tensor's name into the caller's name for it.
@@ -103,8 +118,8 @@ class Checkpoint:
         files = find_files(place, weight_map, ModelNames(rename, tensors))
         if not files:
             raise no_weights_error(self.name, place.files, "safetensors weights")
-        if download and self._on_hub and set(files) <= set(place.files):
-            hub.download_files(self.name, self.folder, files)
+        if download and self._snapshot and set(files) <= set(place.files):
+            self._snapshot.download(files)
         return joined_headers(place, files, weight_map)
 
     def _weight_map_and_place(self) -> tuple[WeightMap, Place]:
@@ -119,9 +134,9 @@ class Checkpoint:
         """The hub is asked only if the cache may lack something."""
         here = {*(path.name for path in self.folder.iterdir()), *weight_map.files}
         here = {file for file in here if os.path.lexists(self.folder / file)}
-        if self._on_hub and not named_files(here, weight_map):
+        if self._snapshot and not named_files(here, weight_map):
             try:
-                files = hub.list_files(self.name, self.folder)
+                files = self._snapshot.files()
                 return Place(self.name, files, functools.partial(self._hub_headers, files))
             except CheckpointError:  # offline, what was fetched earlier may still do
                 if not any(file.lower().endswith(".safetensors") for file in here):
@@ -133,22 +148,22 @@ class Checkpoint:
 
     def _hub_headers(self, listed: Collection[str], files: Sequence[str]) -> list[Header]:
         def header(file: str) -> Header:
-            if (self.folder / file).exists():
+            if self._snapshot is None or (self.folder / file).exists():
                 return self._header(file)
-            return hub.fetch_header(self.name, self.folder, file)
+            return self._snapshot.header(file)
 
         if absent := [file for file in files if file not in listed]:
             raise CheckpointError(f"{self.name}/{absent[0]} is missing from the hub")
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             return list(pool.map(header, files))
 
-    def _check_hub_id(self, given: object) -> None:
-        if self.folder.suffix.lower() == ".gguf":
-            raise gguf_error(self.folder)
-        if self.folder.exists():
-            raise CheckpointError(f"{self.name} is a file; give the folder that holds config.json")
-        if not isinstance(given, str) or not hub.is_hub_id(given):
-            raise CheckpointError(f"{self.name} is neither a folder nor a hub id (owner/name)")
+    def _refuse_lone_adapter(self, adapter: Adapter) -> None:
+        if adapter.folder == self.folder:
+            base = adapter.config.get("base_model_name_or_path") or "its base model"
+            raise CheckpointError(
+                f"{self.name} is a PEFT adapter without a model; load {base}, and give this as "
+                "the adapter (--adapter)"
+            )
 
     def _check_uncached(self, files: Collection[str]) -> None:
         """The hub is out of reach, and the cache lacks these files of the model."""
@@ -194,3 +209,22 @@ class Checkpoint:
             if index[name].dtype not in _PLAIN_TYPES or ".weight_scale" in name
         )
         return [name for name in dict.fromkeys(modules) if not skipped.is_other_modality(name)]
+
+
+def _find_adapter(
+    model: Location, given: str | os.PathLike[str] | None, access: hub.Access
+) -> Adapter | None:
+    """transformers too applies one that lies beside the weights."""
+    is_beside = ADAPTER_FILE in model.uncached or os.path.lexists(model.folder / ADAPTER_FILE)
+    if given is None:
+        return Adapter(model) if is_beside else None
+    if given == "":  # as an unset variable gives; it would be the current folder
+        raise ValueError("adapter is empty; name a folder or a hub id")
+    adapter = Adapter(locate(Wanted(given), access, ADAPTER_FILES))
+    if is_beside and not adapter.folder.samefile(model.folder):
+        raise CheckpointError(
+            f"{model.name} has a PEFT adapter of its own ({ADAPTER_FILE}), and only one can be "
+            f"applied; move it away to use {adapter.name}"
+        )
+    adapter.warn_of_own_template(model.folder)
+    return adapter

@@ -34,7 +34,7 @@ class Rule:
         spellings = module, ".".join(_ALIASES.get(part, part) for part in module.split("."))
         if not self.modules.isdisjoint(spellings):
             return True
-        return any(_matches(target, name) for target in self.targets for name in spellings)
+        return any(matches(target, name) for target in self.targets for name in spellings)
 
 
 @functools.cache  # a config may hold more patterns than the library's own cache does
@@ -51,7 +51,8 @@ def _compiled(pattern: str) -> "regex.Pattern[str] | None":
         raise _too_costly(pattern) from None
 
 
-def _matches(pattern: str, name: str) -> bool:
+def matches(pattern: str, name: str) -> bool:
+    """From the start of the name, for a pattern that a config gave."""
     compiled = _compiled(pattern)
     try:
         return bool(compiled and compiled.match(name, concurrent=False, timeout=_MOST_SECONDS))
@@ -60,7 +61,7 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def _too_costly(pattern: str) -> CheckpointError:
-    return CheckpointError(f"the quantization config's pattern {pattern!r} is too costly to match")
+    return CheckpointError(f"the config's pattern {pattern!r} is too costly to match")
 
 
 @dataclass(frozen=True)

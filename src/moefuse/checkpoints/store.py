@@ -35,10 +35,10 @@ class Store:
             module, _, part = stored.rpartition(".")
             if self._is_quantized_part(module, part):  # renaming rules know only the float weight
                 if module not in modules:
-                    modules[module] = rename(_unwrapped(f"{module}.weight")).removesuffix(".weight")
+                    modules[module] = rename(unwrapped(f"{module}.weight")).removesuffix(".weight")
                 name = f"{modules[module]}.{part}"
             else:
-                name = rename(_unwrapped(stored))
+                name = rename(unwrapped(stored))
             if (other := self._stored_names.setdefault(name, stored)) != stored:
                 raise CheckpointError(f"{other} and {stored} are two names for one weight")
         self.unread = set(self._stored_names)
@@ -128,7 +128,7 @@ class Store:
             raise CheckpointError(f"{module}.{error}") from None
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
     inner = _WRAPPER.sub("", name)
     return inner if inner == name or inner.startswith("lm_head.") else f"model.{inner}"
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from moefuse import progress
 from moefuse.cli import flags
 from moefuse.cli.bench_output import Json, Output, Plot, parse_counts
 from moefuse.cli.loading import Loading, loads_a_model
@@ -45,22 +46,25 @@ def latency(
     longest, limit = max(map(sum, pairs)), loading.token_limit(checkpoint)
     if limit is not None and longest > limit:
         raise ValueError(f"{longest} tokens are more than {limit}; raise --max-model-len")
-    machine = measure_machine(options.device)
+    with progress.stage("Measuring the machine"):
+        machine = measure_machine(options.device)
     output.show_machine(machine)
     loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
     engine = lone_engine(loaded, longest, longest)
     for pair in pairs:
-        row = measure_latency(
-            loaded, engine, pair, machine, warm_ups=num_iters_warmup, runs=num_iters
-        )
+        with progress.stage("Timing"):
+            row = measure_latency(
+                loaded, engine, pair, machine, warm_ups=num_iters_warmup, runs=num_iters
+            )
         output.rows.append(row)
         output.show(format_latency(row))
     settings = {name: getattr(loading, name) for name in _REPORTED}
     output.finish(machine, **settings, load_format=load_format)
     if plot is not None and rank == 0:
-        from moefuse.bench.plots import plot_latency
+        with progress.stage("Drawing"):
+            from moefuse.bench.plots import plot_latency
 
-        plot_latency(output.rows, f"{Path(loading.model).name} on {machine.name}", plot)
+            plot_latency(output.rows, f"{Path(loading.model).name} on {machine.name}", plot)
 
 
 def _pair(inputs: list[int], outputs: list[int]) -> list[tuple[int, int]]:

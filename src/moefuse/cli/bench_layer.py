@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from moefuse import spec
+from moefuse import choices, progress, spec
 from moefuse.cli import flags
 from moefuse.cli.bench_output import Json, Output, Plot, parse_counts, parse_list
 
@@ -60,17 +60,21 @@ def layer(
         parse_list("--skew", skew, _finite, "numbers"),
         parse_counts("--tokens", tokens),
     )
+    schemes = [None if name == "none" else name for name in quantize.replace(" ", "").split(",")]
+    for scheme in filter(None, schemes):
+        choices.check_random_format(scheme)
+    for name in dtype.split(","):
+        flags.check(device, name.strip(), activation_dtype=activation_dtype)
+    for model in models or ():
+        flags.check_sources(model)
+    flags.import_libraries("bench.layer", *["loading"] * bool(models))
     from moefuse.bench.layer import Storage, Workload, sweep
     from moefuse.bench.machine import measure_machine
     from moefuse.formats import parse_activations
-    from moefuse.formats.random import check_name
     from moefuse.layers import placement
 
     target = flags.use_device(device, threads)
     workloads = [Workload(count, way, spread) for way, spread, count in combinations]
-    schemes = [None if name == "none" else name for name in quantize.replace(" ", "").split(",")]
-    for scheme in filter(None, schemes):
-        check_name(scheme)
     dtypes = [placement.choose_dtype(name.strip(), target) for name in dtype.split(",")]
     pairs = itertools.product(schemes, dtypes)
     storages = [
@@ -78,12 +82,14 @@ def layer(
     ]
     shapes = _read_shapes(models or []) | shapes
 
-    machine = measure_machine(target)
+    with progress.stage("Measuring the machine"):
+        machine = measure_machine(target)
     output.show_machine(machine)
     for name, each in shapes.items():
         sizes = {"experts": each.experts, "top_k": each.routing.top_k}
         sizes |= {"hidden": each.hidden, "width": each.width}
-        for index, row in enumerate(sweep(each, storages, workloads, machine, target)):
+        rows = sweep(each, storages, workloads, machine, target)
+        for index, row in enumerate(progress.each_of(f"Timing {name}", rows)):
             if index == 0:
                 listed = ", ".join(f"{key} {size}" for key, size in sizes.items())
                 output.show(f"\n{name} ({listed}) on {row['backend']}")
@@ -92,9 +98,10 @@ def layer(
             output.show(_format_row(row))
     output.finish(machine, batch_invariant=batch_invariant)
     if plot is not None:
-        from moefuse.bench.plots import plot_layers
+        with progress.stage("Drawing"):
+            from moefuse.bench.plots import plot_layers
 
-        plot_layers(output.rows, machine.name, plot)
+            plot_layers(output.rows, machine.name, plot)
 
 
 def _finite(text: str) -> float:
@@ -108,6 +115,8 @@ def _parse_shape(text: str) -> spec.LayerShape:
     if len(sizes) != 4:
         raise ValueError(f"--shape must be experts,top-k,hidden,width, not {text!r}")
     experts, top_k, hidden, width = sizes
+    if top_k > experts:
+        raise ValueError(f"--shape: top_k={top_k} is more than the {experts} experts")
     return spec.LayerShape(experts, hidden, width, spec.Routing(top_k))
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from moefuse import progress
 from moefuse.cli import flags, interruption
 from moefuse.cli.loading import Loading, loads_a_model
 from moefuse.cli.printing import AnswerPrinter, report
@@ -99,8 +100,10 @@ def _answer(talk: "Conversation", question: str) -> None:
     turn, kind, start = talk.ask(question), "", 0.0
     if turn.forgotten:
         report(f"To fit the context, the oldest turns are left out: {turn.forgotten}.")
-    with contextlib.closing(talk.answer(turn)) as answer:
+    with contextlib.closing(talk.answer(turn)) as answer, contextlib.ExitStack() as waiting:
+        waiting.enter_context(progress.stage("Reading the prompt"))
         for parts in answer:
+            waiting.close()
             start = start or time.perf_counter()
             for part in parts:
                 if kind not in ("", part.kind):

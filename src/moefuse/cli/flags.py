@@ -1,11 +1,13 @@
 """The arguments that several commands take."""
 
 import enum
+import importlib
 import math
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
+from moefuse import choices, progress
 from moefuse.dependencies import require
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ ActivationDtype = Annotated[
     Option(help="int8 or float. By default int8 for integer weights on a CPU."),
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
+Adapter = Annotated[str | None, Option(help="A PEFT LoRA to apply: a folder or a hub id.")]
 MaxModelLen = Annotated[
     int | None,
     Option(min=2, help="The most tokens in prompt and answer together. By default the model's."),
@@ -90,6 +93,35 @@ class Weights(enum.StrEnum):
 LoadFormat = Annotated[
     Weights, Option(help="dummy makes random weights from the config alone, for timing.")
 ]
+
+
+def check(
+    device: str | None,
+    dtype: str | None = None,
+    quantize: str | None = None,
+    activation_dtype: str | None = None,
+) -> None:
+    """All that can be told without torch, whose import takes seconds."""
+    choices.device_name(device)
+    choices.dtype_name(dtype)
+    choices.check_activation_dtype(activation_dtype)
+    if quantize is not None:
+        choices.scheme_parts(quantize)
+
+
+def check_sources(model: str, revision: str | None = None, adapter: str | None = None) -> None:
+    require("huggingface_hub")
+    for given, config_file in (model, "config.json"), (adapter, "adapter_config.json"):
+        if given is not None and (problem := choices.source_problem(given, config_file)):
+            raise ValueError(problem)
+    choices.check_revision(model, revision)
+
+
+def import_libraries(*modules: str) -> None:
+    """Ours, and so those that they need, with a progress line."""
+    with progress.stage("Importing libraries"):
+        for module in modules:
+            importlib.import_module(f"moefuse.{module}")
 
 
 def use_device(device: str | None, threads: int | None, ranks: int = 1) -> "torch.device":

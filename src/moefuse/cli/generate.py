@@ -1,5 +1,6 @@
 """`moefuse generate`."""
 
+import contextlib
 import itertools
 import re
 import sys
@@ -8,6 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from moefuse import progress
 from moefuse.cli import flags
 from moefuse.cli.loading import Loading, loads_a_model
 from moefuse.cli.printing import AnswerPrinter, report
@@ -65,7 +67,10 @@ def generate(
     defaults, printer = codec.defaults, AnswerPrinter()
     answer, taken = codec.answer(Stops(defaults.ends, defaults.stops)), itertools.count(1)
 
+    waiting = contextlib.ExitStack()
+
     def take(token: int) -> bool:
+        waiting.close()
         printer.write(answer.add(token, is_last=next(taken) == limit))
         return answer.stopped
 
@@ -73,7 +78,9 @@ def generate(
     given = temperature, top_p, top_k, seed
     sampling = defaults.greedy if set(given) == {None} else defaults.chosen(*given)
     request = Request(0, prompt_ids, limit, defaults.ends, sampling, min_tokens=least)
-    completion = complete(engine, request, take)
+    with waiting:
+        waiting.enter_context(progress.stage("Reading the prompt"))
+        completion = complete(engine, request, take)
     printer.write("\n")
     count, speed = len(completion.ids), completion.tokens_per_second
     report(

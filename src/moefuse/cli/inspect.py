@@ -22,13 +22,17 @@ def inspect(
     dtype: flags.Dtype = None,
     quantize: flags.Quantize = None,
     revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
 ) -> None:
     """Show a model's routing, formats and memory, without reading or downloading its weights."""
+    flags.check(device, dtype, quantize)
+    flags.check_sources(model, revision, adapter)
+    flags.import_libraries("loading")
     from moefuse.checkpoints import Checkpoint
     from moefuse.loading import Options, inspect_checkpoint
 
     options = Options(device=device, dtype=dtype, quantize=quantize)
-    report = inspect_checkpoint(Checkpoint(model, revision), options)
+    report = inspect_checkpoint(Checkpoint(model, revision, adapter=adapter), options)
     if as_json:
         print(json.dumps(report))
         return
@@ -46,15 +50,39 @@ def inspect(
 
 def _summary(report: Record) -> Iterator[tuple[str, str]]:
     yield "Model", f"{report['model']} ({report['model_type']})"
-    yield "Checkpoint", report["quantization"] or "unquantized"
+    estimate = "; a config alone, so formats and sizes are estimates" * report["config_alone"]
+    yield "Checkpoint", (report["quantization"] or "unquantized") + estimate
+    if report["adapter"]:
+        yield "Adapter", f"{report['adapter']} (LoRA)"
     if moe := report["moe"]:
         layers = f"{moe['layers']} layer{'s' * (moe['layers'] > 1)}"
         sizes = f"hidden {moe['hidden']}, width {moe['width']}"
         yield "Experts", f"{moe['experts']} in {layers}; {sizes}; {_activation(moe)}"
         yield "Routing", _routing(moe["routing"]) if moe["routing"] else "the model's own router"
-    yield "Parameters", f"{report['parameters']:,}"
-    yield "Memory", f"about {format_bytes(report['bytes'])} for the weights, without the cache"
+    active = report["active_parameters"]
+    yield "Parameters", f"{report['parameters']:,}" + (f"; {active:,} active" if active else "")
+    size, free = format_bytes(report["bytes"]), format_bytes(report["free_bytes"])
+    yield "Memory", f"about {size} for the weights, of {free} that is available"
+    if cache := report["cache"]:
+        yield "Cache", _cache(cache)
+        yield "Context", _context(cache["context"], report["max_context"])
     yield "Backend", f"{report['backend']}, on {report['device']} in {report['dtype']}"
+
+
+def _cache(cache: Record) -> str:
+    parts = {"for each token": cache["token_bytes"]}
+    for window in cache["windows"]:
+        parts[f"for each of the last {window['tokens']:,} tokens"] = window["token_bytes"]
+    parts["of state for each sequence"] = cache["state_bytes"]
+    return "; ".join(f"{format_bytes(size)} {what}" for what, size in parts.items() if size)
+
+
+def _context(fits: int, longest: int | None) -> str:
+    if not fits:
+        return "none, as the weights leave no room"
+    if fits == longest:
+        return f"all of the model's {fits:,} tokens fit"
+    return f"{fits:,} tokens fit" + (f", of the model's {longest:,}" if longest else "")
 
 
 def _activation(moe: Record) -> str:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from moefuse import progress
 from moefuse.cli import flags, ranks
 
 if TYPE_CHECKING:
@@ -21,30 +22,39 @@ class Loading:
     quantize: flags.Quantize = None
     activation_dtype: flags.ActivationDtype = None
     revision: flags.Revision = None
+    adapter: flags.Adapter = None
     max_model_len: flags.MaxModelLen = None
     threads: flags.Threads = None
     tensor_parallel_size: flags.TensorParallelSize = 1
     expert_parallel: flags.ExpertParallel = False
     batch_invariant: flags.BatchInvariant = False
 
+    def __post_init__(self) -> None:
+        flags.check(self.device, self.dtype, self.quantize, self.activation_dtype)
+
     def start_ranks(self, grace: float = ranks.GRACE_SECONDS) -> int:
-        """Before importing torch, which a process that only starts the ranks does not need."""
-        return ranks.start(self.tensor_parallel_size, self.device, grace)
+        """Then imports torch, which a process that only starts the ranks does not need."""
+        if not ranks.are_started():  # else this one must meet the others, to tell them
+            flags.check_sources(self.model, self.revision, self.adapter)
+        rank = ranks.start(self.tensor_parallel_size, self.device, grace)
+        flags.import_libraries("loading", "hf.text")
+        return rank
 
     def open(self) -> "tuple[Checkpoint, Options]":
         from moefuse.checkpoints import Checkpoint
         from moefuse.loading import Options
 
-        options = Options(
-            device=flags.use_device(self.device, self.threads, self.tensor_parallel_size),
-            dtype=self.dtype,
-            quantize=self.quantize,
-            activation_dtype=self.activation_dtype,
-            tensor_parallel_size=self.tensor_parallel_size,
-            expert_parallel=self.expert_parallel,
-            batch_invariant=self.batch_invariant,
-        )
-        return Checkpoint(self.model, self.revision), options
+        with progress.stage("Opening the device"):
+            options = Options(
+                device=flags.use_device(self.device, self.threads, self.tensor_parallel_size),
+                dtype=self.dtype,
+                quantize=self.quantize,
+                activation_dtype=self.activation_dtype,
+                tensor_parallel_size=self.tensor_parallel_size,
+                expert_parallel=self.expert_parallel,
+                batch_invariant=self.batch_invariant,
+            )
+        return Checkpoint(self.model, self.revision, adapter=self.adapter), options
 
     def token_limit(self, checkpoint: "Checkpoint") -> int | None:
         from moefuse.hf.configs import longest_context

@@ -22,12 +22,15 @@ def quantize(
     threads: flags.Threads = None,
 ) -> None:
     """Write an unquantized model as a compressed-tensors checkpoint, without calibration."""
+    if not out.strip():  # as an unset variable gives; a Path would make it the current folder
+        raise ValueError("OUT is empty; name a folder")
+    flags.check(device, quantize=quantize)
+    flags.check_sources(model, revision)
+    flags.import_libraries("loading")
     from moefuse.checkpoints import Checkpoint
     from moefuse.checkpoints.export.output_folder import prepare_destination
     from moefuse.loading import Options, write_quantized
 
-    if not out.strip():  # as an unset variable gives; a Path would make it the current folder
-        raise ValueError("OUT is empty; name a folder")
     folder = Path(out).expanduser()
     prepare_destination(folder, overwrite)
     options = Options(device=flags.use_device(device, threads), quantize=quantize)

@@ -24,6 +24,10 @@ _LIFELINE = "_MOEFUSE_LIFELINE"  # names a pipe whose other end the launcher hol
 _rank: int | None = None  # of this process, if it is one of several
 
 
+def are_started() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
 def start(count: int, device: str | None, grace: float) -> int:
     """Call first in a command, to get this process's rank. Rank 0 has the input and output.
 
@@ -33,7 +37,7 @@ def start(count: int, device: str | None, grace: float) -> int:
     global _rank
     if count == 1:
         return 0
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+    if not are_started():
         if device is not None and device.startswith("cuda:"):
             raise ValueError(
                 f"{count} ranks cannot share --device {device}; leave it out, and choose the "

@@ -52,6 +52,7 @@ def serve(
     if api_key == "":
         raise ValueError("--api-key is empty")
     rank = loading.start_ranks(grace=math.inf)  # to finish its requests
+    flags.import_libraries("server")
     from moefuse import server
     from moefuse.hf.planning import serving_engine
     from moefuse.hf.text import Codec

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from moefuse.choices import check_activation_dtype
 from moefuse.formats.format import Format
-from moefuse.spec import check_choice
 
 GROUP_SIZE = 128  # of a token's values, which share a float32 scale
 LARGEST_CODES = {"fp8": 448.0, "int8": 127.0}
@@ -35,7 +35,7 @@ FLOAT_ACTIVATIONS = ActivationFormat()
 
 def parse_activations(activation_dtype: str | None) -> ActivationFormat | None:
     """None leaves the choice to the backend."""
-    check_choice("activation_dtype", activation_dtype, (None, "int8", "fp8", "float"))
+    check_activation_dtype(activation_dtype)
     return None if activation_dtype is None else ActivationFormat(activation_dtype)
 
 

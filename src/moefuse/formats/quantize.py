@@ -1,11 +1,11 @@
 """Rounding float weights to integer codes, without calibration data."""
 
-import re
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from moefuse import choices
 from moefuse.formats.format import ELEMENT_BITS
 from moefuse.formats.weight import QuantizedWeight
 
@@ -49,22 +49,8 @@ class Scheme:
         return tuple(1 - spacing * shorter for shorter in (*range(28), *range(-4, 0)))
 
 
-# A bare name is a recommendation and may improve. A spelled-out one's format never changes.
-_RECOMMENDED = {"int4": "int4-g64", "int8": "int8-g128-sym"}
-_SPELLED_OUT = re.compile(r"(int4|int8)-(?:g(32|64|128)|row)(-sym)?")
-
-
 def parse_scheme(name: str) -> Scheme:
-    if not isinstance(name, str):
-        raise TypeError(f"quantize must be a string such as 'int4', not {type(name).__name__}")
-    match = _SPELLED_OUT.fullmatch(_RECOMMENDED.get(name, name))
-    if match is None:
-        raise ValueError(
-            f"quantize must be 'int4' or 'int8', optionally followed by -g32, -g64, -g128 or -row "
-            f"and then by -sym, not {name!r}"
-        )
-    element, group_size, symmetric = match.groups()
-    return Scheme(element, int(group_size) if group_size else None, symmetric is not None)
+    return Scheme(*choices.scheme_parts(name))
 
 
 def scale_type(weight: Tensor) -> torch.dtype:

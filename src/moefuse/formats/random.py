@@ -2,6 +2,7 @@
 
 import torch
 
+from moefuse.choices import SHUFFLED
 from moefuse.formats.format import Format
 from moefuse.formats.quantize import Scheme, parse_scheme
 from moefuse.formats.weight import Weight, assemble, derive
@@ -36,13 +37,6 @@ _SMALL_FLOATS = {
     "mxfp4": Format("fp4", 32, "float8_e8m0fnu"),
     "nvfp4": Format("fp4", 16, "float8_e4m3fn", has_global_scale=True),
 }
-_SHUFFLED = "-shuffled"
-
-
-def check_name(name: str) -> None:
-    """Raises ValueError unless `random_named` takes it."""
-    if name not in _SMALL_FLOATS:
-        parse_scheme(name.removesuffix(_SHUFFLED))
 
 
 def random_named(
@@ -51,9 +45,9 @@ def random_named(
     """Also for what checkpoints have but moefuse does not write: small floats, and act-order."""
     if name in _SMALL_FLOATS:
         return _random_small_floats(shape, _SMALL_FLOATS[name], device)
-    scheme = None if name is None else parse_scheme(name.removesuffix(_SHUFFLED))
+    scheme = None if name is None else parse_scheme(name.removesuffix(SHUFFLED))
     weight = random_weight(shape, scheme, dtype, device)
-    if isinstance(weight, torch.Tensor) or not str(name).endswith(_SHUFFLED):
+    if isinstance(weight, torch.Tensor) or not str(name).endswith(SHUFFLED):
         return weight
     places = torch.rand(shape[0], *[1] * (len(shape) - 2), shape[-1], device=device).argsort()
     g_idx = (places // (weight.group_size or shape[-1])).int()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -144,6 +145,17 @@ def _criteria(stock: Callable[..., Any], model: Any, *arguments: Any, **options:
     return ranks.Unanimous(made) if lockstep.shard_of(model).ranks > 1 else made
 
 
+def _refuse_peft(model: Any) -> None:
+    """PEFT looks for `peft_config` before it changes a model. It would fail on a packed layer, and
+    pass over our blocks, whose names it does not know. For others the attribute is just absent."""
+    if not sys._getframe(1).f_globals.get("__name__", "").startswith("peft."):
+        raise AttributeError("peft_config")
+    raise TypeError(
+        "PEFT (PeftModel, load_adapter) cannot adapt a model that moefuse has packed; "
+        "pass the LoRA to moefuse.load as adapter="
+    )
+
+
 @functools.cache
 def _subclass(stock: Any, is_native: bool) -> type:
     """Methods on the instance would tie the weights up in a cycle."""
@@ -183,5 +195,6 @@ def _subclass(stock: Any, is_native: bool) -> type:
         return stock._apply(model, *arguments, **options)
 
     members = {"generate": generate, "_apply": apply, "_stock_class": stock}
+    members["peft_config"] = property(_refuse_peft)
     members |= {"__module__": stock.__module__} | internals.with_own_loop(_sample, _criteria)
     return type(stock.__name__, (stock,), members | ({"forward": forward} if is_native else {}))

@@ -48,6 +48,12 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "is_concatenated")
 
 
+def is_router(name: str, module: nn.Module) -> bool:
+    """It was a linear layer before transformers 5, and adapters of that time may change it."""
+    weight = getattr(module, "weight", None)
+    return name.endswith((".gate", ".router")) and isinstance(weight, Tensor) and weight.ndim == 2
+
+
 def has_fixed_rotation(model: Any) -> bool:
     """Whether a position's rotary embedding is the same however long the sequence is."""
     rope_type = str(getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", ""))
@@ -295,6 +301,17 @@ def padding_token(generation_config: Any) -> int | None:
 def show_ranks(model: Any, mesh: Any) -> None:
     """Continuous batching then follows rank 0. With no plan, it takes the config's heads as is."""
     model._device_mesh, model._tp_plan = mesh, {}
+
+
+@contextlib.contextmanager
+def without_notices() -> Iterator[None]:
+    """For a run whose speed does not matter, and in which layers would advise faster kernels."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse import backends
+from moefuse import backends, progress
 from moefuse.backends.attention import AttentionKernels
 from moefuse.checkpoints.errors import one_line
 from moefuse.distributed import lockstep
@@ -31,8 +31,10 @@ from moefuse.runtime.sequence import Sequence
 from moefuse.spec import Unsupported
 
 _UNSTATED_CONTEXT = 4096
+_CHECKING = "Compiling kernels and checking them against transformers"
 
 
+@progress.stage("Warming up")
 def serving_engine(model: Any, limits: Limits) -> Engine:
     runner, shard = pick_runner(model, batches=True), lockstep.shard_of(model)
     context = getattr(model.config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
@@ -42,6 +44,7 @@ def serving_engine(model: Any, limits: Limits) -> Engine:
     return engine
 
 
+@progress.stage("Warming up")
 def lone_engine(model: Any, needed: int, wanted: int) -> Engine:
     """For one sequence at a time, of `wanted` tokens if they fit and of `needed` at the least."""
     runner, shard = pick_runner(model, batches=False), lockstep.shard_of(model)
@@ -75,6 +78,7 @@ def report_stock_layers(reason: object) -> None:
 # Tensors made in inference mode could not enter a later call outside it.
 @torch.inference_mode(False)
 @torch.no_grad()
+@progress.stage(_CHECKING)
 def pick_runner(model: Any, batches: bool) -> Runner:
     """Every step down says why. `batches` tells whether several sequences may come at once."""
     runner: Runner | None = None
@@ -94,6 +98,7 @@ def pick_runner(model: Any, batches: bool) -> Runner:
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@progress.stage(_CHECKING)
 def fused_runner(model: Any) -> Runner:
     """One layer of each kind is compared, so that this is quick however deep the model is."""
     spec, _ = walker.walk(model)

@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from moefuse import progress
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.errors import one_line
 from moefuse.checkpoints.sources.folder import (
@@ -24,6 +25,7 @@ from moefuse.hf import configs, tiktoken_file
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", TIKTOKEN_FILE)
 
 
+@progress.stage("Loading the tokenizer")
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     # Without a vocabulary transformers would make an empty tokenizer.
     if not any((checkpoint.folder / name).is_file() for name in _VOCABULARY_FILES):

@@ -14,11 +14,13 @@ from moefuse.layers import packing
 from moefuse.layers.linear import Linear
 
 
-def join_linears(parts: Sequence[nn.Linear]) -> nn.Linear | None:
+def join_linears(parts: Sequence[Any]) -> nn.Linear | None:
     """A layer that gives the parts' outputs side by side, or None if they are stored unalike.
 
     The parts go on working, as views of its weight.
     """
+    if not all(isinstance(part, nn.Linear) for part in parts):  # one with a LoRA, say
+        return None
     packed = [part for part in parts if isinstance(part, Linear)]
     if len(packed) not in (0, len(parts)) or len({part.bias is None for part in parts}) > 1:
         return None

@@ -4,25 +4,13 @@ import os
 
 import torch
 
-_DTYPES = {
-    "float32": torch.float32,
-    "float": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "half": torch.float16,
-}
+from moefuse import choices
 
 
 def choose_device(given: str | int | torch.device | None, ranks: int = 1) -> torch.device:
     """One of several `ranks` takes the GPU of its number on its machine, unless it names one."""
-    if given is None or given == "auto":
-        given = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
-    except RuntimeError:
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {given!r}")
+    name = choices.device_name(given)
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cpu":
         return torch.device("cpu")
     count = torch.cuda.device_count()
@@ -39,13 +27,11 @@ def choose_dtype(
     given: str | torch.dtype | None, device: torch.device, stored: object = None
 ) -> torch.dtype:
     """`stored` is the type that a checkpoint's config names."""
-    if given is None or given == "auto":
+    if (name := choices.dtype_name(given)) is None:
         if device.type == "cpu":
             return torch.float32  # the stock norms and attention are fastest in it
         return torch.float16 if stored == torch.float16 else torch.bfloat16
-    dtype = _DTYPES.get(str(given).removeprefix("torch."))
-    if dtype is None:
-        raise ValueError(f"dtype must be float32, bfloat16 or float16, not {given!r}")
+    dtype: torch.dtype = getattr(torch, name)
     if dtype == torch.float32 and device.type == "cuda":
         raise ValueError("on a GPU, dtype must be bfloat16 or float16; float32 runs on 'cpu'")
     return dtype

@@ -1,5 +1,6 @@
 """Makes a model's large modules from a checkpoint's weights, one at a time."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,16 +8,17 @@ from torch import Tensor, nn
 
 from moefuse import formats, layers
 from moefuse.checkpoints import CheckpointError, Weights
+from moefuse.checkpoints.adapter import Update
 from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.checkpoints.export.compressed_tensors import with_even_groups
-from moefuse.checkpoints.shard_ranges import ShardRange
+from moefuse.checkpoints.shard_ranges import ROWS, ShardRange
 from moefuse.formats import Scheme, Weight
 from moefuse.hf import internals
 from moefuse.layers.banks import Projections
 from moefuse.layers.packing import expert_runs, quantize
 from moefuse.loading.options import Options
 from moefuse.loading.random_weights import RandomWeights
-from moefuse.models.modules import HostEmbedding, NarrowEmbedding
+from moefuse.models.modules import HostEmbedding, LoraLinear, NarrowEmbedding
 from moefuse.spec import Activation
 
 Source = Weights | RandomWeights
@@ -25,9 +27,11 @@ Source = Weights | RandomWeights
 class Builder:
     """Each method takes a name and the stock module of that name, on the meta device."""
 
-    def __init__(self, weights: Source, options: Options, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weights: Source, options: Options, dtype: torch.dtype, updates: Mapping[str, Update]
+    ) -> None:
         self._weights, self._options, self._dtype = weights, options, dtype
-        self._device = options.device
+        self._device, self._updates = options.device, updates
 
     def experts(self, name: str, stock: Any, activation: Activation) -> nn.Module:
         stored = self._weights.experts(name, shape := experts_shape(stock), self._device)
@@ -43,7 +47,7 @@ class Builder:
 
     def linear(self, name: str, stock: Any) -> nn.Module:
         scheme = self._options.recipe.inner_scheme(name)
-        return self._linear(name, stock, self._matrix(name, stock), scheme)
+        return self._adapted(name, self._linear(name, stock, self._matrix(name, stock), scheme))
 
     def head(self, name: str, stock: Any, tied_table: Tensor | None) -> nn.Module:
         weight = self._matrix(name, stock) if tied_table is None else tied_table
@@ -71,6 +75,19 @@ class Builder:
 
     def _linear(self, name: str, stock: Any, weight: Weight, scheme: Scheme | None) -> nn.Module:
         return self._pack(self._prepare(name, weight, scheme), self._bias(name, stock))
+
+    def _adapted(
+        self, name: str, linear: nn.Module, shard_range: ShardRange | None = None
+    ) -> nn.Module:
+        """With the adapter's update, or with the part of it that goes with a range."""
+        if name not in self._updates:
+            return linear
+        down, up = self._updates[name]
+        if shard_range is not None:
+            axis, run = shard_range
+            down, up = (down, up[run]) if axis == ROWS else (down[:, run], up)
+        halves: Any = (self._pack(each.to(self._device, self._dtype), None) for each in (down, up))
+        return LoraLinear(linear, *halves)
 
     def _pack(self, weight: Weight, bias: Tensor | None) -> nn.Module:
         # Floats are already as small as they get, and cuBLAS's job, but its sums vary by batch.

@@ -1,8 +1,10 @@
 """Refuses a model whose weights cannot fit, before any is fetched or allocated."""
 
+import itertools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -14,6 +16,10 @@ from moefuse.loading.inspection import Record, Survey
 from moefuse.loading.options import Options
 from moefuse.loading.outline import Outline
 from moefuse.runtime import memory
+
+# A way out must leave room for padding, and for activations, kernels and a short context.
+_PADDING, _WORKING_BYTES = 1.05, 1 << 30
+_MACHINE_COUNTS = (2, 3, 4, 6, 8, 12, 16)
 
 
 def check_weights_fit(
@@ -42,7 +48,9 @@ def check_weights_fit(
         raise
     if short is not None:
         survey.refuse_as_loading_would()  # the sizes in config.json may be what is wrong
-        raise _refusal(short, checkpoint, options)
+        ways = _WaysOut(survey, outline, options, short).that_fit(checkpoint.quantization is None)
+        advice = ", ".join(["free some memory", *ways, "or take a smaller model"])
+        raise memory.NotEnoughMemory(f"{short.describe(checkpoint.name)}; {advice}")
     if tables and (short := memory.shortage(tables, torch.device("cpu"), ranks)):
         problem = short.describe(f"the n-gram table of {checkpoint.name}")
         raise memory.NotEnoughMemory(f"{problem}; free some memory, or take a smaller model")
@@ -55,7 +63,8 @@ def least_bytes(survey: Survey, outline: Outline, options: Options) -> int:
     if options.shard.ranks > 1:
         shares = _own_shares(records, outline, options)
     own = (record["bytes"] * share for record, share in zip(records, shares, strict=True))
-    return survey.small_bytes() + int(sum(own))
+    adapter = outline.adapter_values() * options.dtype_for(outline.config.dtype).itemsize
+    return survey.small_bytes() + int(sum(own)) + adapter // options.shard.ranks
 
 
 def _own_shares(records: Sequence[Record], outline: Outline, options: Options) -> list[float]:
@@ -88,16 +97,55 @@ def _own_shares(records: Sequence[Record], outline: Outline, options: Options) -
     return list(map(share, records))
 
 
-def _refusal(short: memory.Shortage, checkpoint: Checkpoint, options: Options) -> MemoryError:
-    ways = []
-    if checkpoint.quantization is None and not (options.quantize or "").startswith("int4"):
-        ways.append("quantize it as it loads (--quantize int4)")
-    if options.device.type == "cuda":
-        ways += [
-            "split it among more GPUs (--tensor-parallel-size)",
-            "run it on the CPU (--device cpu)",
-        ]
-    else:
-        ways.append("split it among more machines (torchrun, with --tensor-parallel-size)")
-    advice = f"free some memory, {', '.join(ways)}, or take a smaller model"
-    return memory.NotEnoughMemory(f"{short.describe(checkpoint.name)}; {advice}")
+class _WaysOut:
+    """Other options under which the model would load and answer, each with its own estimate."""
+
+    def __init__(
+        self, survey: Survey, outline: Outline, options: Options, short: memory.Shortage
+    ) -> None:
+        self._survey, self._outline, self._options = survey, outline, options
+        self._free = short.pool.free // short.ranks
+
+    def that_fit(self, may_quantize: bool) -> Iterator[str]:
+        """Quantizing is named beside another way only if that needs it."""
+        options, schemes = self._options, ["int8", "int4"] * may_quantize
+        for scheme in schemes:
+            if self._fits(scheme, options.device, options.shard.ranks, self._free):
+                yield f"quantize it as it loads (--quantize {scheme})"
+                break
+        for places in self._more_ranks(), self._host():
+            fitting = (
+                f"{way} ({flags}{f' --quantize {scheme}' * (scheme != options.quantize)})"
+                for way, flags, device, ranks, free in places
+                for scheme in [options.quantize, *schemes]
+                if self._fits(scheme, device, ranks, free)
+            )
+            yield from itertools.islice(fitting, 1)
+
+    def _more_ranks(self) -> Iterator[tuple[str, str, torch.device, int, int]]:
+        """A way, its flags, and each rank's device, their count and each one's free bytes."""
+        device, ranks = self._options.device, self._options.shard.ranks
+        gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+        if ranks == 1:  # else the other cards are this job's own, and filling up
+            for count in range(2, gpus + 1):
+                free = min(memory.free_on(torch.device("cuda", index)) for index in range(count))
+                flag = f"--tensor-parallel-size {count}"
+                yield f"split it among {count} GPUs", flag, device, count, free
+        like = "GPUs like this one" if gpus else "machines like this one"
+        for count in _MACHINE_COUNTS:
+            if count > max(ranks, gpus):
+                flag = f"torchrun, with --tensor-parallel-size {count}"
+                yield f"split it among {count} {like}", flag, device, count, self._free
+
+    def _host(self) -> Iterator[tuple[str, str, torch.device, int, int]]:
+        if self._options.device.type == "cuda" and self._options.shard.ranks == 1:
+            cpu = torch.device("cpu")
+            yield "run it on the CPU", "--device cpu", cpu, 1, memory.free_on(cpu)
+
+    def _fits(self, quantize: str | None, device: torch.device, ranks: int, free: int) -> bool:
+        shard = replace(self._options.shard, rank=0, ranks=ranks)  # which gets the larger pieces
+        options = self._options.supposing(quantize, device, shard)
+        survey = self._survey.at_most(options)
+        tables = sum(each["bytes"] for each in survey.host_tables()) * (device.type == "cpu")
+        needed = least_bytes(survey, self._outline, options) + tables
+        return needed * _PADDING + _WORKING_BYTES <= free

@@ -1,51 +1,104 @@
 """What loading a checkpoint would give, worked out from its config and its headers."""
 
+import copy
 import dataclasses
 import functools
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from moefuse import backends
+from moefuse import backends, progress
 from moefuse.checkpoints import Checkpoint
 from moefuse.checkpoints.dry_run import DryWeights
+from moefuse.checkpoints.errors import one_line
 from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.checkpoints.export.compressed_tensors import even_group_size
 from moefuse.checkpoints.headers import Headers, StoredMatrix
+from moefuse.checkpoints.stated import StatedFormats
 from moefuse.formats import Format, Scheme
 from moefuse.hf import configs, internals
+from moefuse.hf.cache_layout import foresee_layout
 from moefuse.loading.builder import experts_shape
 from moefuse.loading.options import Options
 from moefuse.loading.outline import Outline
+from moefuse.runtime import memory, sizing
 
 Record = dict[str, Any]
 
+_TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+_LONGEST_CONTEXT = 1 << 30  # for a model that states none
 
+
+@progress.stage("Inspecting")
 def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
     """Plain values, fit for JSON."""
     quantization = checkpoint.quantization
     options.refuse_quantizing_again(checkpoint)
     outline = Outline(checkpoint)
-    survey = Survey(outline, options, checkpoint)
+    is_estimate = checkpoint.is_config_alone()
+    survey = Survey(outline, options, checkpoint, from_config=is_estimate)
     configs.generation_config(checkpoint)
     survey.refuse_as_loading_would()
     dtype = options.dtype_for(outline.config.dtype)
     modules = [*survey.modules(), *survey.host_tables()]
     small_values = sum(tensor.numel() for tensor in outline.small_tensors().values())
+    parameters = small_values + sum(module["parameters"] for module in modules)
+    size = survey.small_bytes() + sum(module["bytes"] for module in modules)
+    size += outline.adapter_values() * dtype.itemsize
+    on_host = sum(each["bytes"] for each in survey.host_tables()) * (options.device.type != "cpu")
+    free = memory.free_on(options.device)
+    longest = configs.longest_context(checkpoint)
     return {
         "model": checkpoint.name,
+        "config_alone": is_estimate,
+        "adapter": checkpoint.adapter and checkpoint.adapter.name,
         "model_type": outline.config.model_type,
         "quantization": None if quantization is None else quantization.layout,
         "moe": _moe(outline),
         "device": str(options.device),
         "dtype": str(dtype).removeprefix("torch."),
         "backend": backends.select(options.device).description,
-        "parameters": small_values + sum(module["parameters"] for module in modules),
-        "bytes": survey.small_bytes() + sum(module["bytes"] for module in modules),
+        "parameters": parameters,
+        "active_parameters": _active_parameters(outline, parameters),
+        "bytes": size,
+        "free_bytes": free,
+        "max_context": longest,
+        "cache": _cache(outline, options, longest, free - size + on_host),
         "modules": modules,
+    }
+
+
+def _active_parameters(outline: Outline, total: int) -> int | None:
+    """All but the experts that a token does not choose, and the tables in host memory."""
+    routing = outline.blocks and outline.blocks.routing
+    stated = (getattr(outline.config, key, None) for key in _TOP_K_KEYS)
+    top_k = routing.top_k if routing else next(filter(None, stated), None)
+    total -= sum(table.weight.numel() for table in outline.host_tables.values())
+    for experts in filter(internals.is_experts, outline.large.values()):
+        if not isinstance(top_k, int):
+            return None
+        count = internals.expert_sizes(experts)[0]
+        total -= sum(each.numel() for each in experts.parameters()) * (count - top_k) // count
+    return total
+
+
+def _cache(outline: Outline, options: Options, longest: int | None, free: int) -> Record | None:
+    """`free` is what the weights leave."""
+    try:
+        layout = foresee_layout(outline.config, options.dtype_for(outline.config.dtype))
+    except Exception as error:  # layers that nobody has read may do anything
+        warnings.warn(f"the cache's size is not known: {one_line(error)}", stacklevel=2)
+        return None
+    sizes = layout.token_bytes
+    return {
+        "token_bytes": sizes.get(None, 0),
+        "windows": [{"tokens": each, "token_bytes": sizes[each]} for each in sizes if each],
+        "state_bytes": layout.state_bytes or 0,
+        "context": sizing.lone_context(layout, options.device, longest or _LONGEST_CONTEXT, free),
     }
 
 
@@ -93,17 +146,26 @@ def _moe(outline: Outline) -> Record | None:
     }
 
 
-class _FloatHeaders:
-    """Stands in for the headers of random weights, which are 16-bit until they are quantized."""
+class _AssumedHeaders:
+    """Stands in for headers that are not there. A weight is 16-bit unless a config has a say."""
 
-    def __init__(self, outline: Outline) -> None:
-        self._absent = outline.head if outline.tied else None
+    def __init__(self, outline: Outline, checkpoint: Checkpoint | None) -> None:
+        self._absent, self._inner = outline.head if outline.tied else None, outline.inner
+        self._floats, self._stated = Format("bfloat16"), None
+        if checkpoint is not None:
+            if outline.config.dtype in (torch.float16, torch.float32):
+                self._floats = Format(str(outline.config.dtype).removeprefix("torch."))
+            if checkpoint.quantization_fields and checkpoint.quantization:
+                self._stated = StatedFormats(
+                    checkpoint.quantization_fields, checkpoint.quantization
+                )
 
     def has_matrix(self, module: str) -> bool:
         return module != self._absent
 
     def matrix(self, module: str, shape: tuple[int, int]) -> StoredMatrix:
-        return StoredMatrix(Format("bfloat16"), shape)
+        stated = self._stated and module in self._inner and self._stated.of(module, False)
+        return StoredMatrix(stated or self._floats, shape)
 
     def table_type(self, module: str, shape: tuple[int, int]) -> torch.dtype:
         return torch.bfloat16
@@ -112,14 +174,16 @@ class _FloatHeaders:
         inner = shape.width, shape.hidden
         sizes = ({"gate": inner} if shape.gated else {}) | {"up": inner, "down": inner[::-1]}
         for name, size in sizes.items():
-            matrix = self.matrix(prefix, size)
+            stated = self._stated and self._stated.of(f"{prefix}.0.{name}_proj", True)
+            matrix = StoredMatrix(stated or self._floats, size)
             yield from ((f"{name}_proj", expert, matrix) for expert in range(shape.count))
 
 
 class Survey:
     """A record for each large module, as loading would leave it. No checkpoint: random weights.
 
-    With `at_least`, bytes assume every saving that only the values could rule out.
+    With `at_least`, bytes assume every saving that only the values could rule out. With
+    `from_config`, no weights file is looked at.
     """
 
     def __init__(
@@ -129,18 +193,27 @@ class Survey:
         checkpoint: Checkpoint | None,
         *,
         at_least: bool = False,
+        from_config: bool = False,
     ) -> None:
         self._at_least = at_least
         self._outline, self._dtype = outline, options.dtype_for(outline.config.dtype)
         self._recipe, self._on_gpu = options.recipe, options.device.type == "cuda"
         self._files = None
-        if checkpoint is not None:
+        if checkpoint is not None and not from_config:
             rename = functools.cache(internals.renamer(outline.skeleton))
             index = checkpoint.index(rename, outline.skeleton.state_dict())
             self._files = index, checkpoint.quantization, rename
         self._headers: Any = (
-            _FloatHeaders(outline) if self._files is None else Headers(*self._files)
+            _AssumedHeaders(outline, checkpoint) if self._files is None else Headers(*self._files)
         )
+        self._alike: dict[str, dict[tuple[str, StoredMatrix], list[int]]] = {}
+
+    def at_most(self, options: Options) -> "Survey":
+        """Of the same files under other options, with no saving assumed."""
+        other = copy.copy(self)
+        other._at_least, other._dtype = False, options.dtype_for(self._outline.config.dtype)
+        other._recipe, other._on_gpu = options.recipe, options.device.type == "cuda"
+        return other
 
     def refuse_as_loading_would(self) -> None:
         if self._files is not None:
@@ -190,10 +263,12 @@ class Survey:
 
     def _experts(self, name: str, stock: Any) -> Iterator[Record]:
         """A record for each projection, or several where the experts' formats differ."""
-        alike = defaultdict(list)
-        for projection, expert, matrix in self._headers.experts(name, experts_shape(stock)):
-            alike[projection, matrix].append(expert)
-        for (projection, matrix), experts in alike.items():
+        if name not in self._alike:
+            alike = defaultdict(list)
+            for projection, expert, matrix in self._headers.experts(name, experts_shape(stock)):
+                alike[projection, matrix].append(expert)
+            self._alike[name] = alike
+        for (projection, matrix), experts in self._alike[name].items():
             record = self._record(f"{name}.{projection}", matrix, self._recipe.feed_forward)
             totals = {key: record[key] * len(experts) for key in ("parameters", "bytes")}
             yield record | totals | {"experts": experts}

@@ -10,15 +10,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moefuse import backends, layers
+from moefuse import backends, layers, progress
 from moefuse.checkpoints import Checkpoint, CheckpointError
+from moefuse.checkpoints.adapter import Update
+from moefuse.checkpoints.sources.hub import Access
 from moefuse.distributed import group, lockstep
 from moefuse.hf import configs, fast_paths, internals, planning, ranks
+from moefuse.loading import keywords
 from moefuse.loading.builder import Builder, Source
 from moefuse.loading.footprint import check_weights_fit
 from moefuse.loading.options import Options
@@ -28,7 +29,7 @@ from moefuse.loading.random_weights import RandomWeights
 from moefuse.loading.workers import build_each
 from moefuse.models import invariance
 from moefuse.models.families import UNLISTED, refusing_packed_weights
-from moefuse.models.modules import RoutedExperts
+from moefuse.models.modules import LoraLinear, RoutedExperts
 
 
 def load(
@@ -43,6 +44,12 @@ def load(
     tensor_parallel_size: int = 1,
     expert_parallel: bool = False,
     batch_invariant: bool = False,
+    adapter: str | os.PathLike[str] | None = None,
+    subfolder: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    **refused: Any,
 ) -> PreTrainedModel:
     """A transformers causal language model whose experts and linear layers stay packed.
 
@@ -54,7 +61,13 @@ def load(
 
     With a `tensor_parallel_size` of N, each of the N processes that torchrun started holds a part:
     a slice of every expert or, with `expert_parallel`, some whole ones. All make the same calls.
+
+    `adapter` is a PEFT LoRA's folder or hub id; one beside the weights is applied unasked.
+    `revision`, `subfolder`, `token`, `cache_dir` and `local_files_only` are as in transformers.
+    Its other keywords raise a `TypeError` that says what to pass.
     """
+    keywords.refuse(refused)
+    access = Access(token, cache_dir, local_files_only)
     options = Options(
         device=device,
         dtype=dtype,
@@ -65,7 +78,10 @@ def load(
         expert_parallel=expert_parallel,
         batch_invariant=batch_invariant,
     )
-    model = load_checkpoint(Checkpoint(folder_or_hub_id, revision), options)
+    checkpoint = Checkpoint(
+        folder_or_hub_id, revision, subfolder=subfolder, adapter=adapter, access=access
+    )
+    model = load_checkpoint(checkpoint, options)
     if not planning.has_native_step(model):
         invariance.warn_of_stock_layers(model)
     return model
@@ -93,6 +109,7 @@ def _collector_paused() -> Iterator[None]:
 # Tensors made in inference mode could not enter a later call outside it.
 @torch.inference_mode(False)
 @torch.no_grad()
+@progress.stage("Building the model")
 @_one_at_a_time()
 @_collector_paused()
 @group.together()
@@ -114,10 +131,11 @@ def load_checkpoint(
         weights = RandomWeights(skeleton, options, dtype)
     else:
         weights = checkpoint.open_weights(internals.renamer(skeleton), skeleton.state_dict())
-    small = outline.read_small_tensors(weights)
+    small, updates = outline.read_small_tensors(weights), outline.read_updates()
+    _merge_into_small_tensors(small, updates)
     model = _model_without_large_modules(skeleton, checkpoint, small, dtype, options)
-    part = PartBuilder(weights, options, dtype, outline) if is_part else None
-    builder = part or Builder(weights, options, dtype)
+    part = PartBuilder(weights, options, dtype, updates, outline) if is_part else None
+    builder = part or Builder(weights, options, dtype, updates)
     _add_embedding_and_head(model, outline, weights, builder)
     _add_inner_modules(model, outline, builder, options.device)
     for name, stock in outline.host_tables.items():
@@ -134,7 +152,13 @@ def load_checkpoint(
         ranks.attach(model, options.shard)
         # Also the wait for the slowest rank, which might outlast a collective's timeout.
         known = () if random_weights else small.values()
-        lockstep.check_same({"the checkpoint's weights": lockstep.fingerprint(known)})
+        adapted = (half for update in updates.values() for half in update)
+        lockstep.check_same(
+            {
+                "the checkpoint's weights": lockstep.fingerprint(known),
+                "the adapter": lockstep.fingerprint(adapted),
+            }
+        )
     if family is None or family is UNLISTED:
         _check_runs(model)
     fast_paths.attach(model)
@@ -152,6 +176,8 @@ def describe_kernels(model: PreTrainedModel) -> str:
     backend = backends.select(model.device).description if packed else "PyTorch (nothing is packed)"
     step = ""
     routed_apart = any(isinstance(each, RoutedExperts) for each in model.modules())
+    if any(isinstance(each, LoraLinear) for each in model.modules()):
+        step += ", a LoRA"
     if (shard := lockstep.shard_of(model)).ranks > 1:
         step += f", {shard.ranks} ranks by {'expert' if shard.by_expert else 'tensor'}"
     return f"{backend}, {activations} activations{step}" + ", the model's own router" * routed_apart
@@ -174,6 +200,13 @@ def _agree_with_other_ranks(
     )
     if random_weights:  # so that all draw the same routers
         lockstep.share_random_state(options.device)
+
+
+def _merge_into_small_tensors(small: dict[str, Tensor], updates: dict[str, Update]) -> None:
+    """Routers and gates are floats, and fused steps read their weights."""
+    for name, (down, up) in updates.items():
+        if (weight := small.get(f"{name}.weight")) is not None:
+            small[f"{name}.weight"] = weight.float() + up @ down
 
 
 def _keep_parameter_count(model: Any, skeleton: Any) -> None:
@@ -269,15 +302,9 @@ def _add_inner_modules(
     sizes = {name: sum(map(math.prod, shapes[name])) for name in inner}
     largest = max((math.prod(shape[-2:]) for name in inner for shape in shapes[name]), default=1)
     modules = build_each(build, list(inner), largest, device)
-    with progress_bar() as progress, contextlib.closing(modules):
-        task = progress.add_task("Loading weights", total=sum(sizes.values()))
+    done, total = 0, sum(sizes.values())
+    with progress.stage("Loading weights") as stage, contextlib.closing(modules):
         for name, module in zip(inner, modules, strict=True):
             model.set_submodule(name, module)
-            progress.advance(task, sizes[name])
-
-
-def progress_bar() -> Progress:
-    console = Console(stderr=True)
-    watched = console.is_terminal or console.is_jupyter
-    console.quiet = not watched  # before rich 14.3, even a disabled bar prints an empty line
-    return Progress(console=console, transient=True, redirect_stdout=False, disable=not watched)
+            done += sizes[name]
+            stage.extent = f"{done / total:.0%}"

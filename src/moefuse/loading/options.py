@@ -1,5 +1,6 @@
 """The choices that a user makes when loading, checked before any file is opened."""
 
+import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +12,7 @@ from moefuse.distributed import group
 from moefuse.formats import Scheme
 from moefuse.layers.packing import check_activations
 from moefuse.layers.placement import choose_device, choose_dtype
-from moefuse.spec import check_flag
+from moefuse.spec import Shard, check_flag
 
 _FEED_FORWARD_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2"}
 _ATTENTION_NAMES = {"q_proj", "k_proj", "o_proj"}
@@ -73,6 +74,13 @@ class Options:
         self.attn_implementation = attn_implementation
         check_flag("batch_invariant", batch_invariant)
         self.batch_invariant = batch_invariant
+
+    def supposing(self, quantize: str | None, device: torch.device, shard: Shard) -> "Options":
+        """For estimates only: no rank is joined."""
+        other = copy.copy(self)
+        other.quantize, other.recipe = quantize, _recipe(quantize)
+        other.device, other.shard = device, shard
+        return other
 
     def refuse_quantizing_again(self, checkpoint: Checkpoint) -> None:
         if self.quantize and checkpoint.quantization and checkpoint.has_quantized_weights():

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moefuse import formats
 from moefuse.checkpoints import Checkpoint, CheckpointError
+from moefuse.checkpoints.adapter import Update
 from moefuse.checkpoints.headers import Headers
 from moefuse.hf import configs, internals
 from moefuse.loading.blocks import Blocks
@@ -30,6 +31,24 @@ class Outline:
         self.host_tables = internals.host_tables(skeleton)
         outer = self.embedding, self.head
         self.inner = {name: stock for name, stock in self.large.items() if name not in outer}
+        self._adapter, self.adapted = checkpoint.adapter, {}
+        if self._adapter is not None:
+            self.adapted = self._adapter.targets(internals.renamer(skeleton), self._linear_shapes())
+
+    def _linear_shapes(self) -> dict[str, Any]:
+        """Within the decoder layers, routers included."""
+        shapes = {
+            name: tuple(module.weight.shape)
+            for name, module in self.skeleton.named_modules()
+            if type(module) is nn.Linear or internals.is_router(name, module)
+        }
+        return {name: shape for name, shape in shapes.items() if name != self.head}
+
+    def adapter_values(self) -> int:
+        return 0 if self._adapter is None else self._adapter.values(self.adapted)
+
+    def read_updates(self) -> dict[str, Update]:
+        return {} if self._adapter is None else self._adapter.read(self.adapted)
 
     def small_tensors(self) -> dict[str, Tensor]:
         """All but the large modules' and host tables' tensors, on the meta device."""

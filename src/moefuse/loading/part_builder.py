@@ -1,12 +1,13 @@
 """Makes one rank's part of a model's large modules, reading no more than that part needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moefuse import formats
+from moefuse.checkpoints.adapter import Update
 from moefuse.checkpoints.shard_ranges import COLUMNS, ROWS, ShardRange
 from moefuse.distributed.modules import Joined, Summed
 from moefuse.formats import Scheme
@@ -21,9 +22,14 @@ from moefuse.spec import Activation
 
 class PartBuilder(Builder):
     def __init__(
-        self, weights: Source, options: Options, dtype: torch.dtype, outline: Outline
+        self,
+        weights: Source,
+        options: Options,
+        dtype: torch.dtype,
+        updates: Mapping[str, Update],
+        outline: Outline,
     ) -> None:
-        super().__init__(weights, options, dtype)
+        super().__init__(weights, options, dtype, updates)
         self._large = outline.large
         self.plan = Plan(outline, options.shard, self._unit_of)
 
@@ -51,7 +57,8 @@ class PartBuilder(Builder):
         if (cut := self.plan.cuts.get(name)) is None:
             return super().linear(name, stock)
         if cut.shard_range.axis == ROWS:
-            return self._rows(name, stock, self._options.recipe.inner_scheme(name))
+            rows = self._rows(name, stock, self._options.recipe.inner_scheme(name))
+            return self._adapted(name, rows, cut.shard_range)
         part = self._columns(name, stock, cut.shard_range)
         return Summed(part) if cut.is_summed else part
 
@@ -81,7 +88,8 @@ class PartBuilder(Builder):
         weight = self._prepare(name, self._matrix(name, stock, wide), scheme)
         weight, indices = formats.take_columns(weight, shard_range.within(wide))
         linear = self._pack(weight, bias if shard_range.run.start == 0 else None)
-        return linear if indices is None else sharding.Gathering(linear, indices)
+        linear = linear if indices is None else sharding.Gathering(linear, indices)
+        return self._adapted(name, linear, shard_range)
 
     def _grouping_of(self, name: str) -> tuple[int, bool]:
         stock = self._large[name]

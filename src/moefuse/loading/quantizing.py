@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from moefuse import formats
+from moefuse import formats, progress
 from moefuse.checkpoints import Checkpoint, Weights
 from moefuse.checkpoints.export.compressed_tensors import Encoder
 from moefuse.checkpoints.export.output_folder import OutputFolder, writing
 from moefuse.formats import QuantizedWeight, Scheme, Weight
 from moefuse.hf import internals
 from moefuse.hf.respelling import MODEL_TYPES, respelled
-from moefuse.loading import loader
 from moefuse.loading.builder import experts_shape, quantize_named
 from moefuse.loading.export_plan import ExportPlan
 from moefuse.loading.options import Options
@@ -33,6 +32,7 @@ class Written(NamedTuple):
 
 
 @torch.no_grad()
+@progress.stage("Writing the checkpoint")
 def write_quantized(
     checkpoint: Checkpoint, folder: Path, options: Options, overwrite: bool
 ) -> Written:
@@ -40,6 +40,11 @@ def write_quantized(
         raise ValueError(
             f"{checkpoint.name} is already quantized ({checkpoint.quantization.layout}); "
             "start from the unquantized model"
+        )
+    if checkpoint.adapter is not None:
+        raise ValueError(
+            f"{checkpoint.name} has a PEFT adapter, which the result would lack; move it to a "
+            "folder of its own, and run the result with --adapter"
         )
     if folder.exists() and folder.samefile(checkpoint.folder):
         raise ValueError(f"{folder} is the model's own folder; name another")
@@ -80,8 +85,9 @@ class _Converter:
             else:
                 for stored, tensor in table.as_stored():
                     self._keep(stored, tensor)
-        with loader.progress_bar() as progress:
-            for name, stock in progress.track(outline.inner.items(), description="Quantizing"):
+        with progress.stage("Quantizing") as stage:
+            for done, (name, stock) in enumerate(outline.inner.items()):
+                stage.extent = f"{done / len(outline.inner):.0%}"
                 if internals.is_experts(stock):
                     self._experts(name, stock)
                 else:

@@ -72,6 +72,18 @@ class RoutedExperts(nn.Module):
         return fused_experts(hidden_states, self.experts, top_k_weights, top_k_index)
 
 
+class LoraLinear(nn.Module):
+    """A low-rank update beside a linear layer, whose packed weight stays as it was stored."""
+
+    def __init__(self, base: nn.Module, down: nn.Linear, up: nn.Linear) -> None:
+        super().__init__()
+        self.base, self.down, self.up = base, down, up
+        self.in_features, self.out_features = down.in_features, up.out_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.up(self.down(x))
+
+
 class _LogitsOnly(nn.Module):
     weight: Tensor
     bias: Tensor | None

@@ -81,6 +81,10 @@ def _worst_shortage(needed: int, device: torch.device, ranks: int) -> Shortage |
     return max(short, key=lambda each: each.needed - each.pool.free, default=None)
 
 
+def free_on(device: torch.device) -> int:
+    return min(pool.free for pool in pools(device))
+
+
 def pools(device: torch.device) -> list[Pool]:
     """A tensor on this device must fit in each."""
     if device.type == "cuda":

@@ -69,7 +69,7 @@ def for_call(runner: Runner, needed: int, wanted: int, sequences: int, shard: Sh
     No prefix is shared, so that the same call gives the same bits.
     """
     layout, device = runner.layout, runner.device
-    budget = _STEP_TOKENS[device.type] * (1 if layout.state_bytes else _LONE_STEP_FACTOR)
+    budget = _lone_budget(layout, device)
     least = for_one(layout, needed, budget, False)
     _refuse_shortage(runner, least, shard, "free some memory, or take fewer tokens")
     room = _free_bytes(device, shard) // 2  # the rest is for activations, and for the program
@@ -77,8 +77,17 @@ def for_call(runner: Runner, needed: int, wanted: int, sequences: int, shard: Sh
     return _widened(layout, for_one(layout, length, budget, False), sequences, room, shard)
 
 
+def lone_context(layout: CacheLayout, device: torch.device, wanted: int, free: int) -> int:
+    """The tokens that `for_call` would allow a sequence, if the weights left so many bytes."""
+    return _longest(layout, wanted, _lone_budget(layout, device), False, free // 2)
+
+
+def _lone_budget(layout: CacheLayout, device: torch.device) -> int:
+    return _STEP_TOKENS[device.type] * (1 if layout.state_bytes else _LONE_STEP_FACTOR)
+
+
 def _free_bytes(device: torch.device, shard: Shard) -> int:
-    free = min(pool.free for pool in memory.pools(device))
+    free = memory.free_on(device)
     return free // shard.ranks if device.type == "cpu" else free
 
 

@@ -37,6 +37,11 @@ class Choice:
     ) -> None:
         """`fields` are the quantization config as vLLM has it, which a user may have overridden."""
         checkpoint = Checkpoint(model, None if Path(model).is_dir() else revision)
+        if checkpoint.adapter is not None:
+            raise ValueError(
+                f"{model} has a PEFT adapter beside its weights, which vLLM would not apply; "
+                "move it to a folder of its own, and name that in --lora-modules"
+            )
         self._quantization = _quantization(checkpoint, fields)
         self._renamings = _RENAMINGS.get(hf_config.model_type, {})
         self._is_quantized = {} if self._quantization is None else _dense_modules(checkpoint)

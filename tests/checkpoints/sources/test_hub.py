@@ -51,7 +51,7 @@ def assert_loads(folder, **options):
 def test_only_the_weights_in_use_are_fetched(hub, command, tmp_path, monkeypatch, case, downloads):
     folder = published(hub, tmp_path, *HARMLESS[case])
     remote, local = (json.loads(command("inspect", it, "--json")[1]) for it in (HUB_ID, folder))
-    assert remote == local | {"model": HUB_ID}
+    assert remote == local | {"model": HUB_ID, "free_bytes": remote["free_bytes"]}
     assert hub.downloaded_weights() == []
     assert_loads(folder)
     assert hub.downloaded_weights() == downloads
@@ -97,6 +97,32 @@ def test_a_busy_hub_is_asked_again(hub, command, monkeypatch, path):
     hub.busy = path, [503, 429, 502]
     assert command("inspect", HUB_ID, "--device", "cpu")[0] == 0
     assert hub.busy == (path, [])
+
+
+def test_transformers_keywords_reach_every_request(hub, tmp_path):
+    hub.publish(FIXTURES / SHARDED)
+    hub.files = {f"int[4]/{name}": data for name, data in hub.files.items()}
+    hub.files["model.safetensors"], hub.token = b"another model", "made-up"
+    place = {"cache_dir": tmp_path / "own", "subfolder": "int[4]"}
+    with pytest.raises(moefuse.CheckpointError, match="the cache lacks"):
+        moefuse.load(HUB_ID, token=hub.token, local_files_only=True, **place)
+    with pytest.raises(moefuse.CheckpointError):
+        moefuse.load(HUB_ID, **place)
+    assert hub.downloads == []
+    assert_loads(FIXTURES / SHARDED, token=hub.token, **place)
+    assert hub.downloaded_weights() == [f"int[4]/{shard}" for shard in _SHARDS]
+    assert not list((tmp_path / "cache").glob("models--*"))
+    hub.busy = ".", [404]
+    assert_loads(FIXTURES / SHARDED, token=hub.token, local_files_only=True, **place)
+    assert hub.busy[1] == [404], "the hub was asked"
+
+
+def test_a_download_counts_its_bytes(hub, monkeypatch):
+    hub.publish(FIXTURES / SHARDED)
+    counts = []
+    monkeypatch.setattr("moefuse.checkpoints.sources.hub.format_bytes", counts.append)
+    assert_loads(FIXTURES / SHARDED)
+    assert max(counts) == sum(len(hub.files[shard]) for shard in _SHARDS)
 
 
 def cached_without(hub, monkeypatch, name, source):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from huggingface_hub import constants
 
 from moefuse.checkpoints.errors import CheckpointError
+from moefuse.choices import gguf_problem
 
 SINGLE_FILE = "model.safetensors"
 STAGING = ".moefuse-partial"  # where `moefuse quantize` keeps files until all are written
@@ -147,7 +148,7 @@ def no_weights_error(place: str, files: Collection[str], wanted: str) -> Checkpo
 
 
 def gguf_error(path: Path | str) -> CheckpointError:
-    return CheckpointError(f"{path} is a GGUF file; moefuse reads safetensors checkpoints only")
+    return CheckpointError(gguf_problem(path))
 
 
 def checked_path(folder: Path, name: str) -> Path:
@@ -156,8 +157,9 @@ def checked_path(folder: Path, name: str) -> Path:
     if not os.path.isfile(path):  # noqa: PTH113  (`Path.is_file` raises for an overlong name)
         raise CheckpointError(f"{path} is missing; download the checkpoint again")
     roots = [home, Path(constants.HF_HUB_CACHE).resolve()]
-    if home.parent.name == "snapshots":  # in a hub cache other than the configured one
-        repository = home.parents[1]
+    # In a hub cache other than the configured one, perhaps in a subfolder of a snapshot.
+    if snapshots := next((each for each in home.parents if each.name == "snapshots"), None):
+        repository = snapshots.parent
         is_named = repository.name.startswith("models--")
         roots.append(repository.parent if is_named else repository / "blobs")
     if not any(path.resolve().is_relative_to(root) for root in roots):

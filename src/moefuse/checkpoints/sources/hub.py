@@ -1,27 +1,23 @@
 """Downloading from the Hugging Face hub: the small files first, then only the weights in use."""
 
 import contextlib
+import dataclasses
 import glob
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, errors, snapshot_download
-from huggingface_hub.utils import http_backoff, tqdm, validate_repo_id
+from huggingface_hub.utils import http_backoff, tqdm
 
-from moefuse.checkpoints.config import SIDE_FILES
+from moefuse import progress
 from moefuse.checkpoints.errors import CheckpointError, one_line
 from moefuse.checkpoints.index import Entry
-from moefuse.checkpoints.sources.folder import ADAPTER_FILE, INDEX_FILES, TOKENIZER_FILES
+from moefuse.checkpoints.sources.folder import ADAPTER_FILE
+from moefuse.spec import check_flag
+from moefuse.units import format_bytes
 
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    ADAPTER_FILE,
-    *SIDE_FILES,
-    INDEX_FILES,
-    *TOKENIZER_FILES,
-]
 # A model would run without these, and might answer otherwise.
 _TELLING_FILES = (
     *(ADAPTER_FILE, "quantize_config.json", "generation_config.json"),
@@ -36,72 +32,122 @@ _RETRIES = 3
 _Answer = TypeVar("_Answer")
 
 
-class _NoBar(tqdm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """As the hub's library takes them."""
+
+    token: str | bool | None = dataclasses.field(default=None, repr=False)
+    cache_dir: str | os.PathLike[str] | None = None
+    local_files_only: bool = False
+
+    def __post_init__(self) -> None:
+        check_flag("local_files_only", self.local_files_only)
+        if not isinstance(self.token, str | bool | None):
+            raise TypeError(f"token must be a string or a bool, not {type(self.token).__name__}")
 
 
-def is_hub_id(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except errors.HFValidationError:
+class Snapshot:
+    """A folder of a repository at one commit, even if the branch moves meanwhile."""
+
+    def __init__(self, hub_id: str, subfolder: PurePosixPath, access: Access) -> None:
+        self._id, self._access = hub_id, access
+        self._prefix = f"{subfolder}/" * bool(subfolder.parts)
+
+    def open(self, revision: str | None, patterns: Sequence[str]) -> list[str]:
+        """Fetches the small files, of which the first is the config.
+
+        Offline, it takes what is cached, and gives the files of consequence that this lacks.
+        """
+        try:
+            root, is_partial = self._download(revision, patterns), False
+        except CheckpointError as error:
+            partial = getattr(error.__cause__, "snapshot_path", None)
+            if partial is None or not Path(partial, self._prefix, patterns[0]).is_file():
+                raise
+            root, is_partial = Path(partial), True
+        self._commit, self.folder = root.name, root / self._prefix
+        return list(filter(self._is_uncached, _TELLING_FILES)) if is_partial else []
+
+    def download(self, files: Iterable[str]) -> None:
+        if wanted := [glob.escape(file) for file in files if not (self.folder / file).exists()]:
+            self._download(self._commit, wanted)
+
+    def files(self) -> list[str]:
+        with self._asking(f"the files of {self._id} could not be listed") as api:
+            files = _patiently(api.list_repo_files, self._id, revision=self._commit)
+        return [file.removeprefix(self._prefix) for file in files if file.startswith(self._prefix)]
+
+    def header(self, file: str) -> dict[str, Entry]:
+        """By byte ranges. It has each tensor's type and shape, but the values cannot be read."""
+        with self._asking(f"the header of {self._id}/{file} could not be fetched") as api:
+            parse = api.parse_safetensors_file_metadata
+            header = _patiently(parse, self._id, self._prefix + file, revision=self._commit)
+        return {
+            name: Entry(each.dtype, tuple(each.shape), self.folder / file, 0)
+            for name, each in header.tensors.items()
+        }
+
+    def _options(self, revision: str | None, patterns: Sequence[str]) -> dict[str, Any]:
+        wanted = [glob.escape(self._prefix) + pattern for pattern in patterns]
+        return vars(self._access) | {"revision": revision, "allow_patterns": wanted}
+
+    def _is_uncached(self, file: str) -> bool:
+        options = self._options(self._commit, [file]) | {"local_files_only": True}
+        try:
+            snapshot_download(self._id, **options)
+        except errors.LocalEntryNotFoundError:
+            return True
         return False
-    return True
+
+    @contextlib.contextmanager
+    def _asking(self, failure: str) -> Iterator[HfApi]:
+        if self._access.local_files_only:
+            raise CheckpointError(f"{failure}: local_files_only is set")
+        try:
+            yield HfApi(token=self._access.token)
+        except Exception as error:  # the hub's transports share no base class
+            raise CheckpointError(f"{failure}: {one_line(error)}") from error
+
+    def _download(self, revision: str | None, patterns: Sequence[str]) -> Path:
+        hub_id, options = self._id, self._options(revision, patterns)
+        try:
+            with progress.stage(f"Downloading {hub_id}") as stage:
+                options["tqdm_class"] = _bar_for(stage)
+                return Path(_patiently(snapshot_download, hub_id, **options))
+        except errors.GatedRepoError as error:
+            raise CheckpointError(
+                f"{hub_id} is gated; accept its terms on the hub, then run `hf auth login`"
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise CheckpointError(
+                f"{hub_id} is neither a folder nor a model on the hub; "
+                "for a private model, run `hf auth login`"
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise CheckpointError(f"{hub_id} has no revision {revision!r}") from error
+        except Exception as error:  # the hub's transports share no base class
+            is_local = self._access.local_files_only
+            problem = "the cache lacks its files" if is_local else "downloading it failed"
+            raise CheckpointError(
+                f"{hub_id} is not a folder, and {problem}: {one_line(error)}"
+            ) from error
 
 
-def download_small_files(hub_id: str, revision: str | None) -> tuple[Path, list[str]]:
-    """Enough to refuse a model, or to tokenize for it, before its weights are fetched.
+def _bar_for(stage: progress.Stage) -> type:
+    """The library counts bytes both as they arrive and as they are written. The larger is shown."""
+    counts: dict[int, float] = {}
 
-    Offline, it gives what is cached, and the files of consequence that are known to be missing.
-    """
-    try:
-        return _download(hub_id, revision, _SMALL_FILES, tqdm_class=_NoBar), []
-    except CheckpointError as error:
-        partial = getattr(error.__cause__, "snapshot_path", None)
-        if partial is None or not Path(partial, "config.json").is_file():
-            raise
-    snapshot = Path(partial)
-    return snapshot, [file for file in _TELLING_FILES if _is_uncached(hub_id, snapshot, file)]
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+            self._counts_bytes = options.get("unit") == "B"
 
+        def update(self, n: float | None = 1) -> None:
+            if self._counts_bytes:
+                counts[id(self)] = counts.get(id(self), 0) + (n or 0)
+                stage.extent = format_bytes(max([*counts.values()]))
 
-def _is_uncached(hub_id: str, snapshot: Path, file: str) -> bool:
-    try:
-        snapshot_download(
-            hub_id, revision=snapshot.name, allow_patterns=file, local_files_only=True
-        )
-    except errors.LocalEntryNotFoundError:
-        return True
-    return False
-
-
-def download_files(hub_id: str, snapshot: Path, files: Iterable[str]) -> None:
-    """At the same commit as the small files, even if the branch has moved since."""
-    if wanted := [glob.escape(file) for file in files if not (snapshot / file).exists()]:
-        _download(hub_id, snapshot.name, wanted)
-
-
-def list_files(hub_id: str, snapshot: Path) -> list[str]:
-    with _asking(f"the files of {hub_id} could not be listed"):
-        return _patiently(HfApi().list_repo_files, hub_id, revision=snapshot.name)
-
-
-def fetch_header(hub_id: str, snapshot: Path, file: str) -> dict[str, Entry]:
-    """By byte ranges. It has each tensor's type and shape, but the values cannot be read."""
-    with _asking(f"the header of {hub_id}/{file} could not be fetched"):
-        parse = HfApi().parse_safetensors_file_metadata
-        header = _patiently(parse, hub_id, file, revision=snapshot.name)
-    return {
-        name: Entry(each.dtype, tuple(each.shape), snapshot / file, 0)
-        for name, each in header.tensors.items()
-    }
-
-
-@contextlib.contextmanager
-def _asking(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub's transports share no base class
-        raise CheckpointError(f"{failure}: {one_line(error)}") from error
+    return Bar
 
 
 def _patiently(call: Callable[..., _Answer], *arguments: Any, **options: Any) -> _Answer:
@@ -127,24 +173,3 @@ def _request_to_repeat(error: Any) -> Any:
         if type(each).__name__ in _DROPPED_CONNECTIONS:
             return each.request
     return None
-
-
-def _download(hub_id: str, revision: str | None, wanted: list[str], **options: Any) -> Path:
-    try:
-        options |= {"revision": revision, "allow_patterns": wanted}
-        return Path(_patiently(snapshot_download, hub_id, **options))
-    except errors.GatedRepoError as error:
-        raise CheckpointError(
-            f"{hub_id} is gated; accept its terms on the hub, then run `hf auth login`"
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise CheckpointError(
-            f"{hub_id} is neither a folder nor a model on the hub; "
-            "for a private model, run `hf auth login`"
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise CheckpointError(f"{hub_id} has no revision {revision!r}") from error
-    except Exception as error:  # the hub's transports share no base class
-        raise CheckpointError(
-            f"{hub_id} is not a folder, and downloading it failed: {one_line(error)}"
-        ) from error

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from moefuse import progress
 from moefuse.backends.attention import PagedLayer
 from moefuse.models.parity import Trace
 from moefuse.runtime.cache import CacheLayout, CacheSizes
@@ -61,7 +62,9 @@ class PagedRunner(Runner):
         for layer in self.layers:
             layer.keys.zero_()
             layer.values.zero_()
-        if self.uses_graphs:
+        if not self.uses_graphs:
+            return
+        with progress.stage("Capturing CUDA graphs"):
             for size in reversed(self._graph_sizes):  # the smaller ones reuse the largest's memory
                 self._graph(size)
 
