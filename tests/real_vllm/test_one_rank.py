@@ -113,6 +113,16 @@ def test_lora_on_packed_attention(tmp_path):
         check_same_as_stock(llm, model)
 
 
+@pytest.mark.parametrize(
+    ("family", "mark"), [("qwen3_moe", '"num_bits": 5'), ("granitemoe", "transformers_weights")]
+)
+def test_what_quantize_does_for_transformers_sake(tmp_path, family, mark):
+    folder = quantized_model(tmp_path, family, "int4")
+    assert mark in (folder / "config.json").read_text()
+    with started(folder) as llm:
+        check_same_as_load(llm, folder)
+
+
 def test_packed_latent_attention_and_head(tmp_path):
     """vLLM recovers one of latent attention's matrices by running it on the identity."""
     sizes = {

@@ -41,4 +41,7 @@ def quantize(
     if obstacle is None:
         report("It runs in moefuse, and in transformers with the compressed-tensors library.")
     else:
-        report(f"It runs in moefuse only. transformers refuses to load it, as {obstacle}.")
+        report(
+            "It runs in moefuse only, which includes its vLLM plugin. "
+            f"transformers refuses to load it, as {obstacle}."
+        )
