@@ -11,13 +11,16 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, StoppingCri
 import moefuse
 from moefuse.checkpoints import Checkpoint
 from moefuse.distributed import group
-from moefuse.hf import planning
+from moefuse.distributed.lockstep import shard_of
 from moefuse.hf.text import Codec
 from moefuse.layers import sharding
 from moefuse.loading import describe_kernels
 from moefuse.models.modules import MoEBlock, RoutedExperts
+from moefuse.models.walker import walk
 from moefuse.runtime.completion import complete
+from moefuse.runtime.engine import Engine
 from moefuse.runtime.requests import Request
+from moefuse.runtime.sizing import for_one
 from moefuse.spec import Shard
 from tests.support.checkpoint_files import FIXTURES, all_checkpoints, expected
 from tests.support.models import ALL_FAMILIES, greedy_tokens, relative_error, save_random_model
@@ -187,9 +190,11 @@ def batched(folder):
 
 
 def fused_loop(folder):
+    from moefuse.runtime.runners.gpu import GpuRunner  # in Triton's interpreter
+
     model = load(folder)
-    with mock.patch.object(planning, "is_on_gpu", return_value=True):  # in Triton's interpreter
-        engine = planning.lone_engine(model, 16, 16)
+    runner = GpuRunner(*walk(model), uses_graphs=True)
+    engine = Engine(runner, for_one(runner.layout, 16, 16, False), shard_of(model))
     return engine.description, complete(engine, Request(0, PROMPT, 3)).ids
 
 

@@ -33,7 +33,7 @@ def _be_rank(rank, count, folder, function, arguments):
 
 def run_ranks(count, function, *arguments):
     """What `function` returns on each rank. Forking from one server saves importing each time."""
-    multiprocessing.set_forkserver_preload(["moefuse.engines", "tests.support.models"])
+    multiprocessing.set_forkserver_preload(["moefuse.loading", "tests.support.models"])
     method = "spawn" if torch.cuda.is_available() else "forkserver"
     with tempfile.TemporaryDirectory() as folder:
         given = count, folder, function, arguments
