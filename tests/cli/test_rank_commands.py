@@ -96,7 +96,7 @@ def test_generate_starts_its_ranks_and_answers_once(start, model):
     output, report = process.communicate("w5 w6 w7\n", timeout=STARTING_SECONDS)
     assert (process.returncode, output.strip()) == (0, answer.partition(stop)[0]), report
     fallback, _, backend, _ = said(report)
-    assert "native step, because the model is split" in fallback
+    assert "slower, because the model is split" in fallback
     assert "2 ranks by tensor" in backend
 
 
