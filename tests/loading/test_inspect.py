@@ -17,7 +17,7 @@ from moefuse.runtime import memory
 from tests.support.altered_checkpoints import DAMAGE
 from tests.support.checkpoint_files import FIXTURES, all_checkpoints, copy_of
 from tests.support.layout_cases import LAYOUTS, SHAPE
-from tests.support.models import save_random_model
+from tests.support.models import save_random_model, tiny_config
 from tests.support.stored_formats import named, open_weights
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
@@ -145,6 +145,12 @@ def test_the_cache_is_what_the_engine_takes(inspect, tmp_path, family):
     windows = {each["tokens"]: each["token_bytes"] for each in cache["windows"]}
     assert {None: cache["token_bytes"], **windows} == layout.token_bytes
     assert cache["state_bytes"] == (layout.state_bytes or 0)
+
+
+def test_compressed_keys_count_for_each_token(inspect, tmp_path):
+    """One layer keeps a key of 64 and an indexer's of 32 for every 4 tokens."""
+    tiny_config("deepseek_v4").save_pretrained(tmp_path)
+    assert inspect(tmp_path)["cache"]["token_bytes"] == (64 + 32) * 4 // 4
 
 
 @pytest.mark.parametrize("folder", all_checkpoints(), ids=lambda folder: folder.name)

@@ -9,32 +9,44 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from moefuse.hf import configs, internals
 from moefuse.hf.general.stock import StockLayers, contents
 from moefuse.layers.sharding import Nothing
 from moefuse.runtime.cache import CacheLayout
 
-_FEW = 2, 3
-_WHOLE_BLOCKS = 128, 256  # sparse attention keeps something for each block of up to 128 tokens
+_FEW = 2, 11
+_BLOCK = 128  # sparse attention keeps something for each block of tokens, whose size divides this
 _CHUNK = 4  # a recurrent layer pads its tokens to a chunk, and takes memory by the square of that
 
 
 @torch.no_grad()
 def foresee_layout(config: Any, dtype: torch.dtype) -> CacheLayout:
-    with internals.without_notices():
+    with internals.without_notices(), _NoProducts():
         layers = StockLayers(_hollow(config, dtype))
-        lengths, caches = _FEW, [layers.probe(tokens) for tokens in _FEW]
+        caches = [layers.probe(tokens) for tokens in _FEW]
         token_bytes: Counter[int | None] = Counter()
         for layer in caches[0].layers:
             size = sum(each[..., :1, :].nbytes for each in _keys_and_values(layer) if each.numel())
             token_bytes[getattr(layer, "sliding_window", None)] += size
-        if len(set(rest := list(map(_other_bytes, caches)))) > 1:
-            lengths = _WHOLE_BLOCKS
-            rest = [_other_bytes(layers.probe(tokens)) for tokens in lengths]
-    growth = (rest[1] - rest[0]) // (lengths[1] - lengths[0])
+        (earlier, rest), growth = map(_other_bytes, caches), 0
+        if rest != earlier:
+            growth = (_other_bytes(layers.probe(_FEW[1] + _BLOCK)) - rest) // _BLOCK
     token_bytes[None] += growth
-    return CacheLayout(+token_bytes, max(0, rest[0] - growth * lengths[0]) or None)
+    return CacheLayout(+token_bytes, max(0, rest - growth * _FEW[1]) or None)
+
+
+class _NoProducts(TorchDispatchMode):
+    """For those that a family's own modules make."""
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        if operation in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+            left, right = arguments
+            return left.new_zeros(*left.shape[:-1], right.shape[-1])
+        return operation(*arguments, **options or {})
 
 
 def _hollow(config: Any, dtype: torch.dtype) -> Any:
@@ -57,6 +69,7 @@ def _hollow(config: Any, dtype: torch.dtype) -> Any:
             setattr(module, name.rpartition(".")[2], spread(name, each))
         if hasattr(module, "chunk_size"):
             module.chunk_size = _CHUNK
+    model.register_forward_pre_hook(lambda _, ids: (ids[0] * 0,))  # in any vocabulary
     internals.mend(model, dtype)
     return model
 
