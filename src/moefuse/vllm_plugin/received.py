@@ -79,7 +79,7 @@ class Received:
 
 
 def known_as(module: str) -> str:
-    return store._unwrapped(module)
+    return store.unwrapped(module)
 
 
 def cast(weight: Weight, dtype: torch.dtype) -> Weight:

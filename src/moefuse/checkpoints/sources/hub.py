@@ -92,7 +92,7 @@ class Snapshot:
         return vars(self._access) | {"revision": revision, "allow_patterns": wanted}
 
     def _is_uncached(self, file: str) -> bool:
-        options = self._options(self._commit, [file]) | {"local_files_only": True}
+        options: dict[str, Any] = self._options(self._commit, [file]) | {"local_files_only": True}
         try:
             snapshot_download(self._id, **options)
         except errors.LocalEntryNotFoundError:
