@@ -42,7 +42,7 @@ def get_weather(city: str) -> str:
 
 def check_round_trip(client, answer):
     print(f"{client}: {cities} {answer!r}", flush=True)
-    assert cities == ["Paris"] and "21" in str(answer)
+    assert set(cities) == {"Paris"} and "21" in str(answer)  # a small model may ask again
     cities.clear()
 
 

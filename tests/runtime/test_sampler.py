@@ -48,3 +48,16 @@ def test_a_constraint_outranks_a_ban():
         sampling = Sampling(no_repeat_ngram_size=1, temperature=temperature)
         sequence = Sequence(Request(0, [2], 1, sampling=sampling, constraint=only_two), [2])
         assert sample(torch.randn(1, 8), [Chunk(sequence, 0, 1, {})])[0] == 2
+
+
+def test_a_constraint_masks_its_own_row_alone():
+    mask = bytearray(80)  # longer than the logits, as a tokenizer's vocabulary may be
+    mask[0], mask[74], mask[75] = 0b10, 0b1000, 0b10000
+    constraint = SimpleNamespace(allowed=lambda tokens, start: mask)
+    hot = Request(0, [], 1, sampling=Sampling(temperature=9), constraint=constraint)
+    requests = [Request(0, [], 1), Request(0, [], 1, constraint=constraint), *[hot] * 50]
+    chunks = [Chunk(Sequence(each, []), end, end, {}) for end, each in enumerate(requests)]
+    logits = torch.linspace(0, 1, 603).repeat(len(chunks), 1).to("cuda" if ON_GPU else "cpu")
+    tokens, peaks = sample(logits, chunks)
+    free, greedy, *drawn = tokens.tolist()
+    assert (free, greedy, set(drawn)) == (602, 595, {1, 595}) and (peaks == 1).all()

@@ -203,6 +203,7 @@ def chained(count, link=lambda reference: reference):
         ({"$ref": "#/nowhere"}, "nowhere"),
         ({"type": "string", "pattern": "(?=a)"}, "regex"),
         ({"type": 3}, "type"),
+        ({"minProperties": 2}, "repeating"),
         (nested(70), "deep"),
         ({"properties": dict.fromkeys(range(2000), True)}, "1024 properties"),
         (chained(2000), "references"),

@@ -1,5 +1,6 @@
 """One line for each request. It holds none of the request's text."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,4 +30,5 @@ class Logged:
             client, _ = scope.get("client") or ("-", 0)
             request = f"{client} {scope['method']} {scope['path'][:_LONGEST_PATH]}"
             seconds, note = time.perf_counter() - start, scope.get(NOTE)
-            self.write(f"{request} {status} {seconds:.3f} s" + (f"; {note}" if note else ""))
+            with contextlib.suppress(OSError):  # whoever read the log may have gone
+                self.write(f"{request} {status} {seconds:.3f} s" + (f"; {note}" if note else ""))

@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from moefuse.hf.text.tools import NAME
 from moefuse.server import settings
 from moefuse.server.fields import Fields, Json, Listed
 
@@ -13,7 +14,7 @@ HINTS = frozenset(
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     }
 )
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Id = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]

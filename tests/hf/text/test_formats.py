@@ -241,6 +241,7 @@ def test_an_argument_cannot_end_itself(codecs):
             '<tool_call>{"arguments":{},"name":"f"}</tool_call>\nOK',
             ("", "OK", [("f", {})]),
         ),
+        ("granite-3.1", '<tool_call>[{"name": "a b"}]', ("", '<tool_call>[{"name": "a b"}]', [])),
         ("qwen3.6", "unfinished", ("unfinished", "", [])),
         ("granite-3.1", '<tool_call>[{"name": "f", "arguments": {}}]', ("", "", [("f", {})])),
         ("granite-3.1", '["<tool_call>"]', ("", '["<tool_call>"]', [])),

@@ -9,7 +9,7 @@ from typing import Any
 
 from moefuse.hf.text.formats import JSON_CALL, CallFormat
 from moefuse.hf.text.markers import MARK, Markers, unmarked
-from moefuse.hf.text.tools import Argument, Json, Tool
+from moefuse.hf.text.tools import NAME, Argument, Json, Tool
 
 Call = tuple[str, Json]  # a name and its arguments
 
@@ -99,12 +99,13 @@ class CallReader:
 
 def as_call(value: Any) -> Call:
     """From an object with a name and arguments. ValueError if it is not one."""
-    if isinstance(value, dict) and isinstance(value.get("name"), str):
+    name = value.get("name") if isinstance(value, dict) else None
+    if isinstance(name, str) and re.fullmatch(NAME, name):  # or it could not be sent back
         arguments = value.get("arguments", value.get("parameters", {}))
         if isinstance(arguments, str):
             arguments = _DECODER.decode(arguments)
         if isinstance(arguments, dict):
-            return value["name"], arguments
+            return name, arguments
     raise ValueError("this is not a call")
 
 

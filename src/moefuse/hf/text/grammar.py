@@ -155,10 +155,12 @@ class Grammar:
             for each in (each for each in level if isinstance(each, dict)):
                 if "$ref" in each:
                     depths[f"{each['$ref']}/{len(depths) * has_scopes}"] = depth
+                if _is_number(each.get("minProperties")) and each["minProperties"] > 1:
+                    raise GrammarError("minProperties above 1 could be met by repeating a key")
                 named = each.get("properties"), each.get("required")
                 properties += len({str(n) for x in named if isinstance(x, dict | list) for n in x})
                 counts = (each[key] for key in _COUNTS & each.keys())
-                self._items += sum(min(abs(n), 10**9) for n in counts if isinstance(n, int | float))
+                self._items += sum(min(abs(n), 10**9) for n in counts if _is_number(n))
             held = (each.values() if isinstance(each, dict) else each for each in level)
             level = [each for values in held for each in values if isinstance(each, dict | list)]
         self._items += properties
@@ -208,6 +210,10 @@ def _with_definitions(argument: Argument, parameters: Json) -> Json:
         if re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(schema)):
             raise GrammarError("in this model's format, a reference must lead to $defs")
     return schema
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float)
 
 
 def _quoted(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 Json = dict[str, Any]
 
+NAME = "[A-Za-z0-9_.-]{1,128}"
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 DEFINITIONS = "$defs", "definitions"
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
