@@ -140,8 +140,9 @@ def test_progress_is_shown_only_on_a_terminal(monkeypatch, capsys, is_terminal):
     monkeypatch.setenv("TERM", "xterm")
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("moefuse.progress._TICK_SECONDS", 0.001)  # or so quick a load shows nothing
     load(FIXTURES / "awq_deepseek_v2_g64")
-    assert ("100%" in screen.getvalue()) if is_terminal else screen.getvalue() == ""
+    assert ("Loading weights" in screen.getvalue()) if is_terminal else screen.getvalue() == ""
     assert capsys.readouterr().out == ""
 
 

@@ -25,13 +25,13 @@ def quantize(
     if not out.strip():  # as an unset variable gives; a Path would make it the current folder
         raise ValueError("OUT is empty; name a folder")
     flags.check(device, quantize=quantize)
-    flags.check_sources(model, revision)
+    if not (folder := Path(out).expanduser()).exists():  # else a killed run is undone first
+        flags.check_sources(model, revision)
     flags.import_libraries("loading")
     from moefuse.checkpoints import Checkpoint
     from moefuse.checkpoints.export.output_folder import prepare_destination
     from moefuse.loading import Options, write_quantized
 
-    folder = Path(out).expanduser()
     prepare_destination(folder, overwrite)
     options = Options(device=flags.use_device(device, threads), quantize=quantize)
     checkpoint = Checkpoint(model, revision)
