@@ -38,7 +38,7 @@ def test_recorded_outputs(pair, name, caplog):
     for ours, expected in zip(*outputs[1:], strict=True):
         assert worst_row_error(ours, expected) < EXACT
     assert caplog.text.count(f"because output_{name} is set") == 1
-    with native_only(model, spared_calls=1):  # its hooks have changed the model
+    with native_only(model):
         model(IDS)
 
 
@@ -158,7 +158,7 @@ def test_a_copy_has_its_own_step_and_a_deleted_model_is_freed(tmp_path):
     model(IDS)
     twin = copy.deepcopy(model)
     model.model.norm.weight.zero_()
-    with native_only(twin, spared_calls=1):  # for the comparison with them
+    with native_only(twin):
         logits = twin(IDS).logits
     assert worst_row_error(logits, stock(IDS).logits) < EXACT
     head = weakref.ref(twin.lm_head._data)

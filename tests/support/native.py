@@ -5,6 +5,7 @@ from unittest import mock
 
 import moefuse
 from moefuse.hf import internals
+from moefuse.models import parity
 from tests.support.models import save_random_model
 
 FAMILIES = ["mixtral", "granitemoe", "qwen2_moe", "qwen3_moe"]
@@ -18,11 +19,14 @@ def load_pair(folder, family, options=None, **changes):
 
 
 @contextlib.contextmanager
-def native_only(model, spared_calls=0):
+def native_only(model):
+    """The stock layers may run for the parity check, which a changed model gets again."""
     body = type(model.base_model)
     with mock.patch.object(body, "forward", autospec=True, side_effect=body.forward) as stock:
         yield
-    assert stock.call_count <= spared_calls
+    for call in stock.call_args_list:
+        assert call.args[0] is not model.base_model
+        assert call.kwargs["input_ids"].shape == (1, parity.TOKENS)
 
 
 def cache_of(model, output):
