@@ -74,6 +74,9 @@ def test_norms_are_fused_whatever_their_gain(tmp_path, family):
             width = len(stock.weight) if hasattr(stock, "weight") else 32
             x = torch.randn(2, width, device=model.device, dtype=model.dtype)
             assert worst_row_error(fused(x), stock(x)) < 2e-3
+            for weight in stock.parameters():
+                weight.data.mul_(3)
+            assert worst_row_error(fused(x), stock(x)) < 2e-3
 
 
 TURNED_AWAY = {

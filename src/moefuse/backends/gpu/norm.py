@@ -20,6 +20,7 @@ def _norm_kernel(
     logits_at: tl.tensor,
     multiplier: tl.float32,
     epsilon: tl.float32,
+    GAIN_OFFSET: tl.constexpr,
     EXPERTS: tl.constexpr,
     GROUPS: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -34,6 +35,8 @@ def _norm_kernel(
     gain = 1.0
     if gain_at is not None:
         gain = tl.load(gain_at + token % GROUPS * HIDDEN + column, real, 0.0).to(tl.float32)
+        if GAIN_OFFSET:
+            gain += GAIN_OFFSET
     if router_at is not None:
         router = tl.load(router_at + expert * HIDDEN + column, real, 0.0).to(tl.float32)
     follow_previous_kernel(ARCHITECTURE)
@@ -69,11 +72,11 @@ def add_and_normalize(
     return total, normal, logits
 
 
-def normalize(x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
+def normalize(x: Tensor, gain: Tensor | None, epsilon: float, gain_offset: int = 0) -> Tensor:
     """Along the last axis or, for a `gain` [groups, width], within each group of that axis."""
     rows = x.contiguous() if gain is None else x.contiguous().view(-1, gain.shape[-1])
     normal = torch.empty_like(rows)
-    _launch((None, rows, gain, None), (None, normal, None), 1, epsilon)
+    _launch((None, rows, gain, None), (None, normal, None), 1, epsilon, gain_offset)
     return normal.view(x.shape)
 
 
@@ -82,6 +85,7 @@ def _launch(
     outputs: tuple[Tensor | None, ...],
     multiplier: float,
     epsilon: float,
+    gain_offset: int = 0,
 ) -> None:
     _, update, gain, router = inputs
     hidden, experts = update.shape[-1], 1 if router is None else len(router)
@@ -90,6 +94,7 @@ def _launch(
     launch(
         _norm_kernel,
         (experts * update.numel() // hidden,),
-        *(*inputs, *outputs, float(multiplier), float(epsilon), experts, groups, hidden, padded),
+        *(*inputs, *outputs, float(multiplier), float(epsilon)),
+        *(gain_offset, experts, groups, hidden, padded),
         num_warps=min(16, max(1, padded // 256)),  # one 16-byte load for each thread
     )

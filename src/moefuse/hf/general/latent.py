@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moefuse.backends.attention import PAGE, AttentionKernels, Heads, PagedBatch, PagedLayer
 from moefuse.spec import GQA
@@ -21,10 +21,15 @@ class Latent:
         self._expand = copy.copy(module).expand_kv
         module.expand_kv = lambda latent, rotary_key: (latent, rotary_key)
         self._plain, width = module.qk_nope_head_dim, module.qk_nope_head_dim + module.v_head_dim
-        identity = torch.eye(module.kv_lora_rank, dtype=dtype, device=device)
-        expansion = module.kv_b_proj(identity).unflatten(1, (-1, width)).transpose(0, 1)
-        self._to_latent = expansion[..., : self._plain].mT.contiguous()  # [heads, plain, rank]
-        self._to_values = expansion[..., self._plain :].contiguous()  # [heads, rank, value width]
+        projection = module.kv_b_proj
+        if type(projection) is nn.Linear and projection.bias is None:
+            matrix = projection.weight.detach()  # a copy would miss a write through `.data`
+        else:
+            identity = torch.eye(module.kv_lora_rank, dtype=dtype, device=device)
+            matrix = projection(identity).T.contiguous()
+        expansion = matrix.unflatten(0, (-1, width))
+        self._to_latent = expansion[:, : self._plain]  # [heads, plain, rank]
+        self._to_values = expansion[:, self._plain :].mT  # [heads, rank, value width]
 
     def attend(
         self, kernels: AttentionKernels, layer: PagedLayer, given: Heads, batch: PagedBatch

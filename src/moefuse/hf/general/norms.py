@@ -21,16 +21,21 @@ def fuse_norms(twin: Any) -> None:
         if len(inspect.signature(module.forward).parameters) > 1:
             continue
         weight = getattr(module, "weight", None)
-        if weight is not None and weight.ndim != 1:
+        if weight is None:
+            own, gain = None, torch.ones(1, _UNWEIGHTED_WIDTH, device=twin.device)
+        elif weight.ndim == 1 and weight.is_contiguous():
+            # A view, since nothing would tell a copy of a write through `weight.data`.
+            own = gain = weight.detach().view(
+                -1, getattr(module, "group_size", None) or len(weight)
+            )
+        else:
             continue
-        width = _UNWEIGHTED_WIDTH if weight is None else len(weight)
-        gain = module(torch.full((1, width), 2.0**14, device=twin.device))
-        gain = gain.view(-1, getattr(module, "group_size", None) or width)
-        if _is_plain(module, gain, epsilon, twin.dtype) and (
-            weight is not None or gain.eq(1).all()
-        ):
-            own = None if weight is None else gain
-            module.forward = functools.partial(normalize, gain=own, epsilon=epsilon)
+        for offset in (0,) if own is None else (0, 1):
+            if _is_plain(module, gain.float() + offset, epsilon, twin.dtype):
+                module.forward = functools.partial(
+                    normalize, gain=own, epsilon=epsilon, gain_offset=offset
+                )
+                break
 
 
 def _is_plain(module: Any, gain: Tensor, epsilon: float, dtype: torch.dtype) -> bool:
