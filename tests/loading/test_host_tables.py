@@ -12,8 +12,6 @@ from moefuse.loading import Options, load_checkpoint
 from tests.support.checkpoint_files import change_config, change_tensors, copy_of
 from tests.support.models import QWEN4_FAMILIES, relative_error, save_random_model
 
-pytestmark = pytest.mark.usefixtures("cpu_kernels")
-
 IDS = torch.arange(3, 93, 3).view(2, 15)
 TABLE = "model.layers.0.ple.ple_embedding.ngram_embedding"
 
@@ -29,6 +27,7 @@ def shards_of(tensors):
     return [name for name in tensors if ".shard_" in name]
 
 
+@pytest.mark.usefixtures("cpu_kernels")
 def test_the_table_stays_behind_when_the_model_moves(saved):
     folder, stock = saved
     model = moefuse.load(folder, device="cpu")
@@ -46,6 +45,7 @@ def test_a_model_on_a_gpu_keeps_the_table_on_the_host(saved):
     assert model(IDS.cuda()).logits.isfinite().all()
 
 
+@pytest.mark.usefixtures("cpu_kernels")
 def test_the_table_loads_from_the_multimodal_model_and_survives_quantizing(
     saved, tmp_path, command
 ):
@@ -64,6 +64,7 @@ def test_the_table_loads_from_the_multimodal_model_and_survives_quantizing(
     assert torch.equal(moefuse.load(out, device="cpu")(IDS).logits, direct(IDS).logits)
 
 
+@pytest.mark.usefixtures("cpu_kernels")
 def test_an_fp8_table_stays_fp8(saved, tmp_path, command):
     def to_fp8(tensors):
         for name in shards_of(tensors):
@@ -95,6 +96,7 @@ def test_an_fp8_table_stays_fp8(saved, tmp_path, command):
         (5, torch.Tensor.half, r"shard_5\.weight must be stored as F32"),
     ],
 )
+@pytest.mark.usefixtures("cpu_kernels")
 def test_a_damaged_table_is_refused(saved, tmp_path, number, change, message):
     def damage(tensors):
         shard = tensors.pop(name := f"{TABLE}.shard_{number}.weight")
@@ -105,6 +107,7 @@ def test_a_damaged_table_is_refused(saved, tmp_path, number, change, message):
         moefuse.load(folder, device="cpu")
 
 
+@pytest.mark.usefixtures("cpu_kernels")
 def test_a_table_beyond_the_hosts_memory_is_refused_before_it_is_made(saved, tmp_path):
     folder = copy_of(saved[0], tmp_path)
     change_config(folder, lambda config: config.update(ngram_vocab_size_base=10**11))

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import moefuse
 from moefuse import formats
@@ -15,7 +16,7 @@ from moefuse.checkpoints.index import Index
 from moefuse.hf import planning
 from moefuse.runtime import memory
 from tests.support.altered_checkpoints import DAMAGE
-from tests.support.checkpoint_files import FIXTURES, all_checkpoints, copy_of
+from tests.support.checkpoint_files import FIXTURES, all_checkpoints, change_config, copy_of
 from tests.support.layout_cases import LAYOUTS, SHAPE
 from tests.support.models import save_random_model, tiny_config
 from tests.support.stored_formats import named, open_weights
@@ -157,6 +158,10 @@ def test_compressed_keys_count_for_each_token(inspect, tmp_path):
 def test_a_quantized_config_alone_gives_about_the_size(inspect, tmp_path, folder):
     for path in folder.glob("*config.json"):
         shutil.copy(path, tmp_path)
+    if folder.name.startswith("autoround"):  # it states float16 whatever it leaves unquantized
+        stored = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].dtype
+        stated = dict.fromkeys(["dtype", "torch_dtype"], str(stored).removeprefix("torch."))
+        change_config(tmp_path, lambda config: config.update(stated))
     alone, whole = inspect(tmp_path), inspect(folder)
     assert alone["config_alone"] and not whole["config_alone"]
     assert alone["bytes"] == pytest.approx(whole["bytes"], rel=0.1)

@@ -73,10 +73,10 @@ class Auditor(Runner):
         return known[-1] % VOCABULARY
 
 
-def engine_for(windows, has_state=False, resumes=True, runs_ahead=False, sequences=4):
+def engine_for(windows, has_state=False, resumes=True, runs_ahead=False, sequences=4, spare=3):
     layout = CacheLayout(dict.fromkeys(windows, 1), has_state or None, resumes=resumes)
     one = sizing.for_one(layout, CONTEXT, BUDGET, True)
-    pages = {each: n + 3 if each == windows[0] else 4 * n for each, n in one.pages.items()}
+    pages = {each: n + spare if each == windows[0] else 4 * n for each, n in one.pages.items()}
     states = one.states and one.states + (1 + one.shares_prefixes) * (sequences - 1)
     sizes = CacheSizes(CONTEXT, sequences, one.token_budget, pages, states, one.shares_prefixes)
     return Engine(Auditor(layout, runs_ahead), sizes, Shard())
@@ -101,7 +101,7 @@ def drain(engine, *requests):
     ],
 )
 def test_random_traffic(windows, has_state, resumes, runs_ahead):
-    engine, draw = engine_for(windows, has_state, resumes, runs_ahead), random.Random(0)
+    engine, draw = engine_for(windows, has_state, resumes, runs_ahead, spare=5), random.Random(0)
     requests, answers, cancelled, pasts = [], defaultdict(list), set(), [[]]
     while len(requests) < 30 or not engine.is_idle:
         if len(requests) < 30 and draw.random() < 0.1:

@@ -477,7 +477,8 @@ def test_local_ranks_get_as_long_as_their_requests_take(command, monkeypatch):
     assert "2 ranks, inf seconds" in command("serve", "model", "--tensor-parallel-size", 2)[0]
 
 
-def test_a_port_in_use_is_reported_before_loading(command):
+def test_a_port_in_use_is_reported_before_loading(command, tmp_path):
+    (tmp_path / "config.json").write_text("not JSON")
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        status, *_ = command("serve", "no/such/folder", "--port", taken.getsockname()[1])
+        status, *_ = command("serve", tmp_path, "--port", taken.getsockname()[1])
     assert "cannot listen on 127.0.0.1" in status

@@ -163,7 +163,7 @@ def save_random_model(folder, family, *, expert_gain=1, **changes):
             tensor.uniform_(*(0.0, 0.5) if name.endswith("bias") else (0.5, 1.5))
         tensor.copy_(tensor.bfloat16())
     model.save_pretrained(folder)
-    return auto.from_pretrained(folder, experts_implementation="eager")
+    return auto.from_pretrained(folder, experts_implementation="eager", use_kernels=False)
 
 
 def relative_error(actual, expected):

@@ -23,11 +23,11 @@ from tests.support.tokenizers import byte_tokenizer, codec_of
 KEY = "s3cret"
 
 
-def save_chat_model(folder, tokenizer=None):
+def save_chat_model(folder, tokenizer=None, family="qwen3_moe"):
     """Returns the stock model and its tokenizer."""
     tokenizer = tokenizer or byte_tokenizer()
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 4096}
-    stock = save_random_model(folder, "qwen3_moe", eos_token_id=tokenizer.eos_token_id, **sizes)
+    stock = save_random_model(folder, family, eos_token_id=tokenizer.eos_token_id, **sizes)
     tokenizer.save_pretrained(folder)
     return stock.requires_grad_(False), tokenizer
 
@@ -60,11 +60,12 @@ def server_thread(engine, codec, settings):
 
 
 @contextlib.contextmanager
-def serving(folder, limits, queue=1024, *, origins=(), hosts=(), body_bytes=100_000):
+def serving(folder, limits, queue=1024, *, origins=(), hosts=(), body_bytes=100_000, **options):
     """A server in a thread, and an HTTP client that has its key."""
     from moefuse.server import Access, Settings
 
-    engine, codec = serving_engine(moefuse.load(folder, device="cpu"), limits), codec_of(folder)
+    model = moefuse.load(folder, **{"device": "cpu"} | options)
+    engine, codec = serving_engine(model, limits), codec_of(folder)
     access = Access.from_flags(KEY, origins, hosts, "127.0.0.1", "127.0.0.1")
     log = []
     settings = Settings(["tiny", "org/alias"], access, body_bytes, queue, log.append)
