@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tests.support.openai_schema import check
-from tests.support.serving import KEY, wait_until
+from tests.support.serving import KEY, scripted, wait_until
 from tests.support.weather import REPORT, THOUGHT, weather_server
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -110,11 +110,34 @@ def test_a_stream_gives_the_same_parts(served):
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
     assert "".join(each.get("reasoning_content", "") for each in deltas) == THOUGHT
     calls = [call for each in deltas for call in each.get("tool_calls", ())]
-    assert [(c["index"], json.loads(c["function"]["arguments"])) for c in calls] == [
-        *enumerate(CITIES)
-    ]
+    for at, city in enumerate(CITIES):
+        first, *later = (call for call in calls if call["index"] == at)
+        pieces = [call["function"]["arguments"] for call in (first, *later)]
+        assert json.loads("".join(pieces)) == city and len(later) > 5
+        assert first["function"]["name"] == "get_weather" and not any("id" in c for c in later)
     assert not any(each["content"] for each in deltas)
     assert chunks[-1]["choices"][0]["finish_reason"] == "tool_calls"
+
+
+def test_a_streamed_call_that_breaks_off_never_passes_for_whole(random_model):
+    flat = {"name": "get_weather", "input_schema": CITY}
+    bodies = {
+        CHAT: {"messages": ASKED, "tools": TOOLS},
+        RESPONSES: {"input": ASKED, "tools": [{"type": "function", **FUNCTION}]},
+        MESSAGES: {"messages": ASKED, "tools": [flat]},
+    }
+
+    def stream(route, **more):
+        return post(random_model, route, stream=True, **bodies[route], **more)
+
+    said = '<tool_call>{"name": "get_weather", "arguments": {"city": "Par"is"}}</tool_call>'
+    with scripted(random_model.codec.tokenizer, lambda prompt: said):
+        for route in bodies:
+            assert "call of get_weather is malformed" in json.dumps(stream(route)[-1])
+        assert stream(CHAT, stop="is")[-1]["choices"][0]["finish_reason"] == "length"
+        assert stream(MESSAGES, max_tokens=50)[-2]["delta"]["stop_reason"] == "max_tokens"
+        last = check("ResponseStreamEvent", stream(RESPONSES, max_output_tokens=50)[-1])
+        assert [item["status"] for item in last["response"]["output"]] == ["incomplete"]
 
 
 def test_calls_can_be_forbidden_or_limited_and_reasoning_switched_off(served):

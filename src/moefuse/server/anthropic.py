@@ -190,7 +190,7 @@ class MessagesReply(BlockReply):
     def close_block(self, whole: Part) -> Iterator[Event]:
         filled = {_DELTAS[whole.kind][1]: whole.text}
         if whole.kind == "call":
-            filled = {"input": json.loads(whole.text)}
+            filled = {} if whole.is_open else {"input": json.loads(whole.text)}
         self.blocks[-1] = self.blocks[-1] | filled
         yield self._event("stop")
 

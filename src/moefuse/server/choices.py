@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from moefuse.hf.text import Codec, Detokenizer, Part, Reader
+from moefuse.hf.text import Codec, Detokenizer, MalformedCall, Part, Reader
 from moefuse.runtime.requests import Score, Token
 from moefuse.server.errors import ApiError
 from moefuse.server.jobs import Job
@@ -60,7 +60,8 @@ class Choice:
             skip_special=job.body.skip_special_tokens is not False,
             known=job.reading.markers,
         )
-        self._reader, self._echoed, self._has_called = Reader(job.reading), 0, False
+        self._reader, self._echoed = Reader(job.reading, bool(job.body.stream)), 0
+        self._call: Part | None = None  # the latest piece of any
 
     def take(self, token: Token) -> Delta:
         delta = Delta(self._index, is_first=not self.tokens)
@@ -76,12 +77,16 @@ class Choice:
             offset = self._echoed + self._text.length
             delta.scored.append(ScoredToken(token.id, token.score, offset))
         is_last = self.tokens == self.request.max_tokens
-        delta.parts += self._reader.add(self._text.add(token.id, is_last))
-        self._usage.answer += 1
-        self._usage.reasoning += self._reader.is_reasoning
-        if has_ended := is_last or self._text.stopped:
-            delta.parts += self._reader.end(is_cut=token.id not in self._job.own_ends)
-        self._has_called |= any(part.kind == "call" for part in delta.parts)
+        try:
+            delta.parts += self._reader.add(self._text.add(token.id, is_last))
+            self._usage.answer += 1
+            self._usage.reasoning += self._reader.is_reasoning
+            if has_ended := is_last or self._text.stopped:
+                delta.parts += self._reader.end(is_cut=token.id not in self._job.own_ends)
+        except MalformedCall as error:
+            message = f"the model's call of {error} is malformed; ask again, or make it strict"
+            raise ApiError(message, status=500, code="malformed_call") from None
+        self._call = next((each for each in delta.parts[::-1] if each.kind == "call"), self._call)
         if has_ended:
             delta.finish_reason, delta.stop_string = self._reason(token), self._text.stop_string
         return delta
@@ -93,7 +98,9 @@ class Choice:
             raise ApiError("the schema proved too complex to enforce, or nothing can satisfy it")
         if not self._text.stopped or (self._job.reading.expected.is_forced and not is_whole):
             return "length"
-        return "tool_calls" if self._has_called else "stop"
+        if self._call is None:
+            return "stop"
+        return "length" if self._call.is_open else "tool_calls"
 
     def _echo(self, delta: Delta, scores: list[Score] | None) -> None:
         prompt = self._job.prompt_of(self._index)

@@ -94,11 +94,13 @@ class ChoicesReply(Reply):
         if reasoning := delta.text("reasoning"):  # vLLM has had both names, and clients read either
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}
         for part in (each for each in delta.parts if each.kind == "call"):
-            function = {"name": part.name, "arguments": part.text}
-            call: Json = {"id": new_id("call_"), "type": "function", "function": function}
-            place = {"index": self._calls[delta.index]} if self._streams else {}
+            call: Json = {"function": {"arguments": part.text}}
+            if part.name:
+                self._calls[delta.index] += 1
+                function = {"name": part.name, "arguments": part.text}
+                call = {"id": new_id("call_"), "type": "function", "function": function}
+            place = {"index": self._calls[delta.index] - 1} if self._streams else {}
             message.setdefault("tool_calls", []).append(place | call)
-            self._calls[delta.index] += 1
         return message
 
     def _rows(self, scored: list[ScoredToken]) -> Json:

@@ -187,7 +187,7 @@ class ResponsesReply(BlockReply):
             filled = {"content": [_content(whole)]}
             yield self._part_event(done, text=whole.text)
             yield self._part_event("content_part.done", part=_content(whole))
-        is_cut = whole.kind != "call" and self.last.finish_reason == "length"
+        is_cut = whole.is_open if whole.kind == "call" else self.last.finish_reason == "length"
         self.blocks[-1] = self.blocks[-1] | filled | {"status": _status(is_cut)}
         yield self._item_event("done")
 

@@ -4,7 +4,7 @@ import abc
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pydantic_core import to_json
 
@@ -80,8 +80,7 @@ class BlockReply(Reply):
     """A run of reasoning or of content is one block, and so is each call."""
 
     def __init__(self) -> None:
-        self._first: Part | None = None  # of the open block
-        self._texts: list[str] = []
+        self._parts: list[Part] = []  # of the open block
         self.blocks: list[Json] = []
         self.last = Delta(0)
 
@@ -105,11 +104,10 @@ class BlockReply(Reply):
         if delta.is_first:
             yield from self.begin(usage)
         for part in delta.parts:
-            if self._first is None or part.kind == "call" or part.kind != self._first.kind:
+            if not self._parts or part.name or part.kind != self._parts[0].kind:
                 yield from self._close()
-                self._first = part
                 yield from self.open_block(part)
-            self._texts.append(part.text)
+            self._parts.append(part)
             yield from self.extend_block(part)
         if delta.finish_reason:
             yield from self._close()
@@ -120,6 +118,7 @@ class BlockReply(Reply):
         return self.result(usage)
 
     def _close(self) -> Iterator[Event]:
-        if (first := self._first) is not None:
-            yield from self.close_block(Part(first.kind, "".join(self._texts), first.name))
-        self._first, self._texts = None, []
+        parts, self._parts = self._parts, []
+        if parts:
+            text = "".join(each.text for each in parts)
+            yield from self.close_block(replace(parts[-1], text=text, name=parts[0].name))

@@ -10,7 +10,7 @@ import jsonschema
 import numpy
 import pytest
 
-from moefuse.hf.text import Expected, Reader, Stops, TextError, Tool
+from moefuse.hf.text import Expected, MalformedCall, Reader, Stops, TextError, Tool
 from moefuse.hf.text.formats import CALL_FORMATS
 from tests.support.formats import TEMPLATES, family_tokenizer
 from tests.support.tokenizers import byte_tokenizer, codec_of
@@ -98,18 +98,31 @@ def stock_turn(codec, family, calls, content):
     return tokenizer(prompt).input_ids, tokenizer(said).input_ids, (thought, content, calls)
 
 
-def read(codec, prompt, ids, expected, rng=None, is_cut=False):
-    """Reasoning, content and calls. `rng` cuts the text anywhere, and not between tokens."""
+def parts_of(codec, prompt, ids, expected, rng=None, is_cut=False, streams=False):
+    """`rng` cuts the text anywhere, and not between tokens."""
     reading = codec.chat.syntax.reading(prompt, expected)
-    text, reader = codec.answer(Stops(frozenset()), known=reading.markers), Reader(reading)
+    text, reader = codec.answer(Stops(frozenset()), known=reading.markers), Reader(reading, streams)
     pieces = [text.add(id, at == len(ids)) for at, id in enumerate(ids, 1)]
     if rng:
         whole = "".join(pieces)
         cuts = sorted(rng.choices(range(len(whole)), k=rng.choice([0, 3, 30])))
         pieces = [whole[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-    parts = [part for piece in pieces for part in reader.add(piece)] + reader.end(is_cut)
+    return [part for piece in pieces for part in reader.add(piece)] + reader.end(is_cut)
+
+
+def joined_calls(parts):
+    calls = []
+    for part in (each for each in parts if each.kind == "call"):
+        calls += [[part.name, ""]] * bool(part.name)
+        calls[-1][1] += part.text
+    return calls
+
+
+def read(*arguments, **options):
+    """Reasoning, content and calls."""
+    parts = parts_of(*arguments, **options)
     texts = ("".join(p.text for p in parts if p.kind == kind) for kind in ("reasoning", "content"))
-    return *texts, [(each.name, json.loads(each.text)) for each in parts if each.kind == "call"]
+    return *texts, [(name, json.loads(text)) for name, text in joined_calls(parts)]
 
 
 def guide_for(codec, prompt, expected):
@@ -135,7 +148,23 @@ def test_what_the_template_writes_is_read_back_however_it_is_cut(codecs, family)
     for calls in [], [("get", RICH), ("get_time", {}), ("get", SIMPLE)]:
         prompt, ids, parts = stock_turn(codec, family, calls, "Let me\n\nsee.")
         for cutter in None, *[rng] * 8:
-            assert read(codec, prompt, ids, expecting(), cutter) == parts
+            for streams in False, True:
+                assert read(codec, prompt, ids, expecting(), cutter, streams=streams) == parts
+
+
+@each_family
+def test_a_stream_gives_a_call_as_it_is_written_and_closes_none_that_is_cut(codecs, family):
+    codec, story = codecs(family), "Once \N{GRINNING FACE} <upon>\n" * 8
+    first = [("get_time", {"a": 1})] * (family != "gpt-oss")
+    prompt, ids, _ = stock_turn(codec, family, [*first, ("get", {"note": story})], "")
+    text = codec.tokenizer.decode(ids)
+    ids = codec.tokenizer(text[: text.rindex("Once")]).input_ids
+    parts = parts_of(codec, prompt, ids, expecting(), is_cut=True, streams=True)
+    *earlier, (name, arguments) = joined_calls(parts)
+    assert [(name, json.loads(each)) for name, each in earlier] == first
+    note = json.loads(arguments.removesuffix("\\") + '"}')["note"]
+    assert name == "get" and story.startswith(note) and len(note) > len(story) / 2
+    assert parts[-1].is_open and len(parts) > 20
 
 
 @each_family
@@ -184,7 +213,9 @@ def test_whatever_the_grammar_allows_is_valid(codecs, family):
     for expected in *cases, Expected(schema=PARAMETERS), expecting(must_call=True):
         guide = guide_for(codec, prompt, expected)
         for _ in range(2):
-            _, content, calls = read(codec, prompt, walk(guide.copy()), expected)
+            ids = walk(guide.copy())
+            _, content, calls = parts = read(codec, prompt, ids, expected)
+            assert read(codec, prompt, ids, expected, streams=True) == parts
             if not calls:
                 assert not expected.must_call, content
                 jsonschema.validate(json.loads(content), PARAMETERS)
@@ -242,6 +273,11 @@ def test_an_argument_cannot_end_itself(codecs):
             ("", "OK", [("f", {})]),
         ),
         ("granite-3.1", '<tool_call>[{"name": "a b"}]', ("", '<tool_call>[{"name": "a b"}]', [])),
+        (
+            "qwen3",
+            '<tool_call>{"name":"f","arguments":{"a":1,"a":"\n"}}',
+            ("", "", [("f", {"a": "\n"})]),
+        ),
         ("qwen3.6", "unfinished", ("unfinished", "", [])),
         ("granite-3.1", '<tool_call>[{"name": "f", "arguments": {}}]', ("", "", [("f", {})])),
         ("granite-3.1", '["<tool_call>"]', ("", '["<tool_call>"]', [])),
@@ -258,7 +294,24 @@ def test_an_argument_cannot_end_itself(codecs):
 def test_what_models_write_otherwise(codecs, family, said, parts):
     codec = codecs(family)
     prompt, ids = codec.chat.encode(QUESTION), codec.tokenizer(said).input_ids
-    assert read(codec, prompt, ids, expecting()) == parts
+    for streams in False, True:
+        assert read(codec, prompt, ids, expecting(), streams=streams) == parts
+
+
+@pytest.mark.parametrize(
+    ("family", "said"),
+    [
+        ("qwen3", '{"name": "get", "arguments": {"text": "a"b"}}'),
+        ("qwen3", r'{"name": "get", "arguments": {"text": "\udc00"}}'),
+        ("glm-4.5", "get\n<arg_key>count</arg_key><arg_value>1</arg_value><arg_key>text</arg_key>"),
+    ],
+)
+def test_a_malformed_call_is_content_or_fails_the_stream_that_began_it(codecs, family, said):
+    codec, said = codecs(family), f"<tool_call>{said}</tool_call>"
+    given = codec, codec.chat.encode(QUESTION), codec.tokenizer(said).input_ids, expecting()
+    assert read(*given) == ("", said, [])
+    with pytest.raises(MalformedCall, match="get"):
+        read(*given, streams=True)
 
 
 def test_the_most_parameters_that_are_taken_compile(codecs):

@@ -5,7 +5,8 @@ from moefuse.hf.text.chat import Chat
 from moefuse.hf.text.codec import Codec
 from moefuse.hf.text.defaults import Defaults
 from moefuse.hf.text.encoding import TextError, encode
-from moefuse.hf.text.reading import Part, Reader, Reading
+from moefuse.hf.text.parts import Part
+from moefuse.hf.text.reading import MalformedCall, Reader, Reading
 from moefuse.hf.text.tools import Expected, Tool
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Defaults",
     "Detokenizer",
     "Expected",
+    "MalformedCall",
     "Part",
     "Reader",
     "Reading",

@@ -1,14 +1,14 @@
 """Takes an answer apart into reasoning, content and tool calls, while its text arrives."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from moefuse.hf.text.calls import Call, CallReader, as_call
+from moefuse.hf.text.calls import Call, CallReader, as_call, as_json
 from moefuse.hf.text.markers import NO_MARKERS, Markers, unmarked
+from moefuse.hf.text.parts import CallStream, Part
 from moefuse.hf.text.tools import Expected
 
 REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"
@@ -16,11 +16,8 @@ CALLS_FIELD = "tool_calls"
 _MALFORMED = ValueError, KeyError, RecursionError
 
 
-@dataclass(frozen=True)
-class Part:
-    kind: Literal["reasoning", "content", "call"]
-    text: str  # a call's is whole: its arguments in JSON
-    name: str = ""
+class MalformedCall(Exception):
+    """Names the tool. Pieces of the call have been given out, so it cannot become content."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +33,17 @@ class Reading:
 
 
 class Reader:
-    """Line breaks that only set two parts apart are dropped. A malformed call is content."""
+    """Line breaks that only set two parts apart are dropped. A malformed call is content.
 
-    def __init__(self, reading: Reading) -> None:
+    If it `streams_calls`, they come in pieces, and one that is cut short stays open.
+    """
+
+    def __init__(self, reading: Reading, streams_calls: bool = False) -> None:
         self._reading, self._parser = reading, None
         self._field, self._call_text = "content", ""
         self._breaks, self._is_fresh = "", False
+        self._streams_calls = streams_calls
+        self._stream = self._new_stream()
         if reading.template is not None:
             tools = () if reading.calls else reading.expected.tools.values()
             typed: list[Any] = [
@@ -64,7 +66,10 @@ class Reader:
             events = self._parser.feed(text)
         except _MALFORMED:  # only a checkpoint's own template reads a region, and so raises
             return self._give_up(text)
-        return list(self._parts(events))
+        parts = list(self._parts(events))
+        if self._stream and self._call_text:
+            parts += self._stream.add(self._call_text)
+        return parts
 
     def end(self, is_cut: bool) -> list[Part]:
         """A call that was cut short may look whole, and must not be run."""
@@ -75,6 +80,10 @@ class Reader:
         except _MALFORMED:
             return self._give_up("")
         return list(self._parts(events, is_end=True, is_cut=is_cut))
+
+    def _new_stream(self) -> CallStream | None:
+        calls, tools = self._reading.calls, self._reading.expected.tools
+        return CallStream(calls, tools) if calls and self._streams_calls else None
 
     def _give_up(self, text: str) -> list[Part]:
         self._parser, self._field = None, "content"
@@ -115,17 +124,20 @@ class Reader:
 
     def _calls(self, value: Any, is_end: bool, is_cut: bool) -> Iterator[Part]:
         text, self._call_text = self._call_text, ""
+        stream, self._stream = self._stream, self._new_stream()
         closes = self._reading.closes_calls
         needs_close = closes or self._reading.calls is None  # or else JSON shows where it ends
         try:
             if (is_cut and needs_close) or not self._reading.expected.tools:
                 raise ValueError("no call can be made")
             calls, rest = self._read_calls(text, value)
-            parts = [
-                Part("call", unmarked(json.dumps(each, ensure_ascii=False, allow_nan=False)), name)
-                for name, each in calls
-            ]
+            parts = [Part("call", as_json(arguments), name) for name, arguments in calls]
+            parts = stream.rest(text, parts) if stream else parts
         except _MALFORMED:
+            if stream and stream.open_call:
+                if is_cut:
+                    return
+                raise MalformedCall(stream.open_call) from None
             opens = value if self._reading.calls else ""
             parts, rest = [], opens + text + closes * (not is_end)
         yield from parts
