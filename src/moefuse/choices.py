@@ -63,7 +63,8 @@ def gguf_problem(path: Path | str) -> str:
 
 def source_problem(given: str | os.PathLike[str], config_file: str) -> str | None:
     """Why this is neither a folder nor worth asking the hub for."""
-    name = os.fspath(given)
+    if not (name := os.fspath(given)):  # as an unset variable gives; it would be the current folder
+        return f"the name is empty; give a hub id, or the folder that holds {config_file}"
     if os.path.isdir(path := Path(name).expanduser()):  # noqa: PTH112  (`is_dir` may raise)
         return None
     if path.suffix.lower() == ".gguf":

@@ -117,7 +117,10 @@ def test_generate_runs_a_quantized_checkpoint(command, tmp_path):
         (("generate", "no/such/folder", "hi"), "neither a folder nor a hub id"),
         (("generate", FIXTURES / "gptq_qwen2_moe_4b", "hi"), "has no tokenizer.json"),
         (("generate", FIXTURES, "hi", "--quantize", "int5"), "'int4' or 'int8'"),
-        (("generate", FIXTURES, "hi", "--device", "cuda:99"), "there is no device"),
+        (
+            ("generate", FIXTURES / "gptq_qwen2_moe_4b", "hi", "--device", "cuda:99"),
+            "there is no device",
+        ),
         (("generate", FIXTURES, "hi", "--dtype", "int8"), "dtype must be"),
         (("bench", "layer"), "give a MODEL, or a --shape"),
         (("bench", "layer", "--shape", "8,2,64"), "experts,top-k,hidden,width"),

@@ -3,14 +3,16 @@
 import io
 import itertools
 import re
+import socket
 import subprocess
 import sys
 import time
 
 import pytest
 
-from moefuse import progress
+from moefuse import progress, server
 from moefuse.bench import plots
+from moefuse.server.listening import listen
 from tests.support.checkpoint_files import FIXTURES
 
 MODEL = str(FIXTURES / "gptq_qwen2_moe_4b")
@@ -24,23 +26,48 @@ MISTAKES = {
     "GGUF": ["inspect", "model.gguf"],
     "not 'int5'": ["quantize", MODEL, "out", "--quantize", "int5"],
     "not 'fp9'": ["bench", "layer", "--shape", "8,2,64,64", "--quantize", "fp8,fp9"],
+    "has no config.json": ["chat", str(FIXTURES)],
+    "has no adapter_config.json": ["chat", MODEL, "--adapter", MODEL],
+    "the name is empty": ["chat", MODEL, "--adapter", ""],
+    "--system is not valid UTF-8": ["chat", MODEL, "--system", "\udce9"],
+    "the prompt is not valid UTF-8": ["generate", MODEL, "\udce9"],
+    "standard input holds nothing": ["generate", MODEL, "-"],
+    "raise --max-model-len": ["bench", "latency", MODEL, "--max-model-len", "99"],
+    "--allowed-origins takes": ["serve", MODEL, "--port", "0", "--allowed-origins", "a.b"],
+    "no host's name": ["serve", MODEL, "--host", "a..b"],
+    "is not empty": ["quantize", MODEL, str(FIXTURES)],
+    "is a file": ["quantize", MODEL, f"{__file__}/out"],
 }
 
 
-def test_bad_arguments_fail_before_torch_is_imported():
-    script = f"""
+TRYING = """
 import sys
 from moefuse.cli.outcome import run_command
-sys.modules["torch"] = None
-for arguments in {list(MISTAKES.values())}:
+for arguments in {}:
     try:
         run_command(arguments)
     except SystemExit as exit:
-        print(exit)
+        print("too late" if "torch" in sys.modules else exit)
 """
-    lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
-    for words, line in zip(MISTAKES, lines, strict=True):
+
+
+def test_bad_arguments_fail_before_torch_is_imported():
+    with server.bind("127.0.0.1", 0) as loading:  # as another server holds it, before it is ready
+        port = str(loading.getsockname()[1])
+        mistakes = MISTAKES | {"already in use": ["serve", MODEL, "--port", port]}
+        command = [sys.executable, "-c", TRYING.format(list(mistakes.values()))]
+        lines = subprocess.check_output(command, text=True, input="", timeout=60).splitlines()
+    for words, line in zip(mistakes, lines, strict=True):
         assert words in line
+
+
+def test_a_port_can_be_taken_again_while_its_last_connections_linger():
+    port = 0
+    for _ in range(2):
+        with server.bind("127.0.0.1", port) as listener:
+            port = int(listen(listener).rpartition(":")[2])
+            with socket.create_connection(("127.0.0.1", port)):
+                listener.accept()[0].close()
 
 
 def test_a_pipe_gets_lines_even_through_many_short_stages(monkeypatch, capsys):

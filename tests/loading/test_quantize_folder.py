@@ -14,7 +14,7 @@ import torch
 
 import moefuse
 from moefuse.checkpoints import Checkpoint
-from moefuse.checkpoints.export import output_folder
+from moefuse.checkpoints.export import destination, output_folder
 from tests.support import mock_hub
 from tests.support.checkpoint_files import FIXTURES, change_tensors
 from tests.support.models import save_random_model
@@ -239,7 +239,7 @@ def write(source, monkeypatch):
     checkpoint = Checkpoint(source, None)
 
     def run(folder):
-        output_folder.prepare_destination(folder, True)
+        destination.prepare_destination(folder, True)
         with output_folder.writing(folder, True) as output:
             output.copy_companions(checkpoint)
             for name in "ab":
@@ -268,7 +268,7 @@ def assert_whole_or_restored(folder, old_and_new):
     if (folder / "config.json").exists():  # a reader would take it
         assert shown() in old_and_new
     with contextlib.suppress(ValueError):  # restored even by a run that is then refused
-        output_folder.prepare_destination(folder, False)
+        destination.prepare_destination(folder, False)
     assert shown() in old_and_new
 
 

@@ -35,7 +35,7 @@ def save_chat_model(folder, tokenizer=None, family="qwen3_moe"):
 @contextlib.contextmanager
 def server_thread(engine, codec, settings):
     """Gives its URL."""
-    from moefuse.server import running
+    from moefuse.server import listening, running
 
     server, broker = running.make_server(engine, codec, settings)
     failures = []
@@ -46,12 +46,12 @@ def server_thread(engine, codec, settings):
         except Exception as error:
             failures.append(error)
 
-    with running.bind("127.0.0.1", 0) as listener:
-        listener.listen()
+    with listening.bind("127.0.0.1", 0) as listener:
+        url = listening.listen(listener)
         thread = threading.Thread(target=serve)
         thread.start()
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            yield url
         finally:
             server.should_exit = True
             thread.join()

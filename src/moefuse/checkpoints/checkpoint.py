@@ -218,8 +218,6 @@ def _find_adapter(
     is_beside = ADAPTER_FILE in model.uncached or os.path.lexists(model.folder / ADAPTER_FILE)
     if given is None:
         return Adapter(model) if is_beside else None
-    if given == "":  # as an unset variable gives; it would be the current folder
-        raise ValueError("adapter is empty; name a folder or a hub id")
     adapter = Adapter(locate(Wanted(given), access, ADAPTER_FILES))
     if is_beside and not adapter.folder.samefile(model.folder):
         raise CheckpointError(

@@ -36,16 +36,17 @@ def latency(
     """
     output = Output(as_json, plot)
     pairs = _pair(parse_counts("--input-len", input_len), parse_counts("--output-len", output_len))
+    longest = max(map(sum, pairs))
+    _check_length(longest, loading.max_model_len)
     rank = loading.start_ranks()
+    flags.import_libraries("loading", "hf.planning", "bench.latency")
     from moefuse.bench.latency import measure_latency
     from moefuse.bench.machine import measure_machine
     from moefuse.hf.planning import lone_engine
     from moefuse.loading import load_checkpoint
 
     checkpoint, options = loading.open()
-    longest, limit = max(map(sum, pairs)), loading.token_limit(checkpoint)
-    if limit is not None and longest > limit:
-        raise ValueError(f"{longest} tokens are more than {limit}; raise --max-model-len")
+    _check_length(longest, loading.token_limit(checkpoint))
     with progress.stage("Measuring the machine"):
         machine = measure_machine(options.device)
     output.show_machine(machine)
@@ -65,6 +66,11 @@ def latency(
             from moefuse.bench.plots import plot_latency
 
             plot_latency(output.rows, f"{Path(loading.model).name} on {machine.name}", plot)
+
+
+def _check_length(tokens: int, limit: int | None) -> None:
+    if limit is not None and tokens > limit:
+        raise ValueError(f"{tokens} tokens are more than {limit}; raise --max-model-len")
 
 
 def _pair(inputs: list[int], outputs: list[int]) -> list[tuple[int, int]]:

@@ -33,7 +33,9 @@ def chat(
     ] = None,
 ) -> None:
     """Talk with the model. If the input is piped, each of its lines is a turn."""
+    flags.check_text("--system", system)
     rank = loading.start_ranks(grace=math.inf)  # Ctrl-C does not end it
+    flags.import_libraries("loading", "hf.planning", "hf.conversation")
     from moefuse.hf.conversation import Conversation
     from moefuse.hf.planning import serving_engine
     from moefuse.hf.text import Codec

@@ -3,6 +3,8 @@
 import enum
 import importlib
 import math
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
@@ -65,7 +67,7 @@ BatchInvariant = Annotated[
 ]
 
 
-def _a_number(value: float | None) -> float | None:
+def a_number(value: float | None) -> float | None:
     if value is not None and math.isnan(value):  # which is within any range
         raise BadParameter("nan is not a number.")
     return value
@@ -73,13 +75,11 @@ def _a_number(value: float | None) -> float | None:
 
 System = Annotated[str | None, Option(help="A system message.")]
 Temperature = Annotated[
-    float | None, Option(min=0, max=100, callback=_a_number, help="0 is greedy.")
+    float | None, Option(min=0, max=100, callback=a_number, help="0 is greedy.")
 ]
 TopP = Annotated[
     float | None,
-    Option(
-        min=0, max=1, callback=_a_number, help="Sample from the likeliest that have this share."
-    ),
+    Option(min=0, max=1, callback=a_number, help="Sample from the likeliest that have this share."),
 ]
 TopK = Annotated[int | None, Option(min=0, help="Sample from so many of the likeliest. 0 is all.")]
 Seed = Annotated[int | None, Option(help="Fixes the random numbers.")]
@@ -110,11 +110,23 @@ def check(
 
 
 def check_sources(model: str, revision: str | None = None, adapter: str | None = None) -> None:
-    require("huggingface_hub")
-    for given, config_file in (model, "config.json"), (adapter, "adapter_config.json"):
-        if given is not None and (problem := choices.source_problem(given, config_file)):
+    from moefuse.checkpoints.sources.folder import ADAPTER_FILE, no_weights_error
+
+    for given, config_file in (model, "config.json"), (adapter, ADAPTER_FILE):
+        if given is None:
+            continue
+        if problem := choices.source_problem(given, config_file):
             raise ValueError(problem)
+        if (folder := Path(given).expanduser()).is_dir():
+            files = [each.name for each in folder.iterdir()]
+            if {config_file, ADAPTER_FILE}.isdisjoint(files):  # a lone adapter gets a better word
+                raise no_weights_error(given, files, config_file)
     choices.check_revision(model, revision)
+
+
+def check_text(name: str, text: str | None) -> None:
+    if re.search("[\ud800-\udfff]", text or ""):  # as argv keeps bad bytes
+        raise ValueError(f"{name} is not valid UTF-8")
 
 
 def import_libraries(*modules: str) -> None:

@@ -33,10 +33,13 @@ def generate(
 
     It is greedy unless a sampling flag is given.
     """
+    flags.check_text("the prompt", prompt)
+    flags.check_text("--system", system)
     rank = loading.start_ranks()
     is_piped = prompt == "-"
     if is_piped and rank == 0:
         prompt = _read_input()
+    flags.import_libraries("loading", "hf.planning", "hf.text")
     from moefuse.distributed import group
     from moefuse.hf.planning import lone_engine
     from moefuse.hf.text import Codec, Stops
@@ -47,8 +50,6 @@ def generate(
     checkpoint, options = loading.open()
     if is_piped and options.shard.ranks > 1:
         prompt = group.share(prompt)
-    if re.search("[\ud800-\udfff]", prompt):  # as argv keeps bad bytes
-        raise ValueError("the prompt is not valid UTF-8")
     codec, total = Codec(checkpoint), loading.token_limit(checkpoint)
     prompt_ids = codec.encode_prompt(prompt, total, system)
     limit = _answer_limit(len(prompt_ids), max_new_tokens, total)
@@ -97,6 +98,7 @@ def _read_input() -> str:
         raise ValueError(f"standard input holds more than {_LARGEST_INPUT >> 20} MiB")
     if not (text := re.sub(r"\r?\n\Z", "", data.decode("utf-8-sig", "surrogateescape"))):
         raise ValueError("the prompt is empty: standard input holds nothing")
+    flags.check_text("the prompt", text)
     return text
 
 

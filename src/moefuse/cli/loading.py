@@ -33,12 +33,9 @@ class Loading:
         flags.check(self.device, self.dtype, self.quantize, self.activation_dtype)
 
     def start_ranks(self, grace: float = ranks.GRACE_SECONDS) -> int:
-        """Then imports torch, which a process that only starts the ranks does not need."""
         if not ranks.are_started():  # else this one must meet the others, to tell them
             flags.check_sources(self.model, self.revision, self.adapter)
-        rank = ranks.start(self.tensor_parallel_size, self.device, grace)
-        flags.import_libraries("loading", "hf.text")
-        return rank
+        return ranks.start(self.tensor_parallel_size, self.device, grace)
 
     def open(self) -> "tuple[Checkpoint, Options]":
         from moefuse.checkpoints import Checkpoint

@@ -25,14 +25,14 @@ def quantize(
     if not out.strip():  # as an unset variable gives; a Path would make it the current folder
         raise ValueError("OUT is empty; name a folder")
     flags.check(device, quantize=quantize)
-    if not (folder := Path(out).expanduser()).exists():  # else a killed run is undone first
-        flags.check_sources(model, revision)
+    from moefuse.checkpoints.export.destination import prepare_destination
+
+    prepare_destination(folder := Path(out).expanduser(), overwrite)  # which may restore the source
+    flags.check_sources(model, revision)
     flags.import_libraries("loading")
     from moefuse.checkpoints import Checkpoint
-    from moefuse.checkpoints.export.output_folder import prepare_destination
     from moefuse.loading import Options, write_quantized
 
-    prepare_destination(folder, overwrite)
     options = Options(device=flags.use_device(device, threads), quantize=quantize)
     checkpoint = Checkpoint(model, revision)
     with interruption.unwinding():

@@ -41,7 +41,13 @@ def serve(
     max_queued_seqs: Annotated[int, _count("Sequences that may wait beyond the batch.", 0)] = 1024,
     max_body_bytes: Annotated[int, _count("The largest request.")] = 4 << 20,
     gpu_memory_utilization: Annotated[
-        float, Option(min=0, max=1, help="The GPU's share for weights and the key-value cache.")
+        float,
+        Option(
+            min=0,
+            max=1,
+            callback=flags.a_number,
+            help="The GPU's share for weights and the key-value cache.",
+        ),
     ] = 0.9,
     kv_cache_memory_bytes: Annotated[
         int | None, _count("The key-value cache's size. By default 2 GiB on a CPU.")
@@ -51,21 +57,23 @@ def serve(
     """Serve the model over OpenAI's and Anthropic's APIs."""
     if api_key == "":
         raise ValueError("--api-key is empty")
-    rank = loading.start_ranks(grace=math.inf)  # to finish its requests
-    flags.import_libraries("server")
     from moefuse import server
-    from moefuse.hf.planning import serving_engine
-    from moefuse.hf.text import Codec
-    from moefuse.loading import describe_kernels, load_checkpoint
-    from moefuse.runtime.loop import EngineLoop
-    from moefuse.runtime.requests import Limits
 
+    rank = loading.start_ranks(grace=math.inf)  # to finish its requests
     listener = server.bind(host, port) if rank == 0 else None
     address = listener.getsockname()[0] if listener else host
     allowed = allowed_origins or [], allowed_hosts or []
     access = server.Access.from_flags(api_key, *allowed, host, address)
     if not api_key and not server.is_loopback(address):
         warnings.warn(f"anyone who can reach {host} can use the model; set --api-key", stacklevel=1)
+    flags.import_libraries("loading", "hf.planning", "server.running")
+    from moefuse.hf.planning import serving_engine
+    from moefuse.hf.text import Codec
+    from moefuse.loading import describe_kernels, load_checkpoint
+    from moefuse.runtime.loop import EngineLoop
+    from moefuse.runtime.requests import Limits
+    from moefuse.server.running import run
+
     checkpoint, options = loading.open()
     codec = Codec(checkpoint)
     loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
@@ -85,6 +93,4 @@ def serve(
     report(f"Backend: {describe_kernels(loaded)}; {engine.description}; {room}")
     names = served_model_name or [loading.model]
     settings = server.Settings(names, access, max_body_bytes, max_queued_seqs, report)
-    server.run(
-        engine, codec, settings, listener, lambda url: report(f"Serving {names[0]} at {url}")
-    )
+    run(engine, codec, settings, listener, lambda url: report(f"Serving {names[0]} at {url}"))

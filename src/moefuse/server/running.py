@@ -1,4 +1,4 @@
-"""The socket, the engine's thread, and an orderly end."""
+"""The engine's thread, and an orderly end."""
 
 import asyncio
 import gc
@@ -10,6 +10,7 @@ from typing import Any
 
 import uvicorn
 
+from moefuse import progress
 from moefuse.hf.text import Codec
 from moefuse.runtime.engine import Engine
 from moefuse.server.app import make_app
@@ -17,11 +18,11 @@ from moefuse.server.broker import Broker
 from moefuse.server.connection import Connection
 from moefuse.server.exchange import Service
 from moefuse.server.jobs import JobMaker
+from moefuse.server.listening import BACKLOG, listen
 from moefuse.server.log import Logged
 from moefuse.server.settings import Settings
 from moefuse.server.spelling import Spelling
 
-_BACKLOG = 2048
 # Longer than clients keep an idle connection, or they might send on one that is closing.
 _KEEP_ALIVE_SECONDS = 75
 
@@ -32,20 +33,6 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Fails before a model is loaded if the port is in use. Nothing can connect until `run`."""
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except OSError as error:
-        raise OSError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    return listener
-
-
 def run(
     engine: Engine,
     codec: Codec,
@@ -54,12 +41,11 @@ def run(
     announce: Callable[[str], None],
 ) -> None:
     """Serve until SIGTERM, and then until the requests in hand are answered."""
-    server, broker = make_server(engine, codec, settings)
+    with progress.stage("Starting the server"):
+        server, broker = make_server(engine, codec, settings)
     signal.signal(signal.SIGTERM, server.handle_exit)  # before and after uvicorn listens, too
     gc.freeze()  # a full collection over the model's objects would stall every stream
-    listener.listen(_BACKLOG)
-    host, port = listener.getsockname()[:2]
-    announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+    announce(listen(listener))
     try:
         asyncio.run(serve(server, broker, listener))
     finally:
@@ -76,7 +62,7 @@ def make_server(engine: Engine, codec: Codec, settings: Settings) -> tuple[uvico
         log_level="warning",
         lifespan="off",
         ws="none",
-        backlog=_BACKLOG,
+        backlog=BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
     return _Server(config), broker

@@ -1,10 +1,8 @@
-"""The folder that a checkpoint is written to: what may be replaced there, and the shards."""
+"""The folder that a checkpoint is written to: its shards, and the files that they replace."""
 
 import contextlib
-import fcntl
 import json
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,61 +14,20 @@ from torch import Tensor
 
 from moefuse.checkpoints.checkpoint import Checkpoint
 from moefuse.checkpoints.config import SIDE_FILES
-from moefuse.checkpoints.errors import CheckpointError, one_line
+from moefuse.checkpoints.errors import one_line
 from moefuse.checkpoints.export import companions
+from moefuse.checkpoints.export.destination import INDEX, check_replaceable, locked, weight_files
 from moefuse.checkpoints.export.staging import CONFIG, Staging
-from moefuse.checkpoints.sources.folder import SINGLE_FILE, STAGING, read_json, read_weight_map
+from moefuse.checkpoints.sources.folder import SINGLE_FILE
 from moefuse.checkpoints.tables import StoredTable
 
 SHARD_BYTES = 1 << 30
-_INDEX = f"{SINGLE_FILE}.index.json"
 _METADATA = {"format": "pt"}
-_NOT_CONTENTS = (STAGING, "lost+found")  # the second is in every new ext4 volume
-
-
-def prepare_destination(folder: Path, overwrite: bool) -> None:
-    """Restores what a killed run set aside, then refuses a folder that may not be written."""
-    if not os.path.lexists(folder):
-        return
-    if not folder.is_dir():
-        raise ValueError(f"{folder} is a file; name a new folder")
-    with _locked(folder):
-        Staging(folder).undo()
-    _check_replaceable(folder, overwrite)
-
-
-def _check_replaceable(folder: Path, overwrite: bool) -> None:
-    if all(path.name in _NOT_CONTENTS for path in folder.iterdir()):
-        return
-    if not _holds_checkpoint(folder):
-        raise ValueError(
-            f"{folder} is not empty, and holds no checkpoint for --overwrite to replace; "
-            "name a new or empty folder"
-        )
-    if not overwrite:
-        raise ValueError(f"{folder} is not empty; name another folder, or pass --overwrite")
-
-
-def _holds_checkpoint(folder: Path) -> bool:
-    if not (folder / CONFIG).is_file() or not _weight_files(folder):
-        return False
-    try:
-        return isinstance(read_json(folder / CONFIG).get("model_type"), str)
-    except CheckpointError:
-        return False
-
-
-def _weight_files(folder: Path) -> set[str]:
-    """Only those that are the model's by their names or by its index."""
-    names = {SINGLE_FILE, *(path.name for path in folder.glob("model-*-of-*[0-9].safetensors"))}
-    if (folder / _INDEX).is_file():
-        names.update(read_weight_map(folder).files)
-    return {name for name in names if "/" not in name and (folder / name).is_file()}
 
 
 def _older(folder: Path, new: set[str]) -> list[Path]:
     """What the new files replace, and what would be read along with them. All else stays."""
-    names = {*new, *_weight_files(folder), _INDEX, *SIDE_FILES, *companions.STANDARD}
+    names = {*new, *weight_files(folder), INDEX, *SIDE_FILES, *companions.STANDARD}
     older = [path for path in folder.iterdir() if path.name in {*names, companions.TEMPLATES}]
     for path in (path for path in older if path.is_dir() and not path.is_symlink()):
         is_templates = path.name == companions.TEMPLATES
@@ -124,7 +81,7 @@ class OutputFolder:
         self._staging.swap(self._to_replace())
 
     def _to_replace(self) -> list[Path]:
-        _check_replaceable(self._folder, self._overwrite)  # it may have filled meanwhile
+        check_replaceable(self._folder, self._overwrite)  # it may have filled meanwhile
         return _older(self._folder, {CONFIG, *(path.name for path in self._new.iterdir())})
 
     def _write_shard(self) -> None:
@@ -146,7 +103,7 @@ class OutputFolder:
             weight_map |= dict.fromkeys(names, file)
         if count > 1:
             index = {"metadata": {"total_size": self.bytes}, "weight_map": weight_map}
-            (self._new / _INDEX).write_text(json.dumps(index, indent=2))
+            (self._new / INDEX).write_text(json.dumps(index, indent=2))
 
 
 @contextlib.contextmanager
@@ -154,7 +111,7 @@ def writing(folder: Path, overwrite: bool = False) -> Iterator[OutputFolder]:
     """Leaves the folder as it was unless the output was finished."""
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
+    with locked(folder):
         staging = Staging(folder)
         try:
             staging.begin()
@@ -163,18 +120,3 @@ def writing(folder: Path, overwrite: bool = False) -> Iterator[OutputFolder]:
             staging.clear()
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another process is writing to {folder}") from None
-        except OSError:
-            pass  # some network file systems cannot lock a folder
-        yield
-    finally:
-        os.close(descriptor)
