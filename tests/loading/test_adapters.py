@@ -129,11 +129,14 @@ def test_an_adapter_from_the_hub(saved, command, monkeypatch, tmp_path):
     model, lora, stock = saved
     with serving(monkeypatch, tmp_path) as hub:
         hub.publish(lora)
-        hub.files["chat_template.jinja"] = b"its own"
-        with pytest.warns(UserWarning, match="another chat template"):
-            assert command("inspect", model, "--adapter", HUB_ID)[0] == 0
-            assert hub.downloaded_weights() == []
-            logits = moefuse.load(model, adapter=HUB_ID, **EXACT)(IDS).logits
+        hub.files["chat_template.jinja"] = b"w7 {{ messages[0].content }}"
+        assert command("inspect", model, "--adapter", HUB_ID)[0] == 0
+        assert hub.downloaded_weights() == []
+        logits = moefuse.load(model, adapter=HUB_ID, **EXACT)(IDS).logits
+        out = command("generate", model, "w5", "--adapter", HUB_ID, "--max-new-tokens", 6, *FLAGS)[
+            1
+        ]
+    assert out.split() == [f"w{id}" for id in greedy_tokens(stock, [7, 5], 6)]
     assert relative_error(logits, stock(IDS).logits) < 1e-4
 
 

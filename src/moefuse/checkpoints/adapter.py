@@ -1,12 +1,9 @@
 """A PEFT LoRA. Whatever else an adapter could hold or ask for is refused by name."""
 
-import contextlib
 import functools
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,6 +15,7 @@ from moefuse.checkpoints.layouts import FLOAT_TYPES, Shape
 from moefuse.checkpoints.quantization import matches
 from moefuse.checkpoints.sources.folder import (
     ADAPTER_FILE,
+    TOKENIZER_FILES,
     checked_path,
     no_weights_error,
     read_json,
@@ -25,7 +23,7 @@ from moefuse.checkpoints.sources.folder import (
 from moefuse.checkpoints.sources.location import Location
 from moefuse.checkpoints.store import CPU, unwrapped
 
-ADAPTER_FILES = (ADAPTER_FILE, "chat_template.jinja", "tokenizer_config.json")
+ADAPTER_FILES = (ADAPTER_FILE, "generation_config.json", *TOKENIZER_FILES)
 _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _WAY_OUT = "merge the adapter into the unquantized model with PEFT (merge_and_unload)"
@@ -63,8 +61,8 @@ class Update(NamedTuple):
 
 class Adapter:
     def __init__(self, location: Location) -> None:
-        self.name, self.folder, self._snapshot, uncached = location
-        if ADAPTER_FILE in uncached:
+        self.name, self.folder, self._snapshot, self.uncached = location
+        if ADAPTER_FILE in self.uncached:
             raise CheckpointError(
                 f"{self.name} has a PEFT adapter, but its {ADAPTER_FILE} is not in the cache, and "
                 "the hub cannot be reached"
@@ -120,14 +118,6 @@ class Adapter:
             if not all(each.isfinite().all() for each in updates[name]):
                 raise CheckpointError(f"{self.name}: the LoRA of {own} is not finite")
         return updates
-
-    def warn_of_own_template(self, model: Path) -> None:
-        if _chat_template(self.folder) not in (None, _chat_template(model)):
-            warnings.warn(
-                f"the adapter {self.name} comes with another chat template than the model's, "
-                "which is the one in use; to change that, copy it into the model's folder",
-                stacklevel=2,
-            )
 
     def _refusal(self, what: str) -> CheckpointError:
         return CheckpointError(
@@ -206,12 +196,3 @@ class Adapter:
             return True
         layer = next((int(part) for part in name.split(".") if part.isdecimal()), None)
         return layer in (layers if isinstance(layers, list) else [layers])
-
-
-def _chat_template(folder: Path) -> object:
-    with contextlib.suppress(OSError):
-        return (folder / "chat_template.jinja").read_text("utf-8-sig", "replace").strip()
-    with contextlib.suppress(CheckpointError):
-        template = read_json(folder / "tokenizer_config.json").get("chat_template")
-        return template.strip() if isinstance(template, str) else template
-    return None

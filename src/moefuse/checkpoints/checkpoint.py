@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from moefuse import progress
@@ -88,9 +89,14 @@ class Checkpoint:
         own = (file.lower() for file in files if not file.startswith("adapter_"))
         return not any(file.endswith(_WEIGHT_SUFFIXES) for file in own)
 
+    @property
+    def text_folders(self) -> list[Path]:
+        """An adapter was trained with the text files that it brings, so its folder comes first."""
+        return [self.adapter.folder, self.folder] if self.adapter else [self.folder]
+
     def generation_config(self) -> dict[str, Any] | None:
-        path = self.folder / "generation_config.json"
-        return read_json(path) if path.is_file() else None
+        paths = (folder / "generation_config.json" for folder in self.text_folders)
+        return next((read_json(path) for path in paths if path.is_file()), None)
 
     def fetch(self, is_wanted: Callable[[str], bool]) -> None:
         """Brings a hub model's files that loading does not need into `folder`."""
@@ -173,11 +179,7 @@ class Checkpoint:
                 f"{self.name}/{side} says how the zero points are stored, but it is not in the "
                 "cache, and the hub cannot be reached"
             )
-        if missed := sorted({*files} - {side}):
-            warnings.warn(
-                f"the hub cannot be reached, so {self.name} runs without its {', '.join(missed)}",
-                stacklevel=2,
-            )
+        _warn_of_uncached(self.name, {*files} - {side})
 
     def _parse_quantization(self) -> Quantization | None:
         """A format is refused only if the language model has tensors in it."""
@@ -211,6 +213,12 @@ class Checkpoint:
         return [name for name in dict.fromkeys(modules) if not skipped.is_other_modality(name)]
 
 
+def _warn_of_uncached(name: str, files: Collection[str]) -> None:
+    if missed := ", ".join(sorted(files)):
+        message = f"the hub cannot be reached, so {name} runs without its {missed}"
+        warnings.warn(message, stacklevel=3)
+
+
 def _find_adapter(
     model: Location, given: str | os.PathLike[str] | None, access: hub.Access
 ) -> Adapter | None:
@@ -224,5 +232,5 @@ def _find_adapter(
             f"{model.name} has a PEFT adapter of its own ({ADAPTER_FILE}), and only one can be "
             f"applied; move it away to use {adapter.name}"
         )
-    adapter.warn_of_own_template(model.folder)
+    _warn_of_uncached(adapter.name, adapter.uncached)
     return adapter

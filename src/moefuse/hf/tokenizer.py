@@ -23,30 +23,52 @@ from moefuse.checkpoints.sources.folder import (
 from moefuse.hf import configs, tiktoken_file
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", TIKTOKEN_FILE)
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
 
 @progress.stage("Loading the tokenizer")
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     # Without a vocabulary transformers would make an empty tokenizer.
-    if not any((checkpoint.folder / name).is_file() for name in _VOCABULARY_FILES):
+    if (home := next(filter(_has_vocabulary, checkpoint.text_folders), None)) is None:
         raise CheckpointError(
             f"{checkpoint.name} has no tokenizer.json; copy it from the original model"
         )
-    config = configs.model_config(checkpoint)
-    with _without_marks(checkpoint.folder) as folder:
+    config, adapter = configs.model_config(checkpoint), checkpoint.adapter
+    with _without_marks(home) as folder:
         try:
             # Where mistral-common is installed, it would take the template's place.
             tokenizer = tiktoken_file.load(folder) or AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=False, mistral_format=False
             )
         except Exception as error:  # the tokenizers library raises plain Exception
-            _name_a_damaged_file(checkpoint.folder)
+            _name_a_damaged_file(home)
+            name = adapter.name if adapter and home == adapter.folder else checkpoint.name
             raise CheckpointError(
-                f"the tokenizer of {checkpoint.name} cannot be read: {one_line(error)}"
+                f"the tokenizer of {name} cannot be read: {one_line(error)}"
             ) from error
+    if adapter and home != adapter.folder:
+        _refuse_other_tokens(adapter.folder, tokenizer)
     tokenizer.model_max_length = sys.maxsize  # the model's limit counts, and this may be anything
-    tokenizer.name_or_path = str(checkpoint.folder)
+    tokenizer.name_or_path = str(home)
     return tokenizer
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+
+
+def _refuse_other_tokens(adapter: Path, tokenizer: Any) -> None:
+    """Settings without their vocabulary cannot be loaded, so they must agree with the model's."""
+    for path in filter(Path.is_file, (adapter / name for name in _SETTINGS_FILES)):
+        settings = read_json(path)
+        for key in "bos_token", "eos_token", "response_template":
+            given = settings.get(key)
+            given = given.get("content", given) if isinstance(given, dict) else given
+            if given not in (None, getattr(tokenizer, key, None)):
+                raise CheckpointError(
+                    f"{path} has another {key} than the model's, but no tokenizer.json beside it; "
+                    "save the whole tokenizer with the adapter"
+                )
 
 
 @contextlib.contextmanager

@@ -90,6 +90,28 @@ def test_the_template_is_fetched_from_the_hub(tmp_path, monkeypatch, files):
         assert Codec(Checkpoint(mock_hub.HUB_ID, None)).encode_prompt("hi") == expected
 
 
+def test_an_adapters_text_files_take_the_place_of_the_models(tmp_path):
+    model, adapter, own = tmp_path / "model", tmp_path / "adapter", piece_tokenizer()
+    codec_of(model, byte_tokenizer(), temperature=0.5)
+    adapter.mkdir()
+
+    def codec(**files):
+        for name, fields in files.items():
+            (adapter / f"{name}.json").write_text(json.dumps(fields))
+        return Codec(Checkpoint(model, None, adapter=adapter))
+
+    plain = codec(adapter_config={})
+    assert plain.encode_prompt("a") == plain.tokenizer(f"[user]a{END}[assistant]").input_ids
+    settings = {"chat_template": PLAIN, "eos_token": {"content": END}}
+    assert codec(tokenizer_config=settings).encode_prompt("a") == plain.tokenizer("(a)").input_ids
+    with pytest.raises(CheckpointError, match="another eos_token"):
+        codec(tokenizer_config={"eos_token": "a"})
+    own.save_pretrained(adapter)
+    whole = codec(generation_config={"temperature": 0.25})
+    assert whole.encode_prompt("a") == own(f"[user]a{END}[assistant]").input_ids
+    assert (whole.defaults.ends, whole.defaults.sampling.temperature) == ({own.eos_token_id}, 0.25)
+
+
 def test_the_tokenizers_own_length_limit_stops_nothing(tmp_path):
     settings = json.dumps({"chat_template": PLAIN, "model_max_length": "2"})
     assert len(codec_with(tmp_path, {"tokenizer_config.json": settings}).encode_prompt("hi")) == 4

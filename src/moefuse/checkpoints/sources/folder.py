@@ -68,14 +68,18 @@ def is_marked(path: Path) -> bool:
         return json.detect_encoding(file.read(4)) != "utf-8"
 
 
+def read_text(path: Path) -> str:
+    data = path.read_bytes()
+    refuse_pointer(path, data)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise CheckpointError(f"{path} is not valid text: {error}") from error
+
+
 def copy_unmarked(source: Path, target: Path) -> None:
-    data = source.read_bytes()
+    data = read_text(source).encode() if is_marked(source) else source.read_bytes()
     refuse_pointer(source, data)
-    if is_marked(source):
-        try:
-            data = data.decode(json.detect_encoding(data)).encode()
-        except UnicodeError as error:
-            raise CheckpointError(f"{source} is not valid text: {error}") from error
     target.write_bytes(data)
 
 

@@ -21,7 +21,7 @@ class Codec:
     def __init__(self, checkpoint: Checkpoint) -> None:
         tokenizer = self.tokenizer = load_tokenizer(checkpoint)
         tokenizer("")  # the first call resets saved padding, which threads must not do together
-        template = find_template(checkpoint.folder, tokenizer)
+        template = find_template(checkpoint.text_folders, tokenizer)
         self.chat = None if template is None else Chat(template)
         self.defaults = read_defaults(checkpoint, tokenizer)
         self.chat_ends = self.defaults.ends | (self.chat.syntax.ends if self.chat else set())

@@ -1,6 +1,6 @@
 """Finds a checkpoint's chat template, and tries it before anybody depends on it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,13 @@ from jinja2 import TemplateSyntaxError
 
 from moefuse.checkpoints import CheckpointError
 from moefuse.checkpoints.errors import one_line
-from moefuse.checkpoints.sources.folder import read_json
+from moefuse.checkpoints.sources.folder import read_json, read_text
 
 Message = dict[str, Any]
 
 _NAMED = "additional_chat_templates"
-_TOKENIZERS_FILES = (f"{_NAMED}/default.jinja", "chat_template.jinja", "tokenizer_config.json")
-_PROCESSORS_FILES = ("processor_config.json", "chat_template.json")
+_JINJA_FILES = (f"{_NAMED}/default.jinja", "chat_template.jinja")
+_JSON_FILES = ("tokenizer_config.json", "processor_config.json", "chat_template.json")
 _PROBE = "73105"  # digits, which a change of case or an escape leaves as they are
 
 
@@ -39,10 +39,14 @@ class Template:
         return self.render(messages, add_generation_prompt=True)
 
 
-def find_template(folder: Path, tokenizer: Any) -> Template | None:
-    """The tokenizer's, or else the one that a processor would take."""
+def find_template(folders: Iterable[Path], tokenizer: Any) -> Template | None:
+    """In the first folder that has any: the tokenizer's, or else a processor's."""
+    return next(filter(None, (_template_in(folder, tokenizer) for folder in folders)), None)
+
+
+def _template_in(folder: Path, tokenizer: Any) -> Template | None:
     named: tuple[Path, list[str]] | None = None
-    for path, found in _candidates(folder, tokenizer):
+    for path, found in _candidates(folder):
         if isinstance(found, dict) and "default" not in found:
             named = named or ((path, sorted(found)) if found else None)
         elif found is not None:
@@ -55,12 +59,11 @@ def find_template(folder: Path, tokenizer: Any) -> Template | None:
     return None
 
 
-def _candidates(folder: Path, tokenizer: Any) -> Iterator[tuple[Path, object]]:
-    files = [folder / name for name in _TOKENIZERS_FILES]
-    if any((folder / _NAMED).glob("*.jinja")):  # they replace whatever the config holds
-        files[-1] = folder / _NAMED
-    yield next(filter(Path.exists, files), files[-1]), tokenizer.chat_template
-    for name in "tokenizer_config.json", *_PROCESSORS_FILES:
+def _candidates(folder: Path) -> Iterator[tuple[Path, object]]:
+    for path in filter(Path.is_file, (folder / name for name in _JINJA_FILES)):
+        yield path, read_text(path)
+    yield folder / _NAMED, dict.fromkeys(path.stem for path in (folder / _NAMED).glob("*.jinja"))
+    for name in _JSON_FILES:
         if (path := folder / name).is_file():
             found = read_json(path).get("chat_template")
             if isinstance(found, list) and all(isinstance(each, dict) for each in found):
