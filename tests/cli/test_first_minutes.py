@@ -3,10 +3,12 @@
 import io
 import itertools
 import re
+import shutil
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -68,6 +70,21 @@ def test_a_port_can_be_taken_again_while_its_last_connections_linger():
             port = int(listen(listener).rpartition(":")[2])
             with socket.create_connection(("127.0.0.1", port)):
                 listener.accept()[0].close()
+
+
+@pytest.mark.parametrize("pip", ["sleep 1.3", "exit 7"])
+def test_the_first_setup_shows_progress_until_it_ends(tmp_path, pip):
+    run = shutil.copy(Path(__file__).parents[2] / "run", tmp_path)
+    (tools := tmp_path / ".venv/bin").mkdir(parents=True)
+    for name in "pyproject.toml", "CMakeLists.txt", "csrc", ".venv/bin/pip":
+        (tmp_path / name).touch(0o755)
+    (tools / "python").touch(0o755)
+    (tools / "python").write_text(f"#!/bin/sh\ncase $2 in pip) {pip};; moefuse) echo ran;; esac")
+    ran = subprocess.run([run, "chat"], capture_output=True, text=True, timeout=60)
+    if pip == "exit 7":
+        assert (ran.returncode, ran.stdout) == (7, "")
+    else:
+        assert ran.stdout == "ran\n" and re.search(r"setting up \.\.\. \d+ s\n", ran.stderr)
 
 
 def test_a_pipe_gets_lines_even_through_many_short_stages(monkeypatch, capsys):
