@@ -59,6 +59,13 @@ def test_old_turns_make_room_and_a_message_beyond_the_context_is_refused(chat, t
     assert len(out.splitlines()) == 3 and "left out: 1." in err and "leaves no room" in status
 
 
+def test_the_flags_that_a_short_cache_names_are_taken(chat, command, tiny):
+    status, *_ = chat(tiny[0], "", "--kv-cache-memory-bytes", 1)
+    named = re.findall(r"--[a-z-]+", status)
+    assert "cache holds 0 tokens" in status and len(named) > 1
+    assert set(named) <= set(command("chat", "--help")[1].split())
+
+
 def test_reasoning_stays_out_of_a_pipe(chat, tmp_path):
     _, tokenizer = save_chat_model(tmp_path, family_tokenizer("qwen3"))
     with scripted(tokenizer, lambda prompt: "<think>\nHm.\n</think>\n\nYes."):
@@ -79,7 +86,9 @@ def test_both_commands_sample_alike_and_generate_is_greedy_without_flags(chat, c
 
 @slow
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_at_a_terminal_lines_are_edited_and_ctrl_c_ends_only_the_answer(cpu_kernels, tiny, ranks):
+def test_at_a_terminal_lines_are_edited_and_ctrl_c_ends_only_the_answer(
+    cpu_kernels, monkeypatch, tiny, ranks
+):
     ours, theirs = pty.openpty()
 
     def read_until(text):
@@ -89,7 +98,8 @@ def test_at_a_terminal_lines_are_edited_and_ctrl_c_ends_only_the_answer(cpu_kern
             seen += os.read(ours, 1)
         return seen
 
-    command = [*MOEFUSE, "chat", tiny[0], "--device=cpu", "-tp", str(ranks)]
+    monkeypatch.setenv("TERM", "xterm")
+    command = [*MOEFUSE, "chat", tiny[0], "--device=cpu", "--max-model-len=999", "-tp", str(ranks)]
     with start_process(*command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
         try:
             for _ in range(2):
@@ -99,6 +109,11 @@ def test_at_a_terminal_lines_are_edited_and_ctrl_c_ends_only_the_answer(cpu_kern
                 assert os.read(ours, 1)
                 process.send_signal(signal.SIGINT)
             assert b"Answer:" not in read_until(b">>> ")
+            os.write(ours, b"/help\n")
+            assert b"/clear starts afresh" in read_until(b">>> ")
+            os.write(ours, b"\x1b[200~a\n" + b"b" * 1000 + b"\x1b[201~\n")
+            assert b"Answer:" not in read_until(b"leaves no room")  # "a" was no turn of its own
+            read_until(b">>> ")
             os.write(ours, b"exit\x01/\n")  # Ctrl-A goes to the start of the line
             assert process.wait(30) == 0
         finally:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import re
 import sys
 import time
 from typing import TYPE_CHECKING, Annotated
@@ -31,6 +32,8 @@ def chat(
     max_new_tokens: Annotated[
         int | None, Option(min=1, help="The longest answer. By default the rest of the context.")
     ] = None,
+    gpu_memory_utilization: flags.GpuMemoryUtilization = 0.9,
+    kv_cache_memory_bytes: flags.KvCacheMemoryBytes = None,
 ) -> None:
     """Talk with the model. If the input is piped, each of its lines is a turn."""
     flags.check_text("--system", system)
@@ -49,7 +52,8 @@ def chat(
         raise ValueError(f"{checkpoint.name} has no chat template; `generate` continues plain text")
     codec.encode_prompt("-", system=system)  # a template may refuse a system message
     loaded = load_checkpoint(checkpoint, options)
-    engine = serving_engine(loaded, Limits(loading.max_model_len, max_num_seqs=1))
+    limits = Limits(loading.max_model_len, 1, None, kv_cache_memory_bytes, gpu_memory_utilization)
+    engine = serving_engine(loaded, limits)
     if rank:
         return EngineLoop(engine).run()
     report(f"Backend: {describe_kernels(loaded)}; {engine.description}")
@@ -69,15 +73,19 @@ def _read_turns(talk: "Conversation") -> None:
 
 
 def _converse(talk: "Conversation") -> None:
-    import readline  # noqa: F401  (which gives `input` its editing and history)
+    import readline  # which gives `input` its editing and history
 
     from moefuse.hf.text import TextError
 
+    readline.parse_and_bind("set enable-bracketed-paste on")  # so pasted lines are one message
     report(_HELP)
     with interruption.raising():
         while True:
             try:
-                if not _take_turn(talk, input(">>> ")):
+                line = input(">>> ")
+                if re.fullmatch(r"/(?!clear$|exit$)[a-z?]+", line.strip()):  # as /help or /bye
+                    report(_HELP)
+                elif not _take_turn(talk, line):
                     return
             except TextError as error:
                 report(f"moefuse: {error}")

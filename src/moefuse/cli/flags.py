@@ -67,7 +67,7 @@ BatchInvariant = Annotated[
 ]
 
 
-def a_number(value: float | None) -> float | None:
+def _a_number(value: float | None) -> float | None:
     if value is not None and math.isnan(value):  # which is within any range
         raise BadParameter("nan is not a number.")
     return value
@@ -75,14 +75,28 @@ def a_number(value: float | None) -> float | None:
 
 System = Annotated[str | None, Option(help="A system message.")]
 Temperature = Annotated[
-    float | None, Option(min=0, max=100, callback=a_number, help="0 is greedy.")
+    float | None, Option(min=0, max=100, callback=_a_number, help="0 is greedy.")
 ]
 TopP = Annotated[
     float | None,
-    Option(min=0, max=1, callback=a_number, help="Sample from the likeliest that have this share."),
+    Option(
+        min=0, max=1, callback=_a_number, help="Sample from the likeliest that have this share."
+    ),
 ]
 TopK = Annotated[int | None, Option(min=0, help="Sample from so many of the likeliest. 0 is all.")]
 Seed = Annotated[int | None, Option(help="Fixes the random numbers.")]
+GpuMemoryUtilization = Annotated[
+    float,
+    Option(
+        min=0,
+        max=1,
+        callback=_a_number,
+        help="The GPU's share for weights and the key-value cache.",
+    ),
+]
+KvCacheMemoryBytes = Annotated[
+    int | None, Option(min=1, help="The key-value cache's size. By default 2 GiB on a CPU.")
+]
 
 
 class Weights(enum.StrEnum):

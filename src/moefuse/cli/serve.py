@@ -40,18 +40,8 @@ def serve(
     ] = None,
     max_queued_seqs: Annotated[int, _count("Sequences that may wait beyond the batch.", 0)] = 1024,
     max_body_bytes: Annotated[int, _count("The largest request.")] = 4 << 20,
-    gpu_memory_utilization: Annotated[
-        float,
-        Option(
-            min=0,
-            max=1,
-            callback=flags.a_number,
-            help="The GPU's share for weights and the key-value cache.",
-        ),
-    ] = 0.9,
-    kv_cache_memory_bytes: Annotated[
-        int | None, _count("The key-value cache's size. By default 2 GiB on a CPU.")
-    ] = None,
+    gpu_memory_utilization: flags.GpuMemoryUtilization = 0.9,
+    kv_cache_memory_bytes: flags.KvCacheMemoryBytes = None,
     load_format: flags.LoadFormat = flags.Weights.auto,
 ) -> None:
     """Serve the model over OpenAI's and Anthropic's APIs."""
