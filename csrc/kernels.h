@@ -8,8 +8,14 @@
 
 namespace moefuse {
 
-// Short of 127, so that a value plus a centred 4-bit code still fits a byte.
-constexpr int largest_activation = 120;
+// How activations are rounded to int8. A block never crosses a group of the weights, so that one
+// scale of each kind covers its integer sum.
+struct BlockFormat {
+  int columns = 0;  // 0 if activations stay float32
+  bool is_for_fp4 = false;
+
+  bool operator==(const BlockFormat&) const = default;
+};
 
 // A token's int8 activations are a run of blocks: this header, then the block's values. Each pair
 // of numbers is for columns 0, 1 and for columns 2, 3, modulo 4, and may wrap around.
@@ -19,7 +25,8 @@ struct BlockHeader {
   float scale;         // NaN if the block held a value that is not finite
   float negative_sum;  // of the values, to apply a zero point
   std::int32_t flags;
-  std::int16_t centring[2];  // -8 times the values' sums
+  // The values' sums times minus the middle 4-bit code. One int32 where sums have 32 bits.
+  std::int16_t centring[2];
   // These and `flags` are for simd/few_multiplies.h, and are only set where it is used.
   std::int16_t pairing[2];
   std::int16_t six_centring[2][2];  // -32 times the sums of each 32 columns
@@ -98,28 +105,18 @@ struct RoundedGroup {
   Byte zero;
 };
 
-// A second way to multiply by FP4, which takes activations in a form of its own.
-struct DigitKernels {
-  Index most_tokens;  // for each tile, up to which it is the faster
-  Index run_bytes;
-  // Turns `column_alignment` values into a run, for weights with groups of this size.
-  void (*write)(const float* values, int group_columns, Byte* run);
-  void (*gemm)(const GemmTile& product);
-};
-
 constexpr int read_streams = 4;
 
 struct Kernels {
   void (*widen)(const Byte* source, Element type, Index count, float* target);
   void (*narrow)(const float* source, Index count, Byte* target, Element type);
-  // Turns `column_alignment` values into one or two blocks and some outliers, whose number it
+  // Turns `column_alignment` values into blocks and some outliers, whose number it
   // returns. It spoils `values`. `is_hidden` marks an expert's hidden values.
-  int (*quantize)(float* values, int block_columns, bool is_hidden, Byte* blocks,
+  int (*quantize)(float* values, BlockFormat format, bool is_hidden, Byte* blocks,
                   Outlier* outliers);
   // In place on `gate`. `up` may be null, and `count` is a multiple of `width_alignment`.
   void (*activate)(const Activation& activation, float* gate, const float* up, Index count);
   void (*gemm)(const GemmTile& product);
-  const DigitKernels* digits;  // or null
 
   // Root-mean-square normalization. `out` may be `x`.
   void (*normalize)(const float* x, Input weight, float epsilon, Index width, float* out);

@@ -20,6 +20,10 @@ constexpr bool is_integer(Element element) {
   return element == Element::int4 || element == Element::int6 || element == Element::int8;
 }
 
+constexpr bool takes_int8_activations(Element element) {
+  return is_integer(element) || element == Element::fp4;
+}
+
 constexpr bool is_plain_float(Element element) {
   return element == Element::float16 || element == Element::bfloat16 || element == Element::float32;
 }

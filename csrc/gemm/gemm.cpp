@@ -23,11 +23,6 @@ constexpr Index chunk_bytes = Index{32} << 20;
 
 using TileRow = float[tile_rows];
 
-// In a long prompt.
-Index row_bytes(const Processor& processor, const Matrix& matrix) {
-  return Form(processor.kernels, matrix, chunk_tokens).row_bytes(matrix.layout);
-}
-
 Index longest_chunk(Index bytes_per_token) {
   return std::clamp<Index>(chunk_bytes / bytes_per_token, 1, chunk_tokens);
 }
@@ -66,9 +61,8 @@ void multiply(const Kernels& kernels, const Tile& tile, const Byte* next_tile, c
     activations[token] = x.row(row);
     outliers[token] = x.outliers(row);
   }
-  const auto kernel = x.form.digits ? x.form.digits->gemm : kernels.gemm;
-  kernel({layout, tile.data(), next_tile, matrix.bias.data ? bias : nullptr, x.form.block_columns,
-          tokens, activations, outliers, sums});
+  kernels.gemm({layout, tile.data(), next_tile, matrix.bias.data ? bias : nullptr, x.format.columns,
+                tokens, activations, outliers, sums});
 }
 
 void write(const Kernels& kernels, const Tile& tile, Range tokens, const TileRow* sums,
@@ -123,8 +117,6 @@ struct Schedule {
     return id < experts ? id : -1;
   }
 
-  Index tokens_per_expert() const { return runs.empty() ? 0 : slots.size() / runs.size(); }
-
   Range slots_of(const Run& run, Range tokens) const {
     const auto first_from = [&](Index token) {
       const auto earlier = [&](const Slot& slot) { return slot.token < token; };
@@ -141,7 +133,7 @@ struct Schedule {
 // A row for each slot, with its token's columns in the order of its expert.
 Operand slot_inputs(const Processor& processor, const Matrix& matrix, const Schedule& schedule,
                     Input x) {
-  Operand rows(processor, matrix, std::ssize(schedule.slots), schedule.tokens_per_expert());
+  Operand rows(processor, matrix, std::ssize(schedule.slots));
   processor.pool.for_each_token(std::ssize(schedule.slots), [&](Index row) {
     const Schedule::Slot& slot = schedule.slots[row];
     rows.fill(row, x, slot.token, matrix.order_of(slot.expert));
@@ -150,9 +142,8 @@ Operand slot_inputs(const Processor& processor, const Matrix& matrix, const Sche
   return rows;
 }
 
-Operand token_inputs(const Processor& processor, const Matrix& matrix, const Schedule& schedule,
-                     Input x, Index tokens) {
-  Operand rows(processor, matrix, tokens, schedule.tokens_per_expert());
+Operand token_inputs(const Processor& processor, const Matrix& matrix, Input x, Index tokens) {
+  Operand rows(processor, matrix, tokens);
   processor.pool.for_each_part(
       tokens, rows.runs(), fewest_shared_runs,
       [&](Index token, Range part) { rows.fill(token, x, token, nullptr, part); });
@@ -270,15 +261,15 @@ void project(const Processor& processor, std::initializer_list<Projection> proje
              Index tokens) {
   constexpr int most = 3;
   const Matrix& first = projections.begin()->weight;
-  for_each_chunk({0, tokens}, longest_chunk(row_bytes(processor, first)), [&](Range chunk) {
+  for_each_chunk({0, tokens}, longest_chunk(row_bytes(first)), [&](Range chunk) {
     const Index batches = divide_up(chunk.size(), tile_tokens);
     std::optional<Operand> operands[most];
     const Operand* operand_of[most];
     Index task_ends[most], tasks = 0;
     for (int index = 0; const Projection& each : projections) {
-      if (index == 0 || Form(processor.kernels, each.weight, chunk.size()) != operands[0]->form ||
+      if (index == 0 || block_format(each.weight) != operands[0]->format ||
           each.weight.order != first.order) {
-        operands[index].emplace(processor, each.weight, chunk.size(), chunk.size());
+        operands[index].emplace(processor, each.weight, chunk.size());
       }
       operand_of[index] = &*operands[operands[index] ? index : 0];
       task_ends[index++] = tasks += each.weight.layout.tiles * batches;
@@ -313,7 +304,7 @@ void project(const Processor& processor, std::initializer_list<Projection> proje
 void project_each(const Processor& processor, const Matrix& weight, Indices ids, Input x,
                   Index tokens, Output out) {
   const Layout& layout = weight.layout;
-  for_each_chunk({0, tokens}, longest_chunk(row_bytes(processor, weight)), [&](Range chunk) {
+  for_each_chunk({0, tokens}, longest_chunk(row_bytes(weight)), [&](Range chunk) {
     const Schedule schedule(processor.kernels, weight.experts, {}, {{}, ids, 1}, chunk);
     const Operand rows = slot_inputs(processor, weight, schedule, x + chunk.begin * layout.columns);
     project_down(processor, weight, schedule, rows, chunk.size(), out + chunk.begin * layout.rows);
@@ -324,15 +315,14 @@ void experts(const Processor& processor, const Bank& bank, const Choices& choice
              Index tokens, Output out) {
   const Index width = bank.gate_up.layout.columns;
   const bool by_slot = bank.gate_up.order;
-  const Index bytes_per_token = (by_slot ? choices.top_k : 1) * row_bytes(processor, bank.gate_up) +
-                                choices.top_k * row_bytes(processor, bank.down);
+  const Index bytes_per_token = (by_slot ? choices.top_k : 1) * row_bytes(bank.gate_up) +
+                                choices.top_k * row_bytes(bank.down);
   for_each_chunk({0, tokens}, longest_chunk(bytes_per_token), [&](Range chunk) {
     const Schedule schedule(processor.kernels, bank.down.experts, bank.expert_map, choices, chunk);
     const Input rows = x + chunk.begin * width;
-    const Operand input = by_slot
-                              ? slot_inputs(processor, bank.gate_up, schedule, rows)
-                              : token_inputs(processor, bank.gate_up, schedule, rows, chunk.size());
-    Operand hidden(processor, bank.down, std::ssize(schedule.slots), schedule.tokens_per_expert());
+    const Operand input = by_slot ? slot_inputs(processor, bank.gate_up, schedule, rows)
+                                  : token_inputs(processor, bank.gate_up, rows, chunk.size());
+    Operand hidden(processor, bank.down, std::ssize(schedule.slots));
     project_up(processor, bank, schedule, input, hidden);
     project_down(processor, bank.down, schedule, hidden, chunk.size(), out + chunk.begin * width);
   });

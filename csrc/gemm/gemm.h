@@ -13,7 +13,7 @@ struct Matrix {
   const Byte* data;
   Index experts;
   Input bias;             // [experts, parts, rows], or null
-  bool int8_activations;  // only with integer elements
+  bool int8_activations;  // only with integer or FP4 elements
   // [experts, columns] or null: stored column j meets input `order[j]`.
   const std::int32_t* order = nullptr;
 

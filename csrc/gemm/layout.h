@@ -48,7 +48,6 @@ struct Layout {
   Index panel_bytes;       // without global scales
   Index tile_step;         // from a panel to the next tile's
   Index stream_bytes, expert_bytes;
-  bool batch_invariant = false;  // asks for the same arithmetic in every batch; changes no byte
 };
 
 // Row-major [experts, parts, rows, columns or groups], with a byte for each code.

@@ -1,4 +1,4 @@
-// Activations in the form that a matrix's kernel reads: padded float32, blocks of int8, or digits.
+// Activations in the form that a matrix's kernel reads: padded float32, or blocks of int8.
 #pragma once
 
 #include <algorithm>
@@ -9,57 +9,42 @@
 
 namespace moefuse {
 
-struct Form {
-  // `tokens` is about how many meet each tile.
-  Form(const Kernels& kernels, const Matrix& matrix, Index tokens) {
-    const Layout& layout = matrix.layout;
-    const bool may_use_digits = layout.format.element == Element::fp4 && !layout.batch_invariant;
-    if (may_use_digits && kernels.digits && tokens <= kernels.digits->most_tokens) {
-      digits = kernels.digits;
-    }
-    // A block never crosses a group, so that one scale of each kind covers its integer sum.
-    if (digits || matrix.int8_activations) {
-      block_columns = std::min<Index>(layout.group_columns, column_alignment);
-    }
-  }
+inline BlockFormat block_format(const Matrix& matrix) {
+  if (!matrix.int8_activations) return {};
+  return {static_cast<int>(std::min<Index>(matrix.layout.group_columns, column_alignment)),
+          matrix.layout.format.element == Element::fp4};
+}
 
-  bool operator==(const Form&) const = default;
+// Of `column_alignment` activations.
+inline Index run_bytes(BlockFormat format) {
+  if (!format.columns) return column_alignment * sizeof(float);
+  return column_alignment / format.columns * (sizeof(BlockHeader) + format.columns);
+}
 
-  // The extra cache line keeps rows of a power of two from all falling in the same cache sets.
-  Index row_bytes(const Layout& layout) const {
-    return layout.padded_columns / column_alignment * run_bytes() + cache_line;
-  }
-
-  bool is_int8() const { return block_columns && !digits; }
-
-  Index run_bytes() const {
-    if (digits) return digits->run_bytes;
-    if (!block_columns) return column_alignment * sizeof(float);
-    return column_alignment / block_columns * (sizeof(BlockHeader) + block_columns);
-  }
-
-  const DigitKernels* digits = nullptr;
-  int block_columns = 0;  // 0 for floats
-};
+// The extra cache line keeps rows of a power of two from all falling in the same cache sets.
+inline Index row_bytes(const Matrix& matrix) {
+  const Index runs = matrix.layout.padded_columns / column_alignment;
+  return runs * run_bytes(block_format(matrix)) + cache_line;
+}
 
 // Threads may set any runs at once. `finish` comes after the last of them, and before any is read.
 class Operand {
  public:
-  Operand(const Processor& processor, const Matrix& matrix, Index rows, Index tokens_per_tile)
-      : form(processor.kernels, matrix, tokens_per_tile),
+  Operand(const Processor& processor, const Matrix& matrix, Index rows)
+      : format(block_format(matrix)),
         kernels_(processor.kernels),
         pool_(processor.pool),
         rows_(rows),
         columns_(matrix.layout.columns),
-        run_bytes_(form.run_bytes()),
-        row_bytes_(form.row_bytes(matrix.layout)),
+        run_bytes_(run_bytes(format)),
+        row_bytes_(row_bytes(matrix)),
         data_(processor.scratch.take<Byte>(rows * row_bytes_)) {
-    if (!form.is_int8()) return;
+    if (!format.columns) return;
     outliers_ = processor.scratch.take<Outlier>(rows * runs() * most_outliers);
     lists_ = processor.scratch.take<Outlier*>(rows * runs());
   }
 
-  const Form form;
+  const BlockFormat format;
 
   Index runs() const { return divide_up(columns_, column_alignment); }
   const Byte* row(Index index) const { return data_.get() + index * row_bytes_; }
@@ -70,12 +55,10 @@ class Operand {
     const Index used = std::min<Index>(columns_ - run * column_alignment, column_alignment);
     std::fill(values + used, values + column_alignment, 0.0f);
     Byte* target = data_.get() + row * row_bytes_ + run * run_bytes_;
-    if (form.is_int8()) {
+    if (format.columns) {
       Outlier found[most_outliers];
-      const int count = kernels_.quantize(values, form.block_columns, is_hidden, target, found);
+      const int count = kernels_.quantize(values, format, is_hidden, target, found);
       lists_[run * rows_ + row] = count ? list_of({found, found + count}, run) : nullptr;
-    } else if (form.digits) {
-      form.digits->write(values, form.block_columns, target);
     } else {
       std::memcpy(target, values, column_alignment * sizeof(float));
     }

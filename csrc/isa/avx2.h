@@ -15,8 +15,6 @@ constexpr int prefetch_distance = 512;  // tuned on Zen 2
 constexpr bool has_narrow_sums = true;
 constexpr bool has_signed_codes = false;
 constexpr bool saves_multiplies = true;  // Zen 2 has one multiplier beside three adders
-extern const DigitKernels fp4_digits;
-constexpr const DigitKernels* digit_kernels = &fp4_digits;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
@@ -56,6 +54,11 @@ MOEFUSE_INLINE Words load_shorts(const Byte* source) {
 
 MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return _mm256_cvtph_ps(load<__m128i>(source));
+}
+
+MOEFUSE_INLINE Words e2m1_bytes(Words codes) {
+  const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(offset_e2m1));
+  return as<Words>(_mm256_shuffle_epi8(table, as<__m256i>(codes)));
 }
 
 // Looks up four codes at once, as signed bytes, and converts one from the top of its lane.

@@ -22,7 +22,6 @@ constexpr int prefetch_distance = 2048;  // covers a Xeon's long memory latency
 constexpr bool has_narrow_sums = false;
 constexpr bool has_signed_codes = false;
 constexpr bool saves_multiplies = false;
-constexpr const DigitKernels* digit_kernels = nullptr;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
@@ -52,6 +51,11 @@ MOEFUSE_INLINE Words load_shorts(const Byte* source) {
 
 MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return _mm512_cvtph_ps(load<__m256i>(source));
+}
+
+MOEFUSE_INLINE Words e2m1_bytes(Words codes) {
+  const __m512i table = _mm512_broadcast_i32x4(load<__m128i>(offset_e2m1));
+  return as<Words>(_mm512_shuffle_epi8(table, as<__m512i>(codes)));
 }
 
 constexpr int e2m1_excess = 0;

@@ -15,7 +15,6 @@ constexpr int prefetch_distance = 2048;
 constexpr bool has_narrow_sums = false;
 constexpr bool has_signed_codes = true;
 constexpr bool saves_multiplies = false;
-constexpr const DigitKernels* digit_kernels = nullptr;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return as<Floats>(vfmaq_f32(as<float32x4_t>(c), as<float32x4_t>(a), as<float32x4_t>(b)));
@@ -46,6 +45,10 @@ MOEFUSE_INLINE Words load_shorts(const Byte* source) {
 
 MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return as<Floats>(vcvt_f32_f16(load<float16x4_t>(source)));
+}
+
+MOEFUSE_INLINE Words e2m1_bytes(Words codes) {
+  return as<Words>(vqtbl1q_u8(load<uint8x16_t>(offset_e2m1), as<uint8x16_t>(codes)));
 }
 
 constexpr int e2m1_excess = 0;

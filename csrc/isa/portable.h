@@ -22,8 +22,6 @@ constexpr bool has_signed_codes = false;
 // Whether to spare the multiplier as simd/few_multiplies.h does. That needs narrow sums, 8 lanes
 // and `byte_products`, as AVX2 has them.
 constexpr bool saves_multiplies = false;
-// What a few tokens times FP4 use in place of floats, if anything.
-constexpr const DigitKernels* digit_kernels = nullptr;
 
 MOEFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -62,14 +60,19 @@ MOEFUSE_INLINE Floats load_float16(const Byte* source) {
   return as<Floats>((magnitude < 0x7C00 ? finite : normal | 0x7F800000) | (half & 0x8000) << 16);
 }
 
+// Replaces the E2M1 code in each byte by its entry in `offset_e2m1`.
+MOEFUSE_INLINE Words e2m1_bytes(Words codes) {
+  const SignedBytes low = as<SignedBytes>(codes) & 7, negative = as<SignedBytes>(codes) > 7;
+  const SignedBytes magnitudes = low + ((low > 4) & (low - 4)) + ((low > 6) & 2);
+  return as<Words>((magnitudes ^ negative) - negative + e2m1_offset);
+}
+
 // Twice the value of the E2M1 code in one nibble of one byte of each lane, times 2 to the power of
 // `e2m1_excess`. A compiler shares the work on whole words among the calls for their four bytes.
 constexpr int e2m1_excess = 0;
 MOEFUSE_INLINE Floats twice_e2m1(Words words, int byte, int nibble) {
-  const auto codes = as<SignedBytes>(words >> 4 * nibble & 0x0F0F0F0F);
-  const SignedBytes low = codes & 7, negative = codes > 7;
-  const SignedBytes magnitudes = low + ((low > 4) & (low - 4)) + ((low > 6) & 2);
-  return byte_to_floats((magnitudes ^ negative) - negative, byte);
+  const Words codes = words >> 4 * nibble & 0x0F0F0F0F;
+  return byte_to_floats(as<SignedBytes>(e2m1_bytes(codes)) - e2m1_offset, byte);
 }
 
 // Rounds to nearest, ties to even.

@@ -61,8 +61,8 @@ inline Matrix matrix_from(nb::handle value) {
   const Index experts = data.rows_of(layout.expert_bytes);
   Matrix matrix{
       layout, data.bytes(experts, layout.expert_bytes), experts, {}, fields[3].is(Py_True)};
-  require(!matrix.int8_activations || is_integer(layout.format.element),
-          "int8 activations need integer weights");
+  require(!matrix.int8_activations || takes_int8_activations(layout.format.element),
+          "int8 activations need integer or fp4 weights");
   if (!fields[2].is_none()) {
     matrix.bias = Tensor("bias", fields[2]).input(experts, layout.parts * layout.rows);
   }

@@ -78,7 +78,6 @@ void bind_values(nb::module_& module) {
       .def("__init__", construct_layout)
       .def_ro("groups", &Layout::groups)
       .def_ro("expert_bytes", &Layout::expert_bytes)
-      .def_rw("batch_invariant", &Layout::batch_invariant)
       .def("pack", call_pack, "values"_a, "scales"_a.none(), "zeros"_a.none(),
            "global_scale"_a.none(), "data"_a)
       .def("unpack", call_unpack, "values"_a, "scales"_a.none(), "zeros"_a.none(),

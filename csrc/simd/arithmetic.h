@@ -5,7 +5,7 @@
 // source, which either dequantizes as it goes or has done so beforehand.
 #pragma once
 
-#include "simd/dequantizers.h"
+#include "simd/small_floats.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
@@ -102,13 +102,23 @@ struct FloatArithmetic {
   }
 };
 
+// The middle of a 4-bit digit's codes, and the largest activation that still fits a byte with any
+// centred digit added to it.
+template <bool is_fp4>
+constexpr int middle_digit = is_fp4 ? e2m1_offset : 8;
+template <bool is_fp4>
+constexpr int largest_activation = is_fp4 ? 115 : 120;
+
 // A block's sum of (code - zero) * value is exact, and is scaled once.
 //
 // Where sums are 16 bits wide, codes are taken a 4-bit digit at a time, and a sum starts from -8
 // times the values that it will meet. It may wrap on the way, but ends as at most 32 products of
 // (digit - 8) and a value, which is within 32 * 8 * 120 < 2^15. Six-bit codes stay whole, and their
 // sums are widened after four products, which are within 4 * 63 * 120.
-template <int bits>
+//
+// FP4's sums start from -12 times their values at any width, which applies its zero point. With at
+// most 32 columns in a block, one of 16 bits ends within 16 * 12 * 115.
+template <int bits, bool is_fp4 = false>
 struct IntegerArithmetic {
   using Weights = Words;
   static constexpr bool has_fewer_multiplies = saves_multiplies;
@@ -122,7 +132,10 @@ struct IntegerArithmetic {
   static constexpr int digits = sums_digits ? bits / 4 : 1;
   // Flipping a byte's top bit and reading it as signed takes 128 from it.
   static constexpr std::uint32_t flip = has_signed_codes && bits == 8 ? 0x80 : 0;
-  static constexpr int centre = !sums_digits ? flip : digits == 1 ? 0x8 : 0x88;
+  static constexpr int centre = is_fp4         ? e2m1_offset
+                                : !sums_digits ? flip
+                                : digits == 1  ? 0x8
+                                               : 0x88;
   static constexpr int quads = step_columns / 4;
   static constexpr int step_vectors = digits * quads;
   static constexpr int most_steps = column_alignment / step_columns;
@@ -143,8 +156,9 @@ struct IntegerArithmetic {
     unrolled<digits>([&](int digit) {
       Ints sums[tokens][vectors];
       unrolled<tokens>([&](int t) {
-        const Ints start =
-            sums_digits ? splat_word(block.of(t) + offsetof(BlockHeader, centring)) : Ints{};
+        const Ints start = sums_digits || is_fp4
+                               ? splat_word(block.of(t) + offsetof(BlockHeader, centring))
+                               : Ints{};
         unrolled<vectors>([&](int v) { sums[t][v] = start; });
       });
       int step = 0;
@@ -172,7 +186,7 @@ struct IntegerArithmetic {
         });
       });
     });
-    unrolled<tokens>([&](int t) { block.add_exact<true>(t, first, totals[t], group); });
+    unrolled<tokens>([&](int t) { block.add_exact<!is_fp4>(t, first, totals[t], group); });
   }
 
  protected:
@@ -193,5 +207,8 @@ struct IntegerArithmetic {
     });
   }
 };
+
+template <class Dequantizer>
+using PlainArithmetic = IntegerArithmetic<Dequantizer::bits, is_fp4_integer<Dequantizer>>;
 
 }  // namespace moefuse::MOEFUSE_ISA

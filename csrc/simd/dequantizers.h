@@ -2,7 +2,7 @@
 // the `lanes` rows that start at `row`:
 //
 //   column(step, row, index, zeros)  one column as floats, less the zero points and not yet scaled
-//   quad(step, row, index)           four columns as a byte each; integer elements only
+//   quad(step, row, index)           four columns as a byte each; only for int8 activations
 #pragma once
 
 #include "simd/convert.h"

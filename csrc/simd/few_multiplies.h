@@ -32,9 +32,10 @@ MOEFUSE_INLINE Words values_of(const Byte* block, int quad) {
 //
 // so one multiplication makes two products. The third term is the token's alone and the fourth the
 // row's, and sums start from minus both. `largest_activation` keeps each factor within a byte.
-template <int bits, int quads>
+template <class Dequantizer, int quads>
 struct PairedBlock {
-  static constexpr int digits = bits / 4, pairs = quads / 2;
+  static constexpr int digits = Dequantizer::bits / 4, pairs = quads / 2;
+  static constexpr int middle = middle_digit<is_fp4_integer<Dequantizer>>;
   static constexpr int refusal = BlockHeader::pairs_may_saturate;
 
   Words earlier[digits][pairs][tile_vectors];  // d[p]
@@ -48,8 +49,8 @@ struct PairedBlock {
         Ints own = {};
         unrolled<pairs>([&](int pair) {
           const auto code = [&](int quad) { return source.at(quad / 4, 4 * digit + quad % 4, v); };
-          const Words first = add_bytes(code(pair), Words{} + 0xF8F8F8F8);
-          const Words second = code(pairs + pair) + 0x78787878;
+          const Words first = add_bytes(code(pair), Words{} + 0x01010101u * (256 - middle));
+          const Words second = code(pairs + pair) + 0x01010101 * (128 - middle);
           earlier[digit][pair][v] = first;
           later[digit][pair][v] = second;
           own = dot_bytes(own, second, as<Ints>(first));
@@ -157,20 +158,23 @@ MOEFUSE_INLINE Vector fold(Vector a, Vector b) {
 
 // Sets what only these kernels read of a header, gives the values' sums and returns the flags.
 // `Vector` is `Ints`, as a parameter so that other widths never compile this.
-template <int columns, class Vector>
+template <int columns, bool is_fp4, class Vector>
 MOEFUSE_INLINE int describe_for_few_multiplies(Byte* block, int (&sums)[2]) {
   const Byte* values = block + sizeof(BlockHeader);
   Vector halves[2] = {}, totals[2] = {}, magnitudes[2] = {};
   unrolled<2>(
       [&](int half) { __builtin_memcpy(&halves[half], values + half * columns / 2, columns / 2); });
-  unrolled<columns / 32>([&](int run) {
-    const auto bytes = load<SignedBytes>(values + 32 * run);
+  unrolled<divide_up(columns, 32)>([&](int run) {
+    SignedBytes bytes = {};
+    __builtin_memcpy(&bytes, values + 32 * run, smaller(columns, 32));
     totals[run] = dot_bytes(Ints{}, Words{} + 0x01010101, as<Ints>(bytes));
     magnitudes[run] = dot_bytes(Ints{}, as<Words>(bytes < 0 ? -bytes : bytes), splat(0x01010101));
   });
   const Vector products = dot_bytes(Ints{}, as<Words>(halves[0]) ^ 0x80808080, halves[1]);
-  // A digit adds at most 8 to each factor, and two products share a sum.
-  constexpr std::int16_t limit = 0x7FFF - 2 * (8 * (128 + 2 * largest_activation) + 8 * 8);
+  // A digit adds at most this to each factor, and two products share a sum.
+  constexpr int digit = middle_digit<is_fp4>;
+  constexpr std::int16_t limit =
+      0x7FFF - 2 * digit * (128 + 2 * largest_activation<is_fp4> + digit);
   const Shorts risks =
       (as<Shorts>(products) > limit) | (as<Shorts>(products) < std::int16_t{-limit});
 

@@ -187,7 +187,7 @@ template <class Dequantizer>
                                                         Index stream_bytes, int steps,
                                                         const Byte* values,
                                                         float (*sums)[tile_rows]) {
-  using Arithmetic = IntegerArithmetic<Dequantizer::bits>;
+  using Arithmetic = PlainArithmetic<Dequantizer>;
   const Stretch itself{codes, 0, stream_bytes};
   accumulate<Arithmetic, 1>(PackedBlock<Arithmetic, Dequantizer>{codes, group, itself}, group,
                             {steps, &values, 0, sums});
@@ -238,7 +238,7 @@ MOEFUSE_INLINE void accumulate_each(const PackedBlock<Arithmetic, Dequantizer>& 
     asm("" : : "r"(&dequantized) : "memory");  // or GCC would hoist its loads, only to spill them
     Ints totals[tile_vectors];
     dequantized.multiply(values, totals);
-    block.add_exact<Dequantizer::bits != 6>(0, 0, totals, group);
+    block.add_exact<Dequantizer::bits != 6 && !is_fp4_integer<Dequantizer>>(0, 0, totals, group);
   }
   ahead.prefetch_rest(prefetched);
 }
@@ -250,26 +250,20 @@ MOEFUSE_INLINE void accumulate_many(const PackedBlock<Arithmetic, Dequantizer>& 
     if constexpr (Dequantizer::bits == 6) {
       accumulate_each<SixBitBlock<quads>>(packed, block, tokens);
     } else {
-      accumulate_each<PairedBlock<Dequantizer::bits, quads>>(packed, block, tokens);
+      accumulate_each<PairedBlock<Dequantizer, quads>>(packed, block, tokens);
     }
   };
-  if (block.steps == Arithmetic::most_steps) return run.template operator()<16>();
-  run.template operator()<8>();
+  if (block.steps == 2) return run.template operator()<8>();
+  run.template operator()<is_fp4_integer<Dequantizer> ? 4 : 16>();
 }
 
 template <class Arithmetic, class Dequantizer>
 MOEFUSE_INLINE void read_group(const Layout& layout, const Byte* header, Group& group) {
   const Index stream_bytes = layout.stream_bytes;
-  if constexpr (requires { Dequantizer::panel_scales; }) {
-    unrolled<tile_panels>([&](int panel) {
-      Dequantizer::panel_scales(header + panel * stream_bytes,
-                                group.scales + panel * panel_rows / lanes);
-    });
-  } else if constexpr (Dequantizer::has_scales) {
-    with_float_type(layout.format.scale_type, [&]<Element type>() {
-      unrolled<tile_vectors>([&](int vector) {
-        const Byte* scales = header + panel_of(vector) * stream_bytes;
-        group.scales[vector] = load_floats(scales + row_of(vector) * float_bytes(type), type);
+  if constexpr (Dequantizer::has_scales) {
+    with_scale_type<Dequantizer>(layout.format.scale_type, [&]<Element type>() {
+      unrolled<tile_panels>([&](int panel) {
+        load_scales<type>(header + panel * stream_bytes, group.scales + panel * panel_rows / lanes);
       });
     });
     if (!layout.format.has_zeros) return;
@@ -339,24 +333,31 @@ void multiply_with(const GemmTile& product) {
 }
 
 template <class Dequantizer>
-void multiply_integers(const GemmTile& product) {
+void multiply_int8(const GemmTile& product) {
   using Arithmetic = std::conditional_t<saves_multiplies && Dequantizer::bits == 6,
-                                        SixBitArithmetic, IntegerArithmetic<Dequantizer::bits>>;
-  if (!product.block_columns) return multiply_with<FloatArithmetic<>, Dequantizer>(product);
+                                        SixBitArithmetic, PlainArithmetic<Dequantizer>>;
   multiply_with<Arithmetic, Dequantizer>(product);
   add_outliers<Dequantizer>(product);
 }
 
+template <class Dequantizer>
+void multiply_integers(const GemmTile& product) {
+  if (product.block_columns) return multiply_int8<Dequantizer>(product);
+  multiply_with<FloatArithmetic<>, Dequantizer>(product);
+}
+
 template <class Dequantizer, class Arithmetic = FloatArithmetic<>>
 void multiply_small_floats(const GemmTile& product) {
-  GemmTile unbiased = product;
-  unbiased.bias = nullptr;
-  multiply_with<Arithmetic, Dequantizer>(unbiased);
-  finish_sums(product, Dequantizer::unit);
+  multiply_in_units(product, Dequantizer::unit, multiply_with<Arithmetic, Dequantizer>);
 }
 
 inline void multiply_fp4(const GemmTile& product) {
-  if (product.layout.format.scale_type == Element::e8m0) {
+  const Element scale_type = product.layout.format.scale_type;
+  if (product.block_columns) {
+    return multiply_in_units(product, Fp4IntegerDequantizer::unit(scale_type),
+                             multiply_int8<Fp4IntegerDequantizer>);
+  }
+  if (scale_type == Element::e8m0) {
     return multiply_small_floats<Fp4Dequantizer<Element::e8m0>, FloatArithmetic<32, e2m1_excess>>(
         product);
   }

@@ -86,14 +86,16 @@ struct OutlierProduct {
 
   template <class Dequantizer, Element scale_type, bool has_zeros>
   MOEFUSE_INLINE void add(Index stream_bytes) const {
+    Floats scales[panel_rows / lanes];
     unrolled<tile_vectors>([&](int vector) {
       const Index panel = panel_of(vector) * stream_bytes;
       const int row = row_of(vector), scale_bytes = float_bytes(scale_type);
+      if (row == 0) load_scales<scale_type>(header + panel, scales);
       const Floats zeros =
           has_zeros ? to_floats(load_bytes(header + panel + panel_rows * scale_bytes + row))
                     : splat(float{Dequantizer::middle_code});
-      const Floats weights = Dequantizer::column(step + panel, row, index, zeros) *
-                             load_floats(header + panel + row * scale_bytes, scale_type);
+      const Floats weights =
+          Dequantizer::column(step + panel, row, index, zeros) * scales[row / lanes];
       float* const sum = sums + vector * lanes;
       store(sum, multiply_add(weights, splat(value), load<Floats>(sum)));
     });
@@ -133,8 +135,11 @@ template <class Dequantizer, Element scale_type, bool has_zeros>
 // Adds each token's outliers times their columns of the tile.
 template <class Dequantizer>
 void add_outliers(const GemmTile& product) {
-  with_float_type(product.layout.format.scale_type, [&]<Element type>() {
-    if (product.layout.format.has_zeros) return add_outliers_with<Dequantizer, type, true>(product);
+  const Format& format = product.layout.format;
+  with_scale_type<Dequantizer>(format.scale_type, [&]<Element type>() {
+    if constexpr (is_plain_float(type)) {
+      if (format.has_zeros) return add_outliers_with<Dequantizer, type, true>(product);
+    }
     add_outliers_with<Dequantizer, type, false>(product);
   });
 }

@@ -7,7 +7,7 @@
 namespace moefuse::MOEFUSE_ISA {
 
 // Writes all of a block but its scale, and returns its flags.
-template <int columns>
+template <int columns, bool is_fp4>
 MOEFUSE_INLINE int round_block(const float* __restrict values, float factor,
                                Byte* __restrict block) {
   std::int32_t rounded[columns];
@@ -20,7 +20,7 @@ MOEFUSE_INLINE int round_block(const float* __restrict values, float factor,
   }
   int sums[2] = {}, flags = 0;
   if constexpr (saves_multiplies) {
-    flags = describe_for_few_multiplies<columns, Ints>(block, sums);
+    flags = describe_for_few_multiplies<columns, is_fp4, Ints>(block, sums);
   } else {
     Ints lane_sums = {};
     for (int column = 0; column < columns; column += lanes) {
@@ -30,40 +30,46 @@ MOEFUSE_INLINE int round_block(const float* __restrict values, float factor,
   }
   store<float>(block + offsetof(BlockHeader, negative_sum), -(sums[0] + sums[1]));
   store<std::int32_t>(block + offsetof(BlockHeader, flags), flags);
-  unrolled<2>([&](int half) {
-    store_short(block + offsetof(BlockHeader, centring) + 2 * half, -8 * sums[half]);
-  });
+  Byte* const centring = block + offsetof(BlockHeader, centring);
+  if constexpr (has_narrow_sums) {
+    unrolled<2>(
+        [&](int half) { store_short(centring + 2 * half, -middle_digit<is_fp4> * sums[half]); });
+  } else {
+    store<std::int32_t>(centring, -middle_digit<is_fp4> * (sums[0] + sums[1]));
+  }
   return flags;
 }
 
-template <int columns>
-MOEFUSE_INLINE void quantize_block(float* run, int first_column, bool is_hidden, Byte* block,
-                                   Outlier*& found) {
-  const std::int32_t largest_bits = take_outliers<columns>(run, first_column, is_hidden, found);
-  const float* const values = run + first_column;
-  const float largest = as<float>(largest_bits);
-  const float factor = largest < 0x1p-120f ? 0 : largest_activation / largest;
-  float scale = largest_bits < 0x7F800000 ? largest / largest_activation : __builtin_nanf("");
-  // Saturating takes large positive values, so a block that might is stored negated, which seldom
-  // does. With the scale negated too, every product stays the same.
-  if (round_block<columns>(values, factor, block) & BlockHeader::pairs_may_saturate) {
-    round_block<columns>(values, -factor, block);
-    scale = -scale;
-  }
-  store(block + offsetof(BlockHeader, scale), scale);
-}
-
-[[gnu::flatten]] inline int quantize(float* values, int block_columns, bool is_hidden, Byte* blocks,
-                                     Outlier* outliers) {
-  constexpr int half = column_alignment / 2;
+// Each `span` values share their test for outliers and the size of their scale.
+template <int span, int columns, bool is_fp4>
+MOEFUSE_INLINE int quantize_run(float* run, bool is_hidden, Byte* block, Outlier* outliers) {
+  constexpr int top = largest_activation<is_fp4>;
   Outlier* found = outliers;
-  if (block_columns == column_alignment) {
-    quantize_block<column_alignment>(values, 0, is_hidden, blocks, found);
-  } else {
-    quantize_block<half>(values, 0, is_hidden, blocks, found);
-    quantize_block<half>(values, half, is_hidden, blocks + sizeof(BlockHeader) + half, found);
+  for (int first = 0; first < column_alignment; first += span) {
+    const std::int32_t largest_bits = take_outliers<span>(run, first, is_hidden, found);
+    const float largest = as<float>(largest_bits);
+    const float factor = largest < 0x1p-120f ? 0 : top / largest;
+    const float scale = largest_bits < 0x7F800000 ? largest / top : __builtin_nanf("");
+    for (int column = first; column < first + span; column += columns) {
+      // Saturating takes large positive values, so a block that might is stored negated, which
+      // seldom does. With the scale negated too, every product stays the same.
+      const bool negates = round_block<columns, is_fp4>(run + column, factor, block) &
+                           BlockHeader::pairs_may_saturate;
+      if (negates) round_block<columns, is_fp4>(run + column, -factor, block);
+      store(block + offsetof(BlockHeader, scale), negates ? -scale : scale);
+      block += sizeof(BlockHeader) + columns;
+    }
   }
   return static_cast<int>(found - outliers);
+}
+
+// FP4's short groups share a span of 64, since fewer values would hide outliers that crowd.
+[[gnu::flatten]] inline int quantize(float* values, BlockFormat format, bool is_hidden,
+                                     Byte* blocks, Outlier* outliers) {
+  if (format.columns == 64) return quantize_run<64, 64, false>(values, is_hidden, blocks, outliers);
+  if (!format.is_for_fp4) return quantize_run<32, 32, false>(values, is_hidden, blocks, outliers);
+  if (format.columns == 32) return quantize_run<64, 32, true>(values, is_hidden, blocks, outliers);
+  return quantize_run<64, 16, true>(values, is_hidden, blocks, outliers);
 }
 
 }  // namespace moefuse::MOEFUSE_ISA

@@ -5,6 +5,8 @@
 // need, since some CPUs take a hundred cycles over those.
 #pragma once
 
+#include <type_traits>
+
 #include "simd/dequantizers.h"
 
 namespace moefuse::MOEFUSE_ISA {
@@ -43,8 +45,9 @@ struct Fp8Dequantizer {
   }
 };
 
-template <Element scale_type>
+template <Element type>
 struct Fp4Dequantizer {
+  static constexpr Element scale_type = type;
   static constexpr int bits = 4;
   static constexpr bool has_scales = true;
   static constexpr int middle_code = 0;
@@ -56,26 +59,70 @@ struct Fp4Dequantizer {
     return twice_e2m1(load<Words>(step + (index / 8 * panel_rows + row) * 4), index % 4,
                       index / 4 % 2);
   }
+};
 
-  MOEFUSE_INLINE static void panel_scales(const Byte* source, Floats* scales) {
-    if constexpr (scale_type == Element::fp8) {
-      std::uint16_t halves[panel_rows];
-      for (int row = 0; row < panel_rows; ++row)
-        halves[row] = as<std::int8_t>(source[row]) * 128 & 0xBF80;
-      unrolled<panel_rows / lanes>([&](int v) {
-        scales[v] = load_float16(reinterpret_cast<const Byte*>(halves + v * lanes));
-      });
-    } else {
-      unrolled<panel_rows / lanes>([&](int v) {
-        scales[v] = as<Floats>(
-            larger(load_bytes(source + v * lanes) << 23, splat(as<std::int32_t>(0x1p-127f))));
-      });
-    }
+// FP4 for int8 activations: codes from 0 to 24, with a fixed zero point.
+struct Fp4IntegerDequantizer {
+  static constexpr int bits = 4;
+  static constexpr bool has_scales = true;
+  static constexpr int middle_code = e2m1_offset;
+
+  MOEFUSE_INLINE static Words quad(const Byte* step, int row, int index) {
+    return e2m1_bytes(IntegerDequantizer<4>::quad(step, row, index));
+  }
+
+  MOEFUSE_INLINE static Floats column(const Byte* step, int row, int index, Floats zeros) {
+    return byte_to_floats(as<SignedBytes>(quad(step, row, index / 4)), index % 4) - zeros;
+  }
+
+  MOEFUSE_INLINE static float unit(Element scale_type) {
+    return (scale_type == Element::fp8 ? Fp4Dequantizer<Element::fp8>::scale_unit : 1) / 2;
   }
 };
 
+template <class Dequantizer>
+constexpr bool is_fp4_integer = std::is_same_v<Dequantizer, Fp4IntegerDequantizer>;
+
+// The scales of a panel's rows, from a group's header.
+template <Element type>
+MOEFUSE_INLINE void load_scales(const Byte* header, Floats* scales) {
+  if constexpr (is_plain_float(type)) {
+    unrolled<panel_rows / lanes>(
+        [&](int v) { scales[v] = load_floats(header + v * lanes * float_bytes(type), type); });
+  } else if constexpr (type == Element::fp8) {
+    std::uint16_t halves[panel_rows];
+    for (int row = 0; row < panel_rows; ++row)
+      halves[row] = as<std::int8_t>(header[row]) * 128 & 0xBF80;
+    unrolled<panel_rows / lanes>([&](int v) {
+      scales[v] = load_float16(reinterpret_cast<const Byte*>(halves + v * lanes));
+    });
+  } else {
+    unrolled<panel_rows / lanes>([&](int v) {
+      scales[v] = as<Floats>(
+          larger(load_bytes(header + v * lanes) << 23, splat(as<std::int32_t>(0x1p-127f))));
+    });
+  }
+}
+
+// Calls `body.operator()<type>()` for a type of scale that this dequantizer can meet.
+template <class Dequantizer, class Body>
+MOEFUSE_INLINE void with_scale_type(Element type, const Body& body) {
+  if constexpr (requires { Dequantizer::scale_type; }) {
+    body.template operator()<Dequantizer::scale_type>();
+  } else if constexpr (is_fp4_integer<Dequantizer>) {
+    if (type == Element::fp8) return body.template operator()<Element::fp8>();
+    body.template operator()<Element::e8m0>();
+  } else {
+    with_float_type(type, body);
+  }
+}
+
 // A unit and the global scales apply to finished sums, and so the bias comes last.
-inline void finish_sums(const GemmTile& product, float unit) {
+inline void multiply_in_units(const GemmTile& product, float unit,
+                              void (*multiply)(const GemmTile&)) {
+  GemmTile unbiased = product;
+  unbiased.bias = nullptr;
+  multiply(unbiased);
   const Layout& layout = product.layout;
   for (int token = 0; token < product.tokens; ++token) {
     for (int row = 0; row < tile_rows; row += lanes) {

@@ -11,8 +11,8 @@
 
 namespace moefuse::MOEFUSE_ISA {
 
-extern constexpr Kernels kernels{widen,         narrow,        quantize,    activate, gemm,
-                                 digit_kernels, normalize,     add_scaled,  rotate,   dot_rows,
-                                 attend_token,  attend_prompt, round_group, sum_words};
+extern constexpr Kernels kernels{widen,         narrow,      quantize, activate, gemm,
+                                 normalize,     add_scaled,  rotate,   dot_rows, attend_token,
+                                 attend_prompt, round_group, sum_words};
 
 }  // namespace moefuse::MOEFUSE_ISA

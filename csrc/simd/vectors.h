@@ -23,6 +23,10 @@ using Halves [[gnu::vector_size(2 * lanes)]] = std::uint16_t;  // a 16-bit float
 using UnsignedBytes [[gnu::vector_size(4 * lanes)]] = std::uint8_t;
 using SignedBytes [[gnu::vector_size(4 * lanes)]] = std::int8_t;
 
+// Twice each E2M1 value is whole. This offset also makes it unsigned, as dot products need.
+constexpr int e2m1_offset = 12;
+constexpr Byte offset_e2m1[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 template <class Target, class Source>
 MOEFUSE_INLINE Target as(Source bits) {
   return __builtin_bit_cast(Target, bits);

@@ -148,12 +148,13 @@ struct RandomMatrix {
 void check_linear(const Processor& processor, Format format, bool int8_activations) {
   constexpr Index rows = 75, columns = 200;
   const RandomMatrix weight(processor.pool, {format, 1, rows, columns}, 1);
+  const int top = format.element == Element::fp4 ? 115 : 120;
   for (const Index tokens : {1, 2, 3, 4, 5, 6, 13}) {
-    // Whole numbers with 120 in each block, which rounding to int8 leaves as they are, provided
+    // Whole numbers with `top` in each block, which rounding to int8 leaves as they are, provided
     // that it keeps the outliers apart.
     std::vector<float> x(tokens * columns), y(tokens * rows);
     for (Index index = 0; index < std::ssize(x); ++index) {
-      x[index] = index % columns % 32 ? generator() % 241 - 120.0f : 120;
+      x[index] = index % columns % 32 ? generator() % (2 * top + 1) - 1.0f * top : top;
       if (index % columns % 32 && index % 43 == 0) x[index] = index % 2 ? 20000.5f : -30000.5f;
     }
     Exact expected;
@@ -287,9 +288,11 @@ void check_all(const Processor& processor) {
     for (const Index tokens : {1, 30}) check_attention(processor, type, tokens);
     check_rows(processor.kernels, type);
   }
-  check_linear(processor, {Element::fp4, 16, Element::fp8, false, true}, false);
-  check_linear(processor, {Element::fp4, 32, Element::e8m0, false}, false);
-  for (const bool int8_activations : {false, true}) check_moe(processor, int8_activations);
+  for (const bool int8_activations : {false, true}) {
+    check_linear(processor, {Element::fp4, 16, Element::fp8, false, true}, int8_activations);
+    check_linear(processor, {Element::fp4, 32, Element::e8m0, false}, int8_activations);
+    check_moe(processor, int8_activations);
+  }
   check_rounding(processor);
 }
 

@@ -36,7 +36,8 @@ def check_one_copy(target, sizes, counts):
     on_gpu = target.device == "cuda"
     device = layer.gate.device
     before = torch.cuda.memory_allocated() if on_gpu else 0
-    moe = moefuse.FusedMoE(Routing(6), layers.pack_experts(read, experts, device))
+    packed = layers.pack_experts(read, experts, device, activations=formats.FLOAT_ACTIVATIONS)
+    moe = moefuse.FusedMoE(Routing(6), packed)
     weights, peak = held_bytes(moe), 0
     padded = [-(-size // 128) * 128 for size in (hidden, width)]
     bits = 8.25 if target.name == "reference" else 4.25

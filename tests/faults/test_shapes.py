@@ -29,7 +29,7 @@ def test_a_depth_with_a_tail(compiled_target, kind, hidden, width):
     for tokens in 1, 70 if target.device == "cuda" else 5:
         x, weights, ids = layer.inputs(tokens, 2, target.dtype)
         y = moefuse.fused_experts(x, layer.experts, weights, ids)
-        expected = layer.expected(x, weights, ids, int8_block=64 if int8 else None)
+        expected = layer.expected(x, weights, ids, int8_rule=kind.int8_rule if int8 else None)
         assert worst_row_error(y, expected) < (3e-3 if int8 else tolerance(x.dtype))
 
 

@@ -7,7 +7,7 @@ import moefuse
 from moefuse import Activation, Routing, layers
 from tests.support.cases import (
     INT4,
-    INTEGER_KINDS,
+    INT8_ACTIVATION_KINDS,
     KINDS,
     Kind,
     Layer,
@@ -46,14 +46,14 @@ def test_packing_loses_nothing(target, kind):
 
 
 @pytest.mark.parametrize("tokens", [1, 7, 67])
-@pytest.mark.parametrize("kind", INTEGER_KINDS, ids=str)
+@pytest.mark.parametrize("kind", INT8_ACTIVATION_KINDS, ids=str)
 def test_int8_activations_are_the_default_on_a_cpu(cpu_target, kind, tokens):
     layer = Layer(kind, RAGGED, "cpu")
     x, weights, ids = layer.inputs(tokens, 2, torch.float32)
     y = moefuse.fused_experts(x, layer.experts, weights, ids)
     # How much the rounding costs depends on the weights, so the answer is rounded alike. A value
     # halfway between two steps may still fall either way.
-    rounded = layer.expected(x, weights, ids, int8_block=min(kind.group_size or 64, 64))
+    rounded = layer.expected(x, weights, ids, int8_rule=kind.int8_rule)
     assert worst_row_error(y, rounded) < 3e-3 < worst_row_error(y, layer.expected(x, weights, ids))
 
 

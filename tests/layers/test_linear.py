@@ -4,7 +4,7 @@ import torch
 import moefuse
 from tests.support.cases import (
     INT4,
-    INTEGER_KINDS,
+    INT8_ACTIVATION_KINDS,
     KINDS,
     random_weight,
     tolerance,
@@ -39,7 +39,7 @@ def test_token_counts(target, shape):
 
 
 @pytest.mark.parametrize("tokens", [1, 37])
-@pytest.mark.parametrize("kind", INTEGER_KINDS, ids=str)
+@pytest.mark.parametrize("kind", INT8_ACTIVATION_KINDS, ids=str)
 def test_int8_activations(cpu_target, kind, tokens):
     linear, values = build(kind, (75, 328), "cpu", activation_dtype="int8")
     x = torch.randn(tokens, 328)

@@ -221,8 +221,7 @@ def test_any_layout_runs_on_any_bytes(core, kernels):
         layout, (*_, rows, columns, _) = core._core.Layout(*fields), fields
         assert layout.groups > 0
         data = torch.randint(256, (layout.expert_bytes,), dtype=torch.uint8)
-        for invariant, int8 in (False, False), (True, False), (False, True):
-            layout.batch_invariant = invariant
+        for int8 in False, True:
             kernels.linear(torch.ones(columns), (layout, data, None, int8, None), torch.empty(rows))
 
     assert_survives(run, 0, 64, 3, True, 1, 3, 144, False)

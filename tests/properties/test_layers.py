@@ -25,8 +25,8 @@ def variance(rows, weight, kind, activation_dtype):
     """Of each of `rows @ weight.T`: float32's rounding, and that of the rows to 255 even steps."""
     largest = weight.abs().max() + weight.shape[1] ** -0.5  # also before zero points are taken off
     result = (2e-7 * largest * rows.norm(dim=1, keepdim=True)).square().expand(-1, len(weight))
-    if activation_dtype is None and kind.element.startswith("int"):
-        steps = rows.abs().amax(1, keepdim=True) / 120
+    if activation_dtype is None and kind.element in ("int4", "int8", "fp4"):
+        steps = rows.abs().amax(1, keepdim=True) / kind.int8_rule[1]
         return result + (steps * weight.norm(dim=1)).square() / 12
     return result
 
@@ -89,6 +89,14 @@ class DrawnLayer(Layer):
         approximation = 2e-7 * (1 + inner[-1][0].abs()) * (1 + inner[0][0].abs())  # of exp and erf
         deviations = reach / DEVIATIONS + approximation + self._rounding * exact.abs()
         carried = deviations.square() @ self.down[expert].square().T
+        # Rows that lean to one sign, as a zero point makes them, all meet the sum of the input's
+        # roundings. That part of their errors adds up, where the rest cancels.
+        shared = 0
+        for name, signs in zip(names, torch.eye(len(names)), strict=True):
+            weight = getattr(self, name)[expert]
+            lean = (weight.mean(1) / weight.square().mean(1).sqrt()).nan_to_num()
+            shared = shared + lean * (hidden(*signs) - hidden(*-signs)) / (2 * DEVIATIONS)
+        carried += (shared @ self.down[expert].T).square()
         return carried + self._project("down", expert, exact)[1]
 
 

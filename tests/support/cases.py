@@ -25,6 +25,11 @@ class Kind:
     shuffled: bool = False  # act-order
     blocks: bool = False  # 128 rows share their scales
 
+    @property
+    def int8_rule(self):
+        """For `rounded_to_int8`: how many activations share a scale, and the largest step."""
+        return (64, 115) if self.element == "fp4" else (min(self.group_size or 64, 64), 120)
+
     def __str__(self):
         if "float" in self.element:
             return self.element
@@ -53,6 +58,7 @@ NVFP4 = Kind("fp4", 16, scale_type=torch.float8_e4m3fn)
 MXFP4 = Kind("fp4", 32, scale_type=torch.uint8)
 ACT_ORDER = Kind("int4", 64, zeros=True, shuffled=True)
 SMALL_FLOAT_KINDS = [FP8, Kind("fp8", None, scale_type=torch.bfloat16), NVFP4, MXFP4]
+INT8_ACTIVATION_KINDS = [*INTEGER_KINDS, NVFP4, MXFP4]
 KINDS = [*INTEGER_KINDS, *SMALL_FLOAT_KINDS, ACT_ORDER, Kind("bfloat16"), Kind("float16")]
 
 
@@ -147,15 +153,16 @@ def outliers_of(blocks, is_hidden):
     return (sizes == 0) & (blocks != 0)
 
 
-def rounded_to_int8(rows, block, is_hidden=False):
-    """Each run of `block` values on 241 even steps, out to the largest that is no outlier."""
+def rounded_to_int8(rows, rule, is_hidden=False):
+    """Each run of values on even steps, out to the largest that is no outlier."""
+    block, top = rule
     blocks = functional.pad(rows, (0, -rows.shape[1] % block)).unflatten(1, (-1, block)).float()
     outliers = outliers_of(blocks, is_hidden)
     largest = blocks.abs().where(~outliers, 0).amax(-1, keepdim=True)
-    steps = (blocks * (torch.tensor(120.0) / largest)).round()  # float32 decides the ties
+    steps = (blocks * (torch.tensor(float(top)) / largest)).round()  # float32 decides the ties
     return (
         blocks.double()
-        .where(outliers, steps.double() * largest / 120)
+        .where(outliers, steps.double() * largest / top)
         .flatten(1)[:, : rows.shape[1]]
     )
 
@@ -200,15 +207,15 @@ class Layer:
         ids = torch.rand(tokens, self.count, device=self.device).argsort()[:, :top_k]
         return x, weights, ids.int()
 
-    def expected(self, x, weights, ids, int8_block=None):
+    def expected(self, x, weights, ids, int8_rule=None):
         def project(name, expert, rows):
-            if int8_block is not None:  # blocks follow the groups, which act-order shuffles
+            if int8_rule is not None:  # blocks follow the groups, which act-order shuffles
                 g_idx = self.stored[("gate", "up", "down").index(name)].g_idx
                 order = (
                     slice(None) if g_idx is None else g_idx[expert].flatten().argsort(stable=True)
                 )
                 rows = rows.clone()
-                rows[:, order] = rounded_to_int8(rows[:, order], int8_block, name == "down")
+                rows[:, order] = rounded_to_int8(rows[:, order], int8_rule, name == "down")
             y = rows @ getattr(self, name)[expert].T
             return y + self.biases[f"{name}_bias"][expert] if self.biases else y
 

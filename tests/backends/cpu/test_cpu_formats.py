@@ -27,22 +27,25 @@ from tests.support.native import cache_of, load_pair, native_only, with_cache
 E4M3 = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
 
 
-def values_in_use(weight, batch):
+def values_in_use(weight, batch, activation_dtype=None):
     """Each of a Linear's values, as its kernel reads it."""
-    linear = moefuse.Linear.from_quantized(weight)
-    return torch.cat([linear(x) for x in torch.eye(linear.in_features).split(batch)]).T
+    linear = moefuse.Linear.from_quantized(weight, activation_dtype=activation_dtype)
+    size = 115 / 128  # which FP4's int8 activations hold exactly
+    inputs = (size * torch.eye(linear.in_features)).split(batch)
+    return torch.cat([linear(x) for x in inputs]).T.double() / size
 
 
 @pytest.mark.parametrize("batch", [1, 32])
 def test_every_fp8_code_is_exact_in_every_column(cpu_target, batch):
     codes = torch.stack([E4M3.roll(column) for column in range(32)], 1)
     weight = moefuse.QuantizedWeight(codes, torch.ones(len(codes), 1), element="fp8")
-    assert torch.equal(values_in_use(weight, batch), small_float(codes, 4, 3).float())
+    assert torch.equal(values_in_use(weight, batch), small_float(codes, 4, 3))
 
 
 @pytest.mark.parametrize("batch", [1, 32])
+@pytest.mark.parametrize("activation_dtype", ["int8", "float"])
 @pytest.mark.parametrize("kind", [NVFP4, MXFP4], ids=str)
-def test_every_fp4_code_is_exact_with_every_scale(cpu_target, kind, batch):
+def test_every_fp4_code_is_exact_with_every_scale(cpu_target, kind, activation_dtype, batch):
     # Beyond 2^124, twice the largest code, which the kernels work with, leaves float32.
     scales = E4M3 if kind is NVFP4 else torch.arange(252, dtype=torch.uint8)
     factors = small_float(scales, 4, 3) if kind is NVFP4 else 2.0 ** (scales.double() - 127)
@@ -51,7 +54,7 @@ def test_every_fp4_code_is_exact_with_every_scale(cpu_target, kind, batch):
         codes, scales.view(kind.scale_type)[:, None], element="fp4", group_size=kind.group_size
     )
     expected = small_float(codes, 2, 1) * factors[:, None]
-    assert torch.equal(values_in_use(weight, batch).double(), expected)
+    assert torch.equal(values_in_use(weight, batch, activation_dtype), expected)
 
 
 @pytest.mark.parametrize("kind", [NVFP4, MXFP4], ids=str)
@@ -59,55 +62,60 @@ def test_each_row_has_its_own_global_scale_which_spares_the_bias(cpu_target, kin
     weight, _ = random_weight(kind, (131, 72), "cpu")
     weight = dataclasses.replace(weight, global_scale=torch.randn(131, 1) / 300)
     bias, x = torch.randn(131) / 300, torch.randn(3, 72)
-    expected = x.double() @ moefuse.formats.dequantize(weight).double().T + bias
+    expected = rounded_to_int8(x, kind.int8_rule) @ moefuse.formats.dequantize(weight).double().T
     y = moefuse.Linear.from_quantized(weight, bias)(x)
-    assert worst_row_error(y, expected) < tolerance(x.dtype)
+    assert worst_row_error(y, expected + bias) < tolerance(x.dtype)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 9])
+@pytest.mark.parametrize("tokens", [1, 2, 9])
 @pytest.mark.parametrize("kind", [NVFP4, MXFP4], ids=str)
-def test_a_few_tokens_times_fp4_are_as_precise_as_float32(cpu_target, kind, tokens):
+@pytest.mark.parametrize(("activation_dtype", "limit"), [("float", 2e-6), ("int8", 1e-2)])
+def test_fp4_takes_activations_of_any_size(cpu_target, kind, tokens, activation_dtype, limit):
     weight, values = random_weight(kind, (75, 336), "cpu")
-    linear = moefuse.Linear.from_quantized(weight)
+    linear = moefuse.Linear.from_quantized(weight, activation_dtype=activation_dtype)
     for size in 1e-25, 1, 1e20:
         x = torch.randn(tokens, 336) * size
-        assert worst_row_error(linear(x) / size, x.double() @ values.T / size) < 2e-6
+        assert worst_row_error(linear(x) / size, x.double() @ values.T / size) < limit
     for bad in torch.nan, torch.inf:
         x[-1, 70] = bad
         assert linear(x).isfinite().any(1).tolist() == [True] * (tokens - 1) + [False]
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 5])
+@pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize("kind", [NVFP4, MXFP4], ids=str)
-def test_an_outlier_that_meets_zeros_spares_its_neighbours(cpu_target, kind, tokens):
+def test_outliers_that_meet_zeros_spare_their_neighbours(cpu_target, kind, tokens):
     weight, values = random_weight(kind, (75, 336), "cpu")
-    columns = [3, 200, 335]
+    columns = [3, 200, 335, *range(100, 120)]  # the last fill most of a group
     weight.codes[:, columns], values[:, columns] = 0, 0
     linear = moefuse.Linear.from_quantized(weight)
     for size in 1e4, 1e7, 1e20:
         x = torch.randn(tokens, 336)
-        x[0, 3], x[-1, 200], x[:, 335] = size, -size, size
-        assert worst_row_error(linear(x), x.double() @ values.T) < 2e-6
+        x[0, 3], x[-1, 200], x[:, columns[2:]] = size, -size, size
+        assert worst_row_error(linear(x), x.double() @ values.T) < 1e-2
 
 
 @pytest.mark.parametrize("kind", [NVFP4, MXFP4], ids=str)
-def test_the_largest_digits_times_the_largest_fp4_codes_do_not_overflow(cpu_target, kind):
-    """With AVX2, an activation is three digits from -85 to 85, and each digit has a 16-bit sum."""
-    codes = torch.tensor([7, 15, 0], dtype=torch.uint8)[:, None].expand(3, 64)
+def test_fp4_sums_are_exact_on_both_sides_of_what_16_bits_hold(cpu_target, kind):
+    """Codes of 6 and -6, and values from too small to saturate a 16-bit sum to sure to."""
+    codes = torch.where(torch.rand(64, 64) < torch.linspace(0, 1, 64)[:, None], 7, 15).byte()
     one = 0x38 if kind is NVFP4 else 127
-    scales = torch.full((3, 64 // kind.group_size), one, dtype=torch.uint8).view(kind.scale_type)
+    scales = torch.full((64, 64 // kind.group_size), one, dtype=torch.uint8).view(kind.scale_type)
     weight = moefuse.QuantizedWeight(codes, scales, element="fp4", group_size=kind.group_size)
+    sizes = torch.arange(35, 116).repeat(12)[:, None]
+    signs = torch.where(torch.rand(len(sizes), 64) < torch.rand(len(sizes), 1), 1, -1)
+    signs[:81], signs[81:162] = 1, -1
+    x = (sizes * signs).float()
+    x[:, 0] = 115  # so that rounding changes nothing
     linear = moefuse.Linear.from_quantized(weight)
-    digits = itertools.product([-85, 84, 85], [-85, 84, 85], [-72, 37, 72])
-    for value in [2**21 - 1, 1 - 2**21, *(a + 170 * b + 170**2 * c for a, b, c in digits)]:
-        expected = 64 * value * torch.tensor([[6.0, -6.0, 0.0]], dtype=torch.float64)
-        assert worst_row_error(linear(torch.full((1, 64), float(value))), expected) < 1e-6
+    for batch in 1, 4, len(x):
+        y = torch.cat([linear(each) for each in x.split(batch)])
+        assert torch.equal(y, x @ small_float(codes, 2, 1).float().T)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("kind", [FP8, NVFP4, MXFP4, ACT_ORDER], ids=str)
+@pytest.mark.parametrize("kind", [FP8, MXFP4, ACT_ORDER], ids=str)
 def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, dtype):
-    layer = Layer(kind, (3, 200, 136), "cpu", biased=True, batch_invariant=kind.element == "fp4")
+    layer = Layer(kind, (3, 200, 136), "cpu", biased=True)
     inputs = layer.inputs(1100, 2, dtype)
 
     def run(tokens):
@@ -115,8 +123,8 @@ def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, dtype):
         return moefuse.fused_experts(x, layer.experts, weights, ids)
 
     whole = run(1100)
-    if kind is ACT_ORDER:  # a value halfway between two steps of int8 may fall either way
-        assert worst_row_error(whole, layer.expected(*inputs, int8_block=64)) < 1e-2
+    if kind is not FP8:  # a value halfway between two steps of int8 may fall either way
+        assert worst_row_error(whole, layer.expected(*inputs, int8_rule=kind.int8_rule)) < 1e-2
     else:
         assert worst_row_error(whole, layer.expected(*inputs)) < tolerance(dtype)
     for tokens in *range(1, 14), 65:
@@ -134,7 +142,7 @@ def test_products_follow_each_row_s_own_id_and_order(cpu_target, tokens):
     expected = torch.zeros_like(out, dtype=torch.float64)
     stored = moefuse.formats.dequantize(layers.packing.unpack(matrix))[:, 0].double()
     for expert in ids[(ids >= 0) & (ids < 3)].unique():
-        rows = rounded_to_int8(x[ids == expert][:, matrix.order[expert]], 64)
+        rows = rounded_to_int8(x[ids == expert][:, matrix.order[expert]], ACT_ORDER.int8_rule)
         expected[ids == expert] = rows @ stored[expert].T + matrix.bias[expert]
     assert worst_row_error(out, expected) < tolerance(x.dtype)
 

@@ -10,8 +10,10 @@ import moefuse
 from moefuse.backends.cpu import core
 from moefuse.layers import packing
 from tests.support.cases import (
-    INTEGER_KINDS,
+    INT8_ACTIVATION_KINDS,
     KINDS,
+    MXFP4,
+    NVFP4,
     Kind,
     Layer,
     random_weight,
@@ -20,12 +22,12 @@ from tests.support.cases import (
 )
 
 
-@pytest.mark.parametrize("kind", INTEGER_KINDS, ids=str)
+@pytest.mark.parametrize("kind", INT8_ACTIVATION_KINDS, ids=str)
 def test_int8_activations_lose_only_their_rounding(cpu_target, kind):
     weight, values = random_weight(kind, (75, 328), "cpu")
     linear, x = moefuse.Linear.from_quantized(weight), torch.randn(60, 328)
     x[:30] *= torch.where(torch.rand(30, 328) < torch.linspace(0, 0.6, 30)[:, None], 200, 1)
-    expected = rounded_to_int8(x, min(kind.group_size or 64, 64)) @ values.T
+    expected = rounded_to_int8(x, kind.int8_rule) @ values.T
     assert worst_row_error(linear(x), expected) < 1e-6
 
 
@@ -94,7 +96,9 @@ def test_sums_are_exact_on_both_sides_of_what_16_bits_hold(
 
 
 @pytest.mark.parametrize("activation_dtype", ["int8", "float"])
-@pytest.mark.parametrize("kind", [*KINDS[2:5], Kind("int8", 64), Kind("bfloat16")], ids=str)
+@pytest.mark.parametrize(
+    "kind", [*KINDS[2:5], Kind("int8", 64), NVFP4, MXFP4, Kind("bfloat16")], ids=str
+)
 def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, activation_dtype):
     layer = Layer(kind, (2, 200, 136), "cpu", activation_dtype=activation_dtype)
     inputs = layer.inputs(1100, 2, torch.float32)

@@ -53,7 +53,8 @@ class Native(Backend):
     def choose_activations(
         self, format: formats.Format, wanted: formats.ActivationFormat | None
     ) -> formats.ActivationFormat:
-        rounds = format.is_integer and wanted != formats.FLOAT_ACTIVATIONS
+        has_integer_kernel = format.is_integer or format.element == "fp4"
+        rounds = has_integer_kernel and wanted != formats.FLOAT_ACTIVATIONS
         return formats.ActivationFormat("int8" if rounds else "float")
 
     def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:

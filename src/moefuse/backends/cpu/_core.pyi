@@ -5,7 +5,6 @@ is_threaded: bool
 class Layout:
     groups: int
     expert_bytes: int
-    batch_invariant: bool
     def __init__(
         self,
         element: int,

@@ -26,7 +26,7 @@ _SCALE_TYPES = {None: "float32", "float8_e4m3fn": "fp8", "float8_e8m0fnu": "e8m0
 @functools.cache
 def native_layout(layout: Layout) -> _core.Layout:
     format = layout.format
-    native = _core.Layout(
+    return _core.Layout(
         _ELEMENTS.index(f"int{layout.stored_bits}" if layout.stored_bits else format.element),
         format.group_size or 0,
         _ELEMENTS.index(_SCALE_TYPES.get(format.scale_type, format.scale_type)),
@@ -36,8 +36,6 @@ def native_layout(layout: Layout) -> _core.Layout:
         layout.columns,
         format.has_global_scale,
     )
-    native.batch_invariant = layout.batch_invariant
-    return native
 
 
 @functools.lru_cache
