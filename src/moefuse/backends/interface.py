@@ -95,6 +95,10 @@ class Backend(ABC):
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
         """Lay a [E, parts, rows, columns] weight out as uint8 [E, bytes], losing nothing."""
 
+    def empty_stack(self, experts: int, first: Tensor) -> Tensor:
+        """Room for that many matrices like those that `pack` has put in `first`."""
+        return first.new_empty(experts, first.shape[1])
+
     def pack_into(self, weight: Weight, layout: Layout, data: Tensor) -> None:
         """`pack`, which a backend overrides to save the copy."""
         data.copy_(self.pack(weight, layout))

@@ -98,7 +98,7 @@ class Packer:
         if len(first) == self._experts and owns_storage and not first.is_inference():
             return first  # a third copy of a model's head would be the peak of loading
         with torch.inference_mode(False):
-            whole = first.new_empty(self._experts, first.shape[1])
+            whole = self._backend.empty_stack(self._experts, first)
         whole[run] = first
         return whole
 

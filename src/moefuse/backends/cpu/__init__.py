@@ -13,6 +13,7 @@ from moefuse.backends.cpu.core import (
     native_matrix,
     native_routing,
 )
+from moefuse.backends.cpu.huge_pages import empty_bytes
 from moefuse.backends.interface import Backend, Bank, Layout, Packed
 from moefuse.formats import QuantizedWeight, Scheme, Weight
 from moefuse.formats.quantize import scale_type
@@ -80,9 +81,12 @@ class Native(Backend):
 
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
         expert_bytes = native_layout(layout).expert_bytes
-        data = _empty(formats.shape_of(weight)[0], expert_bytes, dtype=torch.uint8)
+        data = empty_bytes(formats.shape_of(weight)[0], expert_bytes)
         self.pack_into(weight, layout, data)
         return data
+
+    def empty_stack(self, experts: int, first: Tensor) -> Tensor:
+        return empty_bytes(experts, first.shape[1])
 
     def pack_into(self, weight: Weight, layout: Layout, data: Tensor) -> None:
         native_layout(layout).pack(*_tensors(formats.map_tensors(weight, Tensor.contiguous)), data)
