@@ -17,4 +17,7 @@ else:
         VLLM_ALLOW_INSECURE_SERIALIZATION="1",  # lets a test send a function to its own workers
         OMP_NUM_THREADS="1",
     )
-    os.environ.pop("TRITON_INTERPRET", None)
+    if os.environ["MOEFUSE_TEST_VLLM"] == "official":  # which needs Triton, even on a CPU
+        collect_ignore = ["test_documented.py", "test_serve.py"]  # its server needs other packages
+    else:
+        os.environ.pop("TRITON_INTERPRET", None)

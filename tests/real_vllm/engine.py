@@ -5,7 +5,8 @@ import json
 import os
 
 import torch
-from vllm import LLM, ModelRegistry, SamplingParams
+from transformers import AutoModelForImageTextToText
+from vllm import LLM, EngineArgs, ModelRegistry, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
 import moefuse
@@ -15,8 +16,12 @@ from tests.support.checkpoint_files import FIXTURES, change_config, copy_of, exp
 from tests.support.models import relative_error, save_random_model
 
 NEW_TOKENS = 12
+FUSED, UNFUSED = {"MoefuseExpertsMethod, routing"}, {"MoefuseExpertsMethod"}
+DENSE = {"MoefuseLinearMethod"}
 # The published configs have these and vLLM needs them, but transformers does not write them.
 DEEPSEEK_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": True}
+AUTO_ROUND["packing_format"] = "auto_round:auto_gptq"
 
 
 def served_copy(source, parent):
@@ -28,9 +33,24 @@ def served_copy(source, parent):
     return folder
 
 
+def engine_config(folder, **options):
+    """As far as vLLM gets before it starts a worker."""
+    _register(json.loads((folder / "config.json").read_text()))
+    defaults = {"quantization": "moefuse", "max_model_len": 64, "skip_tokenizer_init": True}
+    return EngineArgs(str(folder), **defaults | options).create_engine_config()
+
+
+def _register(config):
+    """Or vLLM would start a process just to look at the class, and import itself again there."""
+    (architecture,) = config["architectures"]
+    ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
+
+
 @contextlib.contextmanager
 def started(folder, **options):
+    """`model` names it if it is to come from a hub."""
     defaults = {
+        "model": str(folder),
         "quantization": "moefuse",
         "dtype": "float32",
         "enforce_eager": True,
@@ -47,12 +67,10 @@ def started(folder, **options):
     config = json.loads((folder / "config.json").read_text())
     # On a CPU, vLLM has latent attention for DeepSeek's own sizes only.
     os.environ["VLLM_MLA_DISABLE"] = str(int(config.get("kv_lora_rank") != 512))
-    # Or vLLM would start a process just to look at the class, and import itself again there.
-    (architecture,) = config["architectures"]
-    ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
+    _register(config)
     llm = None
     try:
-        llm = LLM(str(folder), **defaults | options)
+        llm = LLM(**defaults | options)
         yield llm
     finally:
         if llm is not None:
@@ -115,9 +133,36 @@ def check_same_as_load(llm, folder):
     assert error < 1e-4
 
 
+def check_close_to_load(llm, folder, floats):
+    """In 16 bits: no further than twice what the type costs transformers on the `floats` model.
+
+    By the median row, since rounding turns a few choices of experts.
+    """
+
+    def error(actual, expected):
+        actual, expected = centred(actual.float()), centred(expected)
+        return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+
+    tokens, logits = answers(llm, prompts())
+    ids = torch.cat([prompts(), tokens[:, :-1]], 1)
+    dtype = llm.llm_engine.model_config.dtype
+    rounded, exact, ours = (
+        model(ids).logits[:, -NEW_TOKENS:].detach()
+        for model in (
+            AutoModelForImageTextToText.from_pretrained(floats, dtype=dtype),
+            AutoModelForImageTextToText.from_pretrained(floats, dtype=torch.float32),
+            moefuse.load(folder, device="cpu", activation_dtype="float"),
+        )
+    )
+    assert error(logits, ours) < 2 * error(rounded, exact)
+
+
 def quantized_model(parent, family, scheme, **changes):
     """A random model, as `moefuse quantize` writes it."""
     save_random_model(parent / "floats", family, **changes)
-    options = Options(device="cpu", quantize=scheme)
-    write_quantized(Checkpoint(parent / "floats", None), parent / family, options, False)
-    return parent / family
+    return quantized(parent / "floats", parent / family, scheme)
+
+
+def quantized(source, out, scheme):
+    write_quantized(Checkpoint(source, None), out, Options(device="cpu", quantize=scheme), False)
+    return out

@@ -6,14 +6,17 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from vllm import EngineArgs
+from vllm.forward_context import set_forward_context
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 import moefuse
 from moefuse import CheckpointError
-from moefuse.vllm_plugin import support
 from tests.real_vllm.engine import (
     DEEPSEEK_ROUTING,
+    DENSE,
+    FUSED,
+    UNFUSED,
     answers,
     centred,
     check_same_as_load,
@@ -35,11 +38,6 @@ from tests.support.checkpoint_files import (
 from tests.support.models import relative_error, save_random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:the checkpoint asks for quantized activations")
-FUSED, UNFUSED, DENSE = (
-    {"MoefuseExpertsMethod, routing"},
-    {"MoefuseExpertsMethod"},
-    {"MoefuseLinearMethod"},
-)
 AS_ON_A_GPU = {"dtype": "bfloat16", "additional_config": {"moefuse_dense": "fallback"}}
 
 
@@ -225,23 +223,16 @@ def test_refusals(tmp_path, options, message):
         pass
 
 
-def test_without_the_flag_vllm_keeps_its_own_choice(tmp_path):
-    folder = served_copy("awq_mixtral_g32_sharded", tmp_path)
-    assert "awq" in EngineArgs(str(folder)).create_model_config().quantization
+def test_rows_that_pad_a_batch_reach_no_expert(tmp_path):
+    def outputs(model):
+        layer = next(each for each in model.modules() if isinstance(each, RoutedExperts))
+        x, logits = torch.randn(5, layer.hidden_size), torch.randn(5, layer.global_num_experts)
+        weights, ids = model.model.layers[1].mlp.experts.router.select_experts(x, logits)
+        with set_forward_context(None, config, is_padding=torch.arange(8) >= 3):
+            return layer.forward_monolithic(x, logits), layer.moefuse.part(x, weights, ids)
 
-
-def test_an_unknown_release_matters_only_with_the_flag(tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm.__version__", "0.99.0")
-    folder = str(served_copy("awq_mixtral_g32_sharded", tmp_path))
-    EngineArgs(folder).create_engine_config()
-    with pytest.raises(ValueError, match=r"does not support vLLM 0\.99"):
-        EngineArgs(folder, quantization="moefuse").create_engine_config()
-
-
-def test_load_balancing_is_refused(tmp_path):
-    folder = str(served_copy("awq_mixtral_g32_sharded", tmp_path))
-    config = EngineArgs(folder, quantization="moefuse").create_engine_config()
-    support.check_features(config)
-    config.parallel_config.enable_eplb = True  # on a CPU, vLLM refuses the option before we can
-    with pytest.raises(ValueError, match="expert load balancing"):
-        support.check_features(config)
+    with started(served_copy("ct_deepseek_v3_w4a16_g32", tmp_path)) as llm:
+        config = llm.llm_engine.vllm_config
+        ((masked, as_vllm_routes),) = llm.apply_model(outputs)
+    assert relative_error(masked[:3], as_vllm_routes[:3]) < 1e-5
+    assert as_vllm_routes[3:].all() and not masked[3:].any()

@@ -4,8 +4,10 @@ import pytest
 
 import moefuse
 from tests.real_vllm.engine import (
+    DENSE,
     check_same_as_load,
     check_same_as_stock,
+    methods,
     quantized_model,
     served_copy,
     started,
@@ -46,6 +48,14 @@ def test_more_ranks_than_groups_or_heads(tmp_path, by_expert):
     sizes = {"num_key_value_heads": 1, "num_experts": 5, "moe_intermediate_size": 32}
     folder = quantized_model(tmp_path, "qwen3_moe", "int4", **sizes)
     with started(folder, tensor_parallel_size=2, enable_expert_parallel=by_expert) as llm:
+        check_same_as_load(llm, folder)
+
+
+def test_mamba_with_one_group_for_both_ranks(tmp_path):
+    """The model puts a loader of its own on in_proj, by which both ranks take that group."""
+    folder = quantized_model(tmp_path, "granitemoehybrid", "int4", mamba_n_groups=1)
+    with started(folder, tensor_parallel_size=2) as llm:
+        assert [each["in_proj"] for each in llm.apply_model(methods)] == 2 * [DENSE]
         check_same_as_load(llm, folder)
 
 

@@ -6,65 +6,89 @@ MOEFUSE_VLLM_SOURCE names the folder that holds that release's `vllm` package.
 import ast
 import functools
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 from moefuse import vllm_plugin
-from moefuse.vllm_plugin import rules
+from moefuse.vllm_plugin import releases, rules
 
-PLUGIN = Path(vllm_plugin.__file__).parent
+PLUGIN, OURS = Path(vllm_plugin.__file__).parent, vllm_plugin.__name__
 MOE, LAYERS = "vllm.model_executor.layers.fused_moe", "vllm.model_executor.layers"
-EXPERTS, MOE_CONFIG = f"{MOE}.routed_experts.RoutedExperts", f"{MOE}.config.FusedMoEConfig"
-CONFIG = f"{LAYERS}.quantization.base_config.QuantizationConfig"
-ENGINE = "vllm.config.vllm.VllmConfig"
+EXPERTS = f"{MOE}.routed_experts:RoutedExperts"
 # The classes that the plugin's variables can have, by file.
 VARIABLES = {
     "choice": {
-        "engine": [ENGINE],
-        "engine.model_config": ["vllm.config.model.ModelConfig"],
-        "engine.device_config": ["vllm.config.device.DeviceConfig"],
-        "self.stock": [CONFIG],
-        "mapper": ["vllm.model_executor.models.utils.WeightsMapper"],
+        "engine": "VllmConfig",
+        "engine.model_config": "ModelConfig",
+        "engine.device_config": "DeviceConfig",
+        "own": "QuantizationConfig",
+        "mapper": "WeightsMapper",
     },
+    "config": {"super()": "QuantizationConfig"},
     "experts": {
-        "layer": [EXPERTS],
-        "layer.expert_map_manager": [f"{MOE}.expert_map_manager.ExpertMapManager"],
-        "moe": [MOE_CONFIG],
-        "self.moe": [MOE_CONFIG],
-        "engine": [ENGINE],
-        "engine.aux_output_config": ["vllm.config.aux_output.AuxOutputConfig"],
-        "engine.compilation_config": ["vllm.config.compilation.CompilationConfig"],
-        "runner": [f"{MOE}.runner.moe_runner.MoERunner"],
+        "layer": "RoutedExperts",
+        "layer.expert_map_manager": "ExpertMapManager",
+        "moe": "FusedMoEConfig",
+        "self.moe": "FusedMoEConfig",
+        "engine": "VllmConfig",
+        "engine.aux_output_config": "AuxOutputConfig",
+        "engine.compilation_config": "CompilationConfig",
+        "runner": "MoERunner",
+        "context": "ForwardContext",
+        "envs": "envs",
     },
     "linear": {
-        "layer": [
-            f"{LAYERS}.linear.QKVParallelLinear",
-            f"{LAYERS}.vocab_parallel_embedding.ParallelLMHead",
-        ],
-        "shard": [f"{LAYERS}.vocab_parallel_embedding.VocabParallelEmbeddingShardIndices"],
+        "layer": "QKVParallelLinear ParallelLMHead",
+        "shard": "VocabParallelEmbeddingShardIndices",
     },
     "rules": {
-        "layer": [EXPERTS],
-        "layer.moe_config": [MOE_CONFIG],
-        "router": [f"{MOE}.router.fused_moe_router.FusedMoERouter"],
+        "layer": "RoutedExperts",
+        "layer.moe_config": "FusedMoEConfig",
+        "router": "FusedMoERouter",
     },
-    "stock": {"config": [CONFIG], "current_platform": ["vllm.platforms.interface.Platform"]},
+    "stock": {"config": "QuantizationConfig", "current_platform": "Platform"},
+    "stored": {
+        "load": "LoadConfig",
+        "envs": "envs",
+        "DefaultModelLoader(load)": "DefaultModelLoader",
+    },
     "support": {
-        "config": [ENGINE],
-        "config.model_config": ["vllm.config.model.ModelConfig"],
-        "parallel": ["vllm.config.parallel.ParallelConfig"],
-        "load": ["vllm.config.load.LoadConfig"],
-        "offload": ["vllm.config.offload.OffloadConfig"],
-        "offload.uva": ["vllm.config.offload.UVAOffloadConfig"],
-        "offload.prefetch": ["vllm.config.offload.PrefetchOffloadConfig"],
-        "lora": ["vllm.config.lora.LoRAConfig"],
+        "config": "VllmConfig",
+        "config.model_config": "ModelConfig",
+        "parallel": "ParallelConfig",
+        "load": "LoadConfig",
+        "offload": "OffloadConfig",
+        "offload.uva": "UVAOffloadConfig",
+        "offload.prefetch": "PrefetchOffloadConfig",
+        "lora": "LoRAConfig",
     },
 }
-SUBCLASSES = {
-    "config.MoefuseConfig": CONFIG,
-    "experts.MoefuseExpertsMethod": f"{MOE}.fused_moe_method_base.FusedMoEMethodBase",
-    "linear.MoefuseLinearMethod": f"{LAYERS}.linear.LinearMethodBase",
+# Each method of a base class that we do not override, under the reason why that is right.
+LEFT_TO_VLLM = {
+    "config:MoefuseConfig": {
+        "forwarded to the checkpoint's own config, as test_start.py sees": (
+            "get_cache_scale_mapper get_kv_cache_dtype get_linear_format get_from_keys "
+            "get_from_keys_or"
+        ),
+    },
+    "experts:MoefuseExpertsMethod": {
+        "not asked of experts": "embedding tie_weights",
+        "for --quantization-config, which we refuse": "dequantize_weight",
+        "says no, and vLLM refuses by it": "supports_eplb supports_expert_substitution",
+        "for vLLM's own kernels and loader": (
+            "supports_internal_mk mk_can_overlap_shared_experts uses_weight_scale_2_pattern"
+        ),
+        "we take any ids, and pad nothing that vLLM sees": (
+            "topk_indices_dtype maybe_roundup_sizes skip_forward_padding has_unpadded_output"
+        ),
+        "for the log": "method_name",
+    },
+    "linear:MoefuseLinearMethod": {
+        "an embedding is never ours, nor a head that is not stored": "embedding tie_weights",
+        "for --quantization-config, and for FP8 that vLLM's method holds": "dequantize_weight",
+    },
 }
 
 
@@ -91,19 +115,19 @@ def bound_names(tree):
     return names | {node.id for node in nodes(tree, ast.Name) if isinstance(node.ctx, ast.Store)}
 
 
-def lineage(name):
-    """A class and then its bases, as far as they are in its module or in forward.py."""
-    module, _, short = name.rpartition(".")
-    classes = {node.name: node for node in nodes(parsed(module), ast.ClassDef)}
-    found = [classes[short]]
-    for base in map(ast.unparse, classes[short].bases):
-        if base in classes:
-            found += lineage(f"{module}.{base}")
-        elif base.startswith("forward."):
-            found += lineage(f"moefuse.vllm_plugin.{base}")
-        elif base == "QuantizeMethodBase":
-            found += lineage(f"{LAYERS}.quantization.base_config.{base}")
-    return found
+def lineage(path):
+    """A class and then its bases, through any imports, as far as they are vLLM's or ours."""
+    module, _, name = path.partition(":")
+    for node in nodes(parsed(module), ast.ClassDef):
+        if node.name == name:
+            bases = (f"{module}:{ast.unparse(base)}" for base in node.bases)
+            bases = (base.replace(f"{module}:forward.", f"{OURS}.forward:") for base in bases)
+            return [node, *(each for base in bases for each in lineage(base))]
+    for node in nodes(parsed(module), ast.ImportFrom):
+        is_same_project = (node.module or "").split(".")[0] == module.split(".")[0]
+        if is_same_project and name in (each.name for each in node.names):
+            return lineage(f"{node.module}:{name}")
+    return []
 
 
 def methods(name):
@@ -112,6 +136,8 @@ def methods(name):
 
 
 def members(name):
+    if ":" not in name:
+        return bound_names(parsed(name))
     found = set(methods(name))
     for each in lineage(name):
         found |= {node.target.id for node in each.body if isinstance(node, ast.AnnAssign)}
@@ -129,40 +155,63 @@ def signature(function):
     return names, len(given.defaults), given.vararg is not None, given.kwarg is not None
 
 
+def public(names):
+    return {name for name in names if not name.startswith("_")}
+
+
 def decorators(function):
     return set(map(ast.unparse, function.decorator_list))
 
 
 @pytest.mark.parametrize("file", sorted(path.stem for path in PLUGIN.glob("*.py")))
 def test_imports(file):
-    for node in nodes(parsed(f"moefuse.vllm_plugin.{file}"), ast.ImportFrom):
+    for node in nodes(parsed(f"{OURS}.{file}"), ast.ImportFrom):
         if node.module.startswith("vllm"):
-            assert {each.name for each in node.names} <= bound_names(parsed(node.module))
+            names = {each.name for each in node.names} - bound_names(parsed(node.module))
+            assert all(path_of(f"{node.module}.{name}").exists() for name in names)
 
 
-@pytest.mark.parametrize("subclass", SUBCLASSES)
+@pytest.mark.parametrize("subclass", releases.SUBCLASSES)
 def test_overridden_methods(subclass):
-    ours, theirs = methods(f"moefuse.vllm_plugin.{subclass}"), methods(SUBCLASSES[subclass])
+    ours, theirs = methods(f"{OURS}.{subclass}"), methods(releases.SUBCLASSES[subclass])
     assert {name for name in theirs if "abstractmethod" in decorators(theirs[name])} <= set(ours)
-    for name in (name for name in ours if not name.startswith("_")):
+    for name in public(ours):
         assert signature(ours[name]) == signature(theirs[name]), name
         for kind in ("property", "classmethod"):
             assert (kind in decorators(ours[name])) == (kind in decorators(theirs[name])), name
 
 
+@pytest.mark.parametrize("subclass", releases.SUBCLASSES)
+def test_no_method_is_inherited_unawares(subclass):
+    ours, theirs = methods(f"{OURS}.{subclass}"), methods(releases.SUBCLASSES[subclass])
+    assert public(theirs) - public(ours) == set(" ".join(LEFT_TO_VLLM[subclass].values()).split())
+
+
 @pytest.mark.parametrize("file", VARIABLES)
-def test_attributes(file):
-    attributes = nodes(parsed(f"moefuse.vllm_plugin.{file}"), ast.Attribute)
+def test_the_check_at_the_start_covers_what_we_read(file):
+    listed = {re.split("[.:]", path)[-1]: names for path, names in releases.MEMBERS.items()}
+    attributes = nodes(parsed(f"{OURS}.{file}"), ast.Attribute)
     read = [(ast.unparse(n.value), n.attr) for n in attributes if isinstance(n.ctx, ast.Load)]
     for variable, classes in VARIABLES[file].items():
         used = {attribute for owner, attribute in read if owner == variable}
         assert used, f"{file}.py no longer has {variable}"
-        assert used <= set().union(*map(members, classes)), variable
+        known = " ".join(listed[each] for each in classes.split()).split()
+        assert used - {"__init__", "__new__", "weight"} <= set(known), variable  # that slot is ours
+
+
+@pytest.mark.parametrize("path", releases.MEMBERS)
+def test_members(path):
+    assert set(releases.MEMBERS[path].split()) <= members(path)
+
+
+def test_what_builds_the_layers_that_vllm_reads_directly():
+    assert "bf16_linear" in bound_names(parsed(f"{LAYERS}.quantization.dequant_linear"))
+    assert '.wo_a"' in path_of("vllm.models.deepseek_v4.attention").read_text()
 
 
 @pytest.mark.parametrize("module", [f"{MOE}.routed_experts", "vllm.model_executor.models.gpt_oss"])
 def test_calls_to_the_experts_loader(module):
-    taken = signature(methods("moefuse.vllm_plugin.experts.MoefuseExpertsMethod")["_load"])[0][2:]
+    taken = signature(methods(f"{OURS}.experts:MoefuseExpertsMethod")["_load"])[0][2:]
     assert taken == signature(methods(EXPERTS)["weight_loader"])[0]
     calls = [c for c in nodes(parsed(module), ast.Call) if "weight_loader" in ast.unparse(c.func)]
     assert (keywords := {keyword.arg for call in calls for keyword in call.keywords})

@@ -26,6 +26,14 @@ def compiling_target(request, force_backend):
     return force_backend(request.param)
 
 
+class Experts(forward.ExpertsForward):
+    def __init__(self, is_padding):
+        self.is_padding = is_padding
+
+    def _padding(self, rows):
+        return self.is_padding
+
+
 class Model:
     """Two ranks' layers as the plugin leaves them, run in turn and summed as vLLM sums them."""
 
@@ -66,25 +74,28 @@ class Model:
         x[-1], weights[-1], ids[-1], ids[0, 1] = math.nan, math.nan, -1, -1
         logits = torch.randn(tokens + 1, EXPERTS, device=self.device)
         logits[-1] = math.nan
-        return x, weights, ids, logits
+        return x, weights, ids, logits, ids[:, 0] < 0
 
-    def __call__(self, x, weights, ids, logits):
-        experts, linear = forward.ExpertsForward(), forward.LinearForward()
+    def __call__(self, x, weights, ids, logits, is_padding):
+        experts, masked, linear = Experts(None), Experts(is_padding), forward.LinearForward()
         halves, biases = x.chunk(RANKS, 1), (self.dense_bias, None)
         return (
             sum(experts.apply(each, x, weights, ids, None, None) for each in self.unrouted),
             sum(experts.apply_monolithic(each, x, logits) for each in self.routed),
+            sum(masked.apply_monolithic(each, x, logits) for each in self.routed),
             torch.cat([linear.apply(each, x) for each in self.by_rows], 1),
             sum(linear.apply(self.by_columns[r], halves[r], biases[r]) for r in range(RANKS)),
         )
 
     def check(self, results, inputs):
-        assert not results[0][-1].any()
-        x, weights, ids, logits = (each[:-1] for each in inputs)
+        assert not results[0][-1].any() and not results[2][-1].any()
+        x, weights, ids, logits, _ = (each[:-1] for each in inputs)
         query, key = (x.double() @ each.T for each in (self.query, self.key))
+        routed = self.whole.expected(x, *cases.expected_route(logits, ROUTING, self.bias))
         expected = (
             self.whole.expected(x, weights, ids),
-            self.whole.expected(x, *cases.expected_route(logits, ROUTING, self.bias)),
+            routed,
+            routed,
             torch.cat([query[:, :64], key[:, :32], query[:, 64:], key[:, 32:]], 1),
             key + self.dense_bias,
         )

@@ -8,19 +8,8 @@ import pytest
 import torch
 
 from moefuse import Activation, Routing
-from moefuse.vllm_plugin import rules, support
+from moefuse.vllm_plugin import forward, probing, rules, support
 from tests.support.cases import expected_route
-
-
-@pytest.mark.parametrize("version", ["0.32.0", "0.35.1rc1.dev4+g1234", "0.32.0+cpu"])
-def test_known_releases(version):
-    support.check_version(version)
-
-
-@pytest.mark.parametrize("version", ["0.31.2", "0.4.0", "0.36.0", "1.33.0", "dev"])
-def test_other_releases_are_refused(version):
-    with pytest.raises(ValueError, match=f"vLLM {version}; install a release from"):
-        support.check_version(version)
 
 
 def test_the_entry_point_imports_nothing_until_it_is_called():
@@ -33,6 +22,48 @@ def test_lora_on_experts_is_refused(targets):
     support.check_lora(SimpleNamespace(target_modules=["qkv_proj"]), "layers.0.experts")
     with pytest.raises(ValueError, match="LoRA on experts"):
         support.check_lora(SimpleNamespace(target_modules=targets), "layers.0.experts")
+
+
+def test_a_loader_that_takes_rows_is_followed():
+    def loader(parameter, stored):
+        parameter.data.copy_(torch.cat([stored[4:8], stored[8:9], stored[1:3]]))
+
+    assert probing.rows_taken(loader, (10, 3), 7) == [slice(4, 9), slice(1, 3)]
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        lambda parameter, stored: parameter.copy_(stored[:2].flip(1)),
+        lambda parameter, stored: parameter.copy_(stored[:2] * 2),
+        lambda parameter, stored: parameter.copy_(stored[:2] + stored[2:]),
+        lambda parameter, stored: parameter[:1].copy_(stored[:1]),
+        lambda parameter, stored: parameter.load_row_parallel_weight(stored),
+    ],
+    ids=["columns", "scaled", "summed", "unfilled", "raises"],
+)
+def test_other_loaders_are_not(loader):
+    assert probing.rows_taken(loader, (4, 3), 2) is None
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda weight: torch.nn.functional.linear(torch.ones(1, 2), weight),
+        lambda weight: torch.cat([torch.ones(2, 2), weight]),
+        lambda weight: torch.ones(1, 2) @ weight,
+        lambda weight: weight.T,
+        lambda weight: weight[2:],
+    ],
+    ids=["linear", "cat", "matmul", "T", "slice"],
+)
+def test_a_use_of_a_packed_layers_weight_is_refused_by_name(use):
+    weight = forward.NoWeight(torch.empty(0, dtype=torch.float16), False)
+    weight.module = "layers.0.o_proj"
+    assert (weight.dtype, weight.device.type) == (torch.float16, "cpu")
+    assert type(weight.new_empty(0)) is torch.Tensor
+    with pytest.raises(ValueError, match=r"reads layers\.0\.o_proj\.weight"):
+        use(weight)
 
 
 def activation_of(name, limit=None, alpha=None, beta=None):

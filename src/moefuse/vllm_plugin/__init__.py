@@ -7,11 +7,14 @@ NAME = "moefuse"
 
 def register() -> None:
     """The entry point. vLLM calls it in every process, whether or not the user asked for us."""
-    from vllm.model_executor.layers.quantization import register_quantization_config
+    try:
+        from vllm.model_executor.layers.quantization import register_quantization_config
 
-    from moefuse.vllm_plugin.config import MoefuseConfig
-
-    register_quantization_config(NAME)(MoefuseConfig)
+        from moefuse.vllm_plugin.config import MoefuseConfig
+    except ImportError as error:  # raised, it would stop those who do not use the flag too
+        log().warning("--quantization %s does not work with this release: %s", NAME, error)
+    else:
+        register_quantization_config(NAME)(MoefuseConfig)
 
 
 def log() -> Any:

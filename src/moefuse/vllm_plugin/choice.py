@@ -1,9 +1,9 @@
 """Whose method runs each layer: ours for experts, and for dense ones that vLLM cannot run."""
 
+import dataclasses
 import importlib.metadata
-import re
+import traceback
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,107 +15,101 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import WeightsMapper
 
 from moefuse import backends
-from moefuse.checkpoints import Checkpoint, config, layouts
-from moefuse.checkpoints.errors import one_line
-from moefuse.checkpoints.quantization import Quantization
+from moefuse.checkpoints.layouts import FLOAT_TYPES
 from moefuse.layers.placement import choose_device, choose_dtype
 from moefuse.spec import check_choice
 from moefuse.vllm_plugin import log, stock, support
 from moefuse.vllm_plugin.experts import MoefuseExpertsMethod
-from moefuse.vllm_plugin.linear import MoefuseLinearMethod
+from moefuse.vllm_plugin.linear import DequantizingLinearMethod, MoefuseLinearMethod
+from moefuse.vllm_plugin.stored import Source, Stored, read_stored
 
-# vLLM rewrites a config's quant_method to the name of its own class.
-_WRITERS = {"gpt_oss_mxfp4": "mxfp4", "deepseek_v4_fp8": "fp8", "modelopt_mixed": "modelopt"}
 # GPTQModel spells Mixtral's blocks as transformers 5 does, which vLLM's Mixtral does not know.
 _RENAMINGS = {"mixtral": {".mlp.": ".block_sparse_moe."}}
-_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 class Choice:
-    def __init__(
-        self, model: str, revision: str | None, hf_config: Any, fields: dict[str, Any] | None
-    ) -> None:
-        """`fields` are the quantization config as vLLM has it, which a user may have overridden."""
-        checkpoint = Checkpoint(model, None if Path(model).is_dir() else revision)
-        if checkpoint.adapter is not None:
-            raise ValueError(
-                f"{model} has a PEFT adapter beside its weights, which vLLM would not apply; "
-                "move it to a folder of its own, and name that in --lora-modules"
-            )
-        self._quantization = _quantization(checkpoint, fields)
-        self._renamings = _RENAMINGS.get(hf_config.model_type, {})
-        self._is_quantized = {} if self._quantization is None else _dense_modules(checkpoint)
-        self.stock, self._why_not_stock = None, "it does not find the quantization config"
-        if fields is not None:
-            try:
-                self.stock = stock.make_config(fields, model, revision, hf_config)
-            except Exception as error:  # vLLM has no one way of saying no
-                self._why_not_stock = one_line(error)
+    def __init__(self, source: Source, model_type: str, why_not_stock: str | None) -> None:
+        """`why_not_stock` is given if vLLM has no config of its own for the checkpoint."""
+        self._source, self._why_not_stock = source, why_not_stock
+        self._renamings = _RENAMINGS.get(model_type, {})
+        self._stored: Stored | None = None
+        self._mappers: list[Any] = []  # those that the stored names have yet to go through
 
     def rename(self, mapper: Any) -> None:
         """`mapper` gives vLLM's names for those in the checkpoint."""
-        self._is_quantized |= mapper.apply_dict(self._is_quantized)
-        if self.stock is not None:
-            self.stock.apply_vllm_mapper(mapper)
+        self._mappers.append(mapper)
 
-    def weight_mapper(self) -> Any:
-        """In place of vLLM's own, which drops every g_idx."""
-        return WeightsMapper(orig_to_new_substr=self._renamings)
+    def weight_mapper(self, mapper: Any) -> Any:
+        """From vLLM's own, which drops every g_idx."""
+        kept = {old: new for old, new in mapper.orig_to_new_suffix.items() if old != ".g_idx"}
+        ours = WeightsMapper(orig_to_new_substr=self._renamings)
+        return dataclasses.replace(mapper, orig_to_new_suffix=kept) | ours
 
-    def method(self, layer: nn.Module, prefix: str, fused: Mapping[str, Sequence[str]]) -> Any:
-        """`fused` has the stored modules behind each of vLLM's fused ones, such as qkv_proj."""
-        if self.stock is not None:
-            self.stock.packed_modules_mapping = fused
+    def method(
+        self, layer: nn.Module, prefix: str, fused: Mapping[str, Sequence[str]], own: Any
+    ) -> Any:
+        """`fused` has the stored modules behind each of vLLM's fused ones, such as qkv_proj.
+
+        `own` is the config as it would answer without the flag.
+        """
+        engine = get_current_vllm_config()
         if isinstance(layer, RoutedExperts):
-            engine = get_current_vllm_config()
             support.check_lora(engine.lora_config, prefix)
-            return MoefuseExpertsMethod(layer, self._quantization, _device(engine), engine)
+            device = _device(engine)
+            return MoefuseExpertsMethod(layer, self._read(engine).quantization, device, engine)
         if isinstance(layer, (LinearBase, ParallelLMHead)):
             parent, dot, name = prefix.rpartition(".")
             modules = [f"{parent}{dot}{each}" for each in fused.get(name, [name])]
-            return self._dense_method(layer, prefix, modules)
-        return None if self.stock is None else self.stock.get_quant_method(layer, prefix)
+            return self._dense_method(layer, prefix, modules, own)
+        return None if self._why_not_stock else own.get_quant_method(layer, prefix)
 
-    def _dense_method(self, layer: nn.Module, prefix: str, modules: list[str]) -> Any:
+    def _read(self, engine: Any) -> Stored:
+        """Only while it builds a model does vLLM say where the files are to come from."""
+        if self._stored is None:
+            self._stored = read_stored(self._source, engine.load_config)
+        for mapper in self._mappers:
+            self._stored.types |= mapper.apply_dict(self._stored.types)
+        self._mappers.clear()
+        return self._stored
+
+    def _dense_method(self, layer: nn.Module, prefix: str, modules: list[str], own: Any) -> Any:
         """The tensors decide, where they can be found by name: skip lists are often incomplete."""
         engine, is_head = get_current_vllm_config(), isinstance(layer, ParallelLMHead)
-        device = _device(engine)
-        stored = {self._is_quantized.get(f"{module}.weight") for module in modules}
-        if self._quantization is None or stored == {False} or (is_head and stored == {None}):
+        device, stored = _device(engine), self._read(engine)
+        types = {stored.types.get(f"{module}.weight") for module in modules}
+        quantized = {each and each not in FLOAT_TYPES for each in types}
+        if stored.quantization is None or quantized == {False} or (is_head and types == {None}):
             return None if is_head else UnquantizedLinearMethod()
-        ours = MoefuseLinearMethod(modules, self._quantization, device)
-        if _takes_all_dense_layers(engine, device):
-            return ours
+        kind, is_read = prefix.rpartition(".")[2], _is_read_directly(prefix)
 
-        def instead(reason: str) -> MoefuseLinearMethod:
-            kind = prefix.rpartition(".")[2]
-            log().info_once("moefuse runs %s, for which vLLM has no method: %s", kind, reason)
-            return ours
+        def ours(reason: str | None = None) -> MoefuseLinearMethod:
+            if is_read:
+                log().info_once("moefuse dequantizes %s, whose weight vLLM reads itself", kind)
+                return DequantizingLinearMethod(modules, stored.quantization, device)
+            if reason is not None:
+                log().info_once("moefuse runs %s, for which vLLM has no method: %s", kind, reason)
+            return MoefuseLinearMethod(modules, stored.quantization, device)
 
-        if self.stock is None:
-            return instead(self._why_not_stock)
-        if stored == {True, False}:
-            return instead("only some of its matrices are quantized")
-        dtype, quantized = engine.model_config.dtype, True in stored
-        return stock.linear_method(self.stock, layer, prefix, dtype, quantized, instead)
-
-
-def _quantization(checkpoint: Checkpoint, fields: dict[str, Any] | None) -> Quantization | None:
-    if fields is None:
-        return checkpoint.quantization
-    method = fields.get("quant_method", "")
-    given = {"quantization_config": fields | {"quant_method": _WRITERS.get(method, method)}}
-    return config.parse(config.find_fields(checkpoint.folder, given) or {})
+        # vLLM can read FP8 where its own method keeps it, and needs no kernel of its own for that.
+        is_ours = types != {"F8_E4M3"} if is_read else _takes_all_dense_layers(engine, device)
+        if is_ours:
+            return ours()
+        if self._why_not_stock:
+            return ours(self._why_not_stock)
+        if quantized == {True, False}:
+            return ours("only some of its matrices are quantized")
+        dtype = engine.model_config.dtype
+        return stock.linear_method(own, layer, prefix, dtype, True in quantized, ours)
 
 
-def _dense_modules(checkpoint: Checkpoint) -> dict[str, bool]:
-    """Whether each is quantized, under the name of its weight, which is what vLLM can rename."""
-    index, found = checkpoint.index(str), {}
-    for name in index:
-        module, _, part = name.rpartition(".")
-        if part in layouts.CODE_PARTS and not _EXPERT.search(name):
-            found[f"{module}.weight"] = index[name].dtype not in layouts.FLOAT_TYPES
-    return found
+def _is_read_directly(prefix: str) -> bool:
+    """Whether vLLM takes the layer's `weight` as it is, and would make nothing of a packed one.
+
+    Nothing on a layer says so. `bf16_linear` builds the indexer's of DeepSeek-V3.2 and GLM-5, and
+    would throw ours away for one that has no place for the scales.
+    """
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return prefix.endswith(".wo_a") or "bf16_linear" in callers
 
 
 def _takes_all_dense_layers(engine: Any, device: torch.device) -> bool:

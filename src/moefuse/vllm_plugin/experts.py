@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
+from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from moefuse.checkpoints import Weights
@@ -46,6 +48,15 @@ class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """It describes weights to vLLM's own kernels."""
+
+    def _padding(self, rows: int) -> Tensor | None:
+        # Only on a CPU does vLLM trace into this layer, and there it pads no batch.
+        if torch.compiler.is_compiling() or not is_forward_context_available():
+            return None
+        context = get_forward_context()
+        if not envs.VLLM_MOE_SKIP_PADDING or context.is_padding is None:
+            return None
+        return context.is_padding[:rows] if len(context.is_padding) >= rows else None
 
     def create_weights(
         self,

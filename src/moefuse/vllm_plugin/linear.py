@@ -1,12 +1,13 @@
 """Our method for a dense layer or a head. vLLM decides how the ranks share it."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from vllm.model_executor.layers.linear import (
     LinearMethodBase,
     QKVParallelLinear,
@@ -15,17 +16,20 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
+from moefuse import formats
 from moefuse.checkpoints import CheckpointError, Weights
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.shard_ranges import COLUMNS, ROWS, ShardRange
 from moefuse.formats import FLOAT_ACTIVATIONS, Weight
 from moefuse.layers import pack_linear
 from moefuse.layers.sharding import pack_columns
-from moefuse.vllm_plugin import forward
-from moefuse.vllm_plugin.received import PARTS, Received, Slot, cast, known_as
+from moefuse.vllm_plugin import forward, probing
+from moefuse.vllm_plugin.received import PARTS, GuardedSlot, Received, Slot, cast, known_as
 from moefuse.vllm_plugin.support import unsupported
 
 _ATTENTION_SECTIONS = {"q": 0, "k": 1, "v": 2}
+# Every layout has one of these parts, with a row of the matrix at each place along this axis.
+_ROW_AXES = {"weight": 0, "weight_packed": 0, "blocks": 0, "scales": 1}
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class _Section:
     """One of the matrices that vLLM fuses into a layer."""
 
     rows: int
-    own: slice
+    own: Sequence[slice]
 
 
 class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
@@ -44,6 +48,7 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
         self._modules, self._quantization, self._device = modules, quantization, device
         self._unquantized = UnquantizedLinearMethod()
         self._stored: dict[range, str] = {}  # each stored matrix, by the sections that it holds
+        self._stored_rows = 0  # of the last one
 
     def create_weights(
         self,
@@ -63,7 +68,7 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
         self._prefix, self._dtype = layer.prefix, params_dtype
         self._received = Received(layer, self._quantization)
         for part in PARTS:
-            self._received.add_slot(part, functools.partial(self._load, part))
+            self._received.add_slot(part, functools.partial(self._load, part), GuardedSlot)
         if not hasattr(layer, "load_weights"):
             layer.load_weights = functools.partial(self._load_each, layer)
 
@@ -78,6 +83,8 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
 
     def _load(self, part: str, slot: Slot, tensor: Tensor, shard_id: Any = None) -> None:
         held = range(len(self._sections))
+        if part in _ROW_AXES:
+            self._stored_rows = tensor.shape[_ROW_AXES[part]] if tensor.ndim > 1 else 0
         if shard_id is not None:
             ids = shard_id if isinstance(shard_id, tuple) else (shard_id,)
             places: list[Any] = [_ATTENTION_SECTIONS.get(each, each) for each in ids]
@@ -94,20 +101,39 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
         return f"{self._prefix}[{held.start}:{held.stop}]"
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        replacement = getattr(layer.weight, "replacement", None)
         with self._received.reading() as weights:
-            own = self._own_rows(weights)
-            floats = [each for each in own if isinstance(each, Tensor)]
-            is_float = len(floats) == len(own) and not isinstance(layer, ParallelLMHead)
-            if is_float:
-                weight = torch.cat([each[:, self._columns].to(self._dtype) for each in floats])
-            else:
-                forward.hold_matrices(layer, [self._pack(each) for each in own], self._outputs)
-                # Latent attention and LoRA look at it for the layer's device and type.
-                weight = torch.empty(0, dtype=self._dtype, device=self._device)
-        layer.weight = nn.Parameter(weight, requires_grad=False)
-        if is_float:
-            layer.quant_method = self._unquantized
-            self._unquantized.process_weights_after_loading(layer)
+            if replacement is not None:
+                self._follow(replacement)
+            weight = self._hold(layer, self._own_rows(weights))
+        layer.weight = weight
+        if not isinstance(weight, forward.NoWeight):
+            self._hand_over(layer)
+
+    def _follow(self, loader: Callable[..., Any]) -> None:
+        """Mamba's, for one, gives each rank a share of some rows and a copy of others."""
+        runs = None
+        if len(self._sections) == 1 and self._has_all_columns:
+            runs = probing.rows_taken(loader, (self._stored_rows, self._inputs), self._outputs)
+        if runs is None:
+            raise unsupported(f"the way in which this model loads {self._prefix}")
+        self._sections = [_Section(self._stored_rows, runs)]
+
+    def _hold(self, layer: Any, own: list[Weight]) -> nn.Parameter:
+        if all(isinstance(each, Tensor) for each in own) and not isinstance(layer, ParallelLMHead):
+            return self._as_floats(own)
+        forward.hold_matrices(layer, [self._pack(each) for each in own], self._outputs)
+        weight = forward.NoWeight(torch.empty(0, dtype=self._dtype, device=self._device), False)
+        weight.module = self._prefix
+        return weight
+
+    def _as_floats(self, own: list[Weight]) -> nn.Parameter:
+        values = (formats.dequantize(each)[:, self._columns].to(self._dtype) for each in own)
+        return nn.Parameter(torch.cat(list(values)), requires_grad=False)
+
+    def _hand_over(self, layer: Any) -> None:
+        layer.quant_method = self._unquantized
+        self._unquantized.process_weights_after_loading(layer)
 
     def _own_rows(self, weights: Weights) -> list[Weight]:
         stored = sorted(self._stored, key=lambda held: held.start)
@@ -126,9 +152,9 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
                 own.append(self._read_columns(weights, module, shape))
                 continue
             for section in sections:
-                rows = slice(start + section.own.start, start + section.own.stop)
-                if rows.start < rows.stop:
-                    own.append(weights.matrix(module, shape, self._device, ShardRange(ROWS, rows)))
+                for run in (run for run in section.own if run.start < run.stop):
+                    rows = ShardRange(ROWS, slice(start + run.start, start + run.stop))
+                    own.append(weights.matrix(module, shape, self._device, rows))
                 start += section.rows
         return own
 
@@ -148,19 +174,39 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
         return pack_columns(weight, self._columns, None, self._device, FLOAT_ACTIVATIONS)
 
 
+class DequantizingLinearMethod(MoefuseLinearMethod, UnquantizedLinearMethod):
+    """For a layer whose `weight` vLLM reads, and which its class tells vLLM is unquantized."""
+
+    supports_pre_processed_weights = False
+
+    def create_weights(self, layer: Any, *arguments: Any, **options: Any) -> None:
+        super().create_weights(layer, *arguments, **options)
+        shape = self._outputs, self._columns.stop - self._columns.start
+        layer.weight.data = torch.empty(shape, dtype=self._dtype)  # vLLM looks before it loads
+
+    def _hold(self, layer: Any, own: list[Weight]) -> nn.Parameter:
+        return self._as_floats(own)
+
+    def _hand_over(self, layer: Any) -> None:
+        """vLLM's method may put the weight in a form that only its GEMM reads."""
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return functional.linear(x, layer.weight, bias)
+
+
 def _sections(layer: Any, own_rows: list[int]) -> list[_Section]:
     if isinstance(layer, ParallelLMHead):
         shard = layer.shard_indices
         own = slice(shard.org_vocab_start_index, shard.org_vocab_end_index)
-        return [_Section(layer.org_vocab_size, own)]
+        return [_Section(layer.org_vocab_size, [own])]
     if sum(own_rows) == layer.output_size:
-        return [_Section(rows, slice(0, rows)) for rows in own_rows]
+        return [_Section(rows, [slice(0, rows)]) for rows in own_rows]
     # With more ranks than key-value heads, several ranks hold the same head.
     copies = [1] * len(own_rows)
     if isinstance(layer, QKVParallelLinear):
         copies[1:3] = 2 * [layer.num_kv_head_replicas]
     return [
-        _Section(rows * layer.tp_size // count, _nth(layer.tp_rank // count, rows))
+        _Section(rows * layer.tp_size // count, [_nth(layer.tp_rank // count, rows)])
         for rows, count in zip(own_rows, copies, strict=True)
     ]
 

@@ -39,6 +39,31 @@ class Slot(nn.Parameter):
         return self
 
 
+class GuardedSlot(Slot):
+    """Keeps our loader where a model puts its own, which would write to the empty tensor."""
+
+    _loader: Callable[..., Any] | None = None
+    _is_deleted = False  # models delete a loader first, and check that it is gone
+    replacement: Callable[..., Any] | None = None
+
+    @property
+    def weight_loader(self) -> Callable[..., Any]:
+        if self._is_deleted or self._loader is None:
+            raise AttributeError("weight_loader")
+        return self._loader
+
+    @weight_loader.setter
+    def weight_loader(self, loader: Callable[..., Any]) -> None:
+        if self._loader is None:
+            self._loader = loader
+        else:
+            self.replacement, self._is_deleted = loader, False
+
+    @weight_loader.deleter
+    def weight_loader(self) -> None:
+        self._is_deleted = True
+
+
 class Received:
     """A layer's slots, and what has arrived at them."""
 
@@ -47,8 +72,8 @@ class Received:
         self._slots: list[str] = []
         self._tensors: dict[str, Tensor] | None = {}
 
-    def add_slot(self, name: str, loader: Callable[..., Any]) -> Slot:
-        self._layer.register_parameter(name, slot := Slot.calling(loader))
+    def add_slot(self, name: str, loader: Callable[..., Any], kind: type[Slot] = Slot) -> Slot:
+        self._layer.register_parameter(name, slot := kind.calling(loader))
         self._slots.append(name)
         return slot
 
@@ -79,7 +104,7 @@ class Received:
 
 
 def known_as(module: str) -> str:
-    return store.unwrapped(module)
+    return store.unwrapped(f"{module}.weight").removesuffix(".weight")
 
 
 def cast(weight: Weight, dtype: torch.dtype) -> Weight:

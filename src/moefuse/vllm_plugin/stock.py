@@ -13,23 +13,31 @@ from vllm.platforms import current_platform
 
 from moefuse.checkpoints.errors import one_line
 from moefuse.vllm_plugin.received import Slot
+from moefuse.vllm_plugin.stored import Source
 from moefuse.vllm_plugin.support import unsupported
 
 
-def make_config(fields: dict[str, Any], model: str, revision: str | None, hf_config: Any) -> Any:
-    """Raises if vLLM would refuse the checkpoint on this machine."""
-    claims = (
-        get_quantization_config(name).override_quantization_method(fields, None, hf_config)
-        for name in QUANTIZATION_METHODS
-    )
-    name = next(filter(None, claims), fields["quant_method"])
-    current_platform.verify_quantization(name)
-    config = get_quantization_config(name).from_config(copy.deepcopy(fields))
-    capability = current_platform.get_device_capability()
-    if capability is not None and capability.to_int() < config.get_min_capability():
-        raise ValueError(f"{name} needs a newer GPU")
-    config.maybe_update_config(model, hf_config=hf_config, revision=revision)
-    return config
+def make_config(source: Source, hf_config: Any) -> tuple[Any, str | None]:
+    """The config that vLLM would make on this machine, or else why it would make none."""
+    if source.fields is None:
+        return None, "it does not find the quantization config"
+    try:
+        claims = (
+            get_quantization_config(name).override_quantization_method(
+                source.fields, None, hf_config
+            )
+            for name in QUANTIZATION_METHODS
+        )
+        name = next(filter(None, claims), source.fields["quant_method"])
+        current_platform.verify_quantization(name)
+        config = get_quantization_config(name).from_config(copy.deepcopy(source.fields))
+        capability = current_platform.get_device_capability()
+        if capability is not None and capability.to_int() < config.get_min_capability():
+            return None, f"{name} needs a newer GPU"
+        config.maybe_update_config(source.model, hf_config=hf_config, revision=source.revision)
+    except Exception as error:  # vLLM has no one way of saying no
+        return None, _reason(error)
+    return config, None
 
 
 def linear_method(

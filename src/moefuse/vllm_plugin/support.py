@@ -4,23 +4,13 @@ import itertools
 from typing import Any
 
 from moefuse.checkpoints.spellings import GATED
-from moefuse.dependencies import _release
 
-# vLLM's layers are private and change in most releases, so an unread one is not trusted.
-OLDEST, NEWEST = "0.32", "0.35"
 # These map the files. Another loader's tensors would all be in memory until they are packed.
 _LOAD_FORMATS = ("auto", "hf", "safetensors")
 
 
 def unsupported(what: str, way_out: str = "leave the flag out") -> ValueError:
     return ValueError(f"--quantization moefuse does not support {what}; {way_out}")
-
-
-def check_version(version: str) -> None:
-    if not _release(OLDEST) <= _release(version) <= _release(NEWEST):
-        raise unsupported(
-            f"vLLM {version}", f"install a release from {OLDEST} to {NEWEST}, or a newer moefuse"
-        )
 
 
 def check_features(config: Any) -> None:
