@@ -6,6 +6,7 @@ import pytest
 import torch
 import vllm
 from transformers import AutoConfig, AutoModelForImageTextToText
+from vllm.platforms import current_platform
 
 from tests.real_vllm.engine import (
     AUTO_ROUND,
@@ -66,6 +67,7 @@ def check(folder, scheme, experts, **options):
 
 @pytest.fixture
 def qwen3_5(tmp_path, monkeypatch):
+    current_platform.import_kernels()
     lent = torch.ops._C.chunk_gated_delta_rule_cpu
     count = len(lent.default._schema.arguments)
 
