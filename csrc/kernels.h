@@ -58,13 +58,19 @@ struct GemmTile {
 
 // What the widths of a decoder's rows and heads are multiples of.
 constexpr int width_alignment = 16;
-constexpr int max_head_width = 512;
+
+// Root-mean-square normalization of each run of `width` values, times `gain + offset`.
+struct Norm {
+  Input gain;  // [width], or null for zeros
+  Index width;
+  float epsilon, offset;
+};
 
 // How many keys the two attention kernels take at a time, and how many queries the second does.
 constexpr int attention_keys = 64, prompt_keys = 32, prompt_queries = 64;
 
-constexpr Index prompt_scratch_floats(Index width) {
-  return (2 * width + prompt_keys) * prompt_queries + prompt_keys * width;
+constexpr Index prompt_scratch_floats(Index width, Index value_width) {
+  return (width + value_width + prompt_keys) * (prompt_queries + prompt_keys);
 }
 
 // The keys and values of one head, in `length` slots of a cache.
@@ -73,7 +79,7 @@ struct CachedHead {
   Index key_slot_bytes, value_slot_bytes;
   Element type;
   const Index* slots;
-  Index length, width;
+  Index length, width, value_width;
 };
 
 // Of some scores: the largest, and the sum of the exponentials of their distances below it.
@@ -85,7 +91,19 @@ struct PromptQueries {
   int count;
   const float* inputs[prompt_queries] = {};
   float* outputs[prompt_queries] = {};
-  std::int32_t lengths[prompt_queries] = {};  // how many of the first slots each one sees
+  float* log_totals[prompt_queries] = {};
+  std::int32_t begins[prompt_queries] = {},
+               ends[prompt_queries] = {};  // of the slots each one sees
+};
+
+// Some tokens of one value head. Their outputs take the place of their values.
+struct DeltaRule {
+  const float *queries, *keys;
+  float* values;
+  Index stride;  // of all three, from token to token
+  const float *decays, *strengths;
+  Index tokens, key_width, value_width;
+  float* state;  // key_width * value_width floats, in the kernel's own order
 };
 
 constexpr int rounding_candidates = 32;
@@ -118,11 +136,11 @@ struct Kernels {
   void (*activate)(const Activation& activation, float* gate, const float* up, Index count);
   void (*gemm)(const GemmTile& product);
 
-  // Root-mean-square normalization. `out` may be `x`.
-  void (*normalize)(const float* x, Input weight, float epsilon, Index width, float* out);
+  void (*normalize)(const float* x, const Norm& norm, Index count, float* out);  // `out` may be `x`
+  void (*gate)(const float* logits, Index width, float* target);  // multiplies by their sigmoids
   void (*add_scaled)(const float* source, float factor, Index width, float* target);
-  // Turns columns i and i + width / 2 by the cosine and the sine in those columns of `rotation`.
-  void (*rotate)(const float* rotation, float scale, Index width, float* head);
+  // Turns columns i and i + pairs, or 2i and 2i + 1. `angles` has the cosines and then the sines.
+  void (*rotate)(const float* angles, Index pairs, bool is_interleaved, float* head);
   // out[token * out_stride + row] is the product of those rows of `x` and `rows`.
   void (*dot_rows)(Input rows, Index count, Index width, const float* x, Index tokens, float* out,
                    Index out_stride);
@@ -131,6 +149,9 @@ struct Kernels {
   void (*attend_token)(const CachedHead& head, const CachedHead& next, const float* queries,
                        Index group, float* sums, PartialSoftmax* softmaxes);
   void (*attend_prompt)(const CachedHead& head, const PromptQueries& queries, float* scratch);
+  // The sum over `taps` rows of each row times its filter.
+  void (*convolve)(const float* rows, const float* filters, Index taps, Index width, float* out);
+  void (*delta_rule)(const DeltaRule& rule);
 
   RoundedGroup (*round_group)(const Rounding& rule, const float* values, Index count, Byte* codes);
 

@@ -65,6 +65,7 @@ struct FloatArray {
   Element type = Element::float32;
 
   FloatArray operator+(Index count) const { return {data + count * (bits_of(type) / 8), type}; }
+  bool operator==(const FloatArray&) const = default;
 };
 using Input = FloatArray<const Byte>;
 using Output = FloatArray<Byte>;

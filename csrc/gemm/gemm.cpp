@@ -259,7 +259,7 @@ void project_down(const Processor& processor, const Matrix& down, const Schedule
 
 void project(const Processor& processor, std::initializer_list<Projection> projections, Input x,
              Index tokens) {
-  constexpr int most = 3;
+  constexpr int most = 4;
   const Matrix& first = projections.begin()->weight;
   for_each_chunk({0, tokens}, longest_chunk(row_bytes(first)), [&](Range chunk) {
     const Index batches = divide_up(chunk.size(), tile_tokens);

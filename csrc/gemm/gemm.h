@@ -44,7 +44,7 @@ struct Projection {
   float divisor = 1;
 };
 
-// Up to three projections of one input, whose tasks are shared out together.
+// Up to four projections of one input, whose tasks are shared out together.
 void project(const Processor& processor, std::initializer_list<Projection> projections, Input x,
              Index tokens);
 

@@ -2,54 +2,24 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <vector>
 
-#include "attention/attention.h"
-#include "model/moe.h"
+#include "model/layers.h"
 
 namespace moefuse {
 
-// A gated feed-forward that every token runs.
-struct Dense {
-  Matrix gate, up, down;
-  Input output_gate;  // [hidden] or null: the result is scaled by the sigmoid of its product with x
-};
-
-struct Sparse {
-  Input router_weight;  // [experts, hidden]
-  Router router;
-  Bank bank;
-};
-
-struct DecoderLayer {
-  Input attention_norm;
-  Matrix query, key, value, output;
-  Input query_norm, key_norm;  // [head width] or null
-  Input feed_forward_norm;
-  std::optional<Sparse> sparse;
-  std::optional<Dense> dense;
-  Index window;  // which of a step's `places` are those of its sliding window
-};
-
-struct DecoderRule {
-  Index hidden;
-  Heads heads;
-  Activation activation;  // of dense feed-forwards
-  float norm_epsilon, attention_scale, rotary_scale;
-  float embedding_scale, residual_scale, logit_divisor;
-};
-
 struct Decoder {
-  DecoderRule rule;
+  Index hidden;
+  float embedding_scale, residual_scale, logit_divisor;
+  std::vector<Rotary> rotaries;
   std::vector<DecoderLayer> layers;
-  Input frequencies;  // [head width / 2], of the rotary embedding
-  Input final_norm;
+  Norm final_norm;
   Matrix head;
 };
 
 struct LayerCache {
   CacheView keys, values;
+  float* states;  // [slots, floats] of a recurrent layer
 };
 
 // Where tokens stand in the caches of the layers that have one sliding window. A token sees only
@@ -59,11 +29,19 @@ struct Places {
   std::vector<Range> spans;  // of `slots`, which each token attends to
 };
 
+// One sequence's tokens, and the slots of its recurrent state before and after them. At position 0
+// the first is not read.
+struct StateRun {
+  Range tokens;
+  Index before, after;
+};
+
 // Tokens of any number of sequences.
 struct Step {
   Input embeddings;  // [tokens, hidden]
   std::vector<Index> positions;
   std::vector<Places> places;
+  std::vector<StateRun> runs;            // which cover the tokens, if any layer is recurrent
   std::vector<Index> kept;               // the tokens whose logits are wanted, in rising order
   Output logits;                         // [kept, vocabulary]
   std::function<void()> between_layers;  // may throw, to abandon the step

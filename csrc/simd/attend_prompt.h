@@ -40,11 +40,11 @@ MOEFUSE_INLINE void multiply_queries(Index rows, Index depths, const Start& star
 
 [[gnu::flatten]] inline void attend_prompt(const CachedHead& head, const PromptQueries& queries,
                                            float* scratch) {
-  const Index width = head.width;
+  const Index width = head.width, value_width = head.value_width;
   QueryRow* const columns = reinterpret_cast<QueryRow*>(scratch);
-  QueryRow *const sums = columns + width, *const weights = sums + width;
+  QueryRow *const sums = columns + width, *const weights = sums + value_width;
   float* const block = reinterpret_cast<float*>(weights + prompt_keys);
-  __builtin_memset(scratch, 0, 2 * width * sizeof(QueryRow));
+  __builtin_memset(scratch, 0, (width + value_width) * sizeof(QueryRow));
   for (int query = 0; query < queries.count; ++query) {
     for (Index column = 0; column < width; ++column) {
       scratch[column * prompt_queries + query] = queries.inputs[query][column];
@@ -57,21 +57,22 @@ MOEFUSE_INLINE void multiply_queries(Index rows, Index depths, const Start& star
   for (Index first = 0; first < head.length; first += prompt_keys) {
     const Index count = smaller<Index>(head.length - first, prompt_keys);
     const Index padded = (count + product_rows - 1) / product_rows * product_rows;
-    const auto gather = [&](const Byte* data, Index slot_bytes) {
+    const auto gather = [&](const Byte* data, Index slot_bytes, Index count_in_row) {
       for (Index key = 0; key < padded; ++key) {
         const Index slot = head.slots[first + smaller(key, count - 1)];
-        widen(data + slot * slot_bytes, head.type, width, block + key * width);
+        widen(data + slot * slot_bytes, head.type, count_in_row, block + key * count_in_row);
       }
     };
-    gather(head.keys, head.key_slot_bytes);
+    gather(head.keys, head.key_slot_bytes, width);
     multiply_queries(
         padded, width, [](Index, int) { return Floats{}; },
         [&](Index key, Index column) { return block[key * width + column]; }, columns, weights);
     for (int v = 0; v < query_vectors; ++v) {
-      const Ints visible = load<Ints>(queries.lengths + v * lanes) - static_cast<int>(first);
+      const Ints begin = load<Ints>(queries.begins + v * lanes) - static_cast<int>(first);
+      const Ints end = load<Ints>(queries.ends + v * lanes) - static_cast<int>(first);
       Floats peak = largest[v], total = {};
       for (int key = 0; key < count; ++key) {
-        weights[key][v] = key < visible ? weights[key][v] : splat(minus_infinity);
+        weights[key][v] = (begin <= key) & (key < end) ? weights[key][v] : splat(minus_infinity);
         peak = larger(peak, weights[key][v]);
       }
       for (int key = 0; key < count; ++key) {
@@ -81,16 +82,18 @@ MOEFUSE_INLINE void multiply_queries(Index rows, Index depths, const Start& star
       totals[v] = multiply_add(totals[v], shrinks[v], total);
       largest[v] = peak;
     }
-    gather(head.values, head.value_slot_bytes);
+    gather(head.values, head.value_slot_bytes, value_width);
     multiply_queries(
-        width, count, [&](Index column, int v) { return sums[column][v] * shrinks[v]; },
-        [&](Index column, Index key) { return block[key * width + column]; }, weights, sums);
+        value_width, count, [&](Index column, int v) { return sums[column][v] * shrinks[v]; },
+        [&](Index column, Index key) { return block[key * value_width + column]; }, weights, sums);
   }
 
   for (int query = 0; query < queries.count; ++query) {
-    const float factor = queries.lengths[query] ? 1 / totals[query / lanes][query % lanes] : 0;
+    const float total = totals[query / lanes][query % lanes];
+    const float factor = queries.begins[query] < queries.ends[query] ? 1 / total : 0;
+    *queries.log_totals[query] = largest[query / lanes][query % lanes] + __builtin_logf(total);
     const float* source = reinterpret_cast<const float*>(sums) + query;
-    for (Index column = 0; column < width; ++column) {
+    for (Index column = 0; column < value_width; ++column) {
       queries.outputs[query][column] = source[column * prompt_queries] * factor;
     }
   }

@@ -8,6 +8,8 @@ namespace moefuse::MOEFUSE_ISA {
 
 MOEFUSE_INLINE int whole_vectors(int count) { return (count + lanes - 1) / lanes * lanes; }
 
+constexpr int keys_per_prefetch = 8;  // for each key, its branches would rival the arithmetic
+
 // A block's keys and values. The last row is repeated to fill a vector.
 struct CachedRows {
   const Byte *keys[attention_keys], *values[attention_keys];
@@ -29,8 +31,9 @@ class Prefetcher {
   MOEFUSE_INLINE Prefetcher(const CachedHead& head, const CachedHead& next, Index passes)
       : head_(head),
         next_(next),
-        row_bytes_(head.width * float_bytes(head.type)),
-        columns_per_row_(2 * head.width * passes),
+        key_bytes_(head.width * float_bytes(head.type)),
+        value_bytes_(head.values == head.keys ? 0 : head.value_width * float_bytes(head.type)),
+        columns_per_row_((head.width + head.value_width) * passes),
         position_(smaller<Index>(head.length, attention_keys)) {}
 
   // After this many more columns of keys or values have been multiplied.
@@ -42,16 +45,16 @@ class Prefetcher {
           head.slots[is_own ? position_ : smaller(position_ - head_.length, next_.length - 1)];
       const Byte* key = head.keys + slot * head.key_slot_bytes;
       const Byte* value = head.values + slot * head.value_slot_bytes;
-      for (Index offset = 0; offset < row_bytes_; offset += cache_line) {
+      for (Index offset = 0; offset < key_bytes_; offset += cache_line) {
         prefetch(key + offset);
-        prefetch(value + offset);
+        if (offset < value_bytes_) prefetch(value + offset);
       }
     }
   }
 
  private:
   const CachedHead &head_, &next_;
-  const Index row_bytes_, columns_per_row_;
+  const Index key_bytes_, value_bytes_, columns_per_row_;
   Index position_, owed_ = 0;
 };
 
@@ -79,13 +82,17 @@ struct TokenBlock {
   const CachedRows& cached;
   Prefetcher& prefetcher;
   int count;
-  Index width;
+  Index width, value_width;
   alignas(64) float weights[queries][attention_keys];
   float shrinks[queries];
 
   MOEFUSE_INLINE TokenBlock(const CachedRows& cached, Prefetcher& prefetcher, int count,
-                            Index width)
-      : cached(cached), prefetcher(prefetcher), count(count), width(width) {}
+                            const CachedHead& head)
+      : cached(cached),
+        prefetcher(prefetcher),
+        count(count),
+        width(head.width),
+        value_width(head.value_width) {}
 
   MOEFUSE_INLINE void run(const float* query, float* sums, PartialSoftmax* softmaxes) {
     constexpr int rows = lanes / queries;
@@ -103,14 +110,16 @@ struct TokenBlock {
   // Runs of `vectors` vectors of columns, and then narrower ones.
   template <int vectors>
   MOEFUSE_INLINE void mix(Index column, float* sums) const {
-    for (; column + vectors * lanes <= width; column += vectors * lanes) {
-      const auto sum_at = [&](int q, int v) { return sums + q * width + column + v * lanes; };
+    for (; column + vectors * lanes <= value_width; column += vectors * lanes) {
+      const auto sum_at = [&](int q, int v) { return sums + q * value_width + column + v * lanes; };
       Floats mixed[queries][vectors];
       unrolled<queries>([&](int q) {
         unrolled<vectors>([&](int v) { mixed[q][v] = load<Floats>(sum_at(q, v)) * shrinks[q]; });
       });
       for (int key = 0; key < count; ++key) {
-        prefetcher.advance(vectors * lanes);
+        if (key % keys_per_prefetch == 0) {
+          prefetcher.advance(smaller(keys_per_prefetch, count - key) * vectors * lanes);
+        }
         unrolled<vectors>([&](int v) {
           const Index offset = (column + v * lanes) * float_bytes(type);
           const Floats value = load_floats(cached.values[key] + offset, type);
@@ -129,8 +138,8 @@ struct TokenBlock {
 [[gnu::flatten]] inline void attend_token(const CachedHead& head, const CachedHead& next,
                                           const float* queries, Index group, float* sums,
                                           PartialSoftmax* softmaxes) {
-  const Index width = head.width;
-  __builtin_memset(sums, 0, group * width * sizeof(float));
+  const Index width = head.width, value_width = head.value_width;
+  __builtin_memset(sums, 0, group * value_width * sizeof(float));
   for (Index q = 0; q < group; ++q) softmaxes[q] = {minus_infinity, 0};
   Prefetcher prefetcher(head, next, (group + 1) / 2);
   with_float_type(head.type, [&]<Element type>() {
@@ -139,12 +148,12 @@ struct TokenBlock {
       const CachedRows cached(head, first, count);
       Index q = 0;
       for (; q + 2 <= group; q += 2) {
-        TokenBlock<type, 2>(cached, prefetcher, count, width)
-            .run(queries + q * width, sums + q * width, softmaxes + q);
+        TokenBlock<type, 2>(cached, prefetcher, count, head)
+            .run(queries + q * width, sums + q * value_width, softmaxes + q);
       }
       if (q < group) {
-        TokenBlock<type, 1>(cached, prefetcher, count, width)
-            .run(queries + q * width, sums + q * width, softmaxes + q);
+        TokenBlock<type, 1>(cached, prefetcher, count, head)
+            .run(queries + q * width, sums + q * value_width, softmaxes + q);
       }
     }
   });

@@ -1,7 +1,7 @@
 // Arithmetic on rows of floats whose widths are multiples of `width_alignment`.
 #pragma once
 
-#include "simd/convert.h"
+#include "simd/activate.h"
 
 namespace moefuse::MOEFUSE_ISA {
 
@@ -19,17 +19,26 @@ MOEFUSE_INLINE float sum_of(Floats vector) {
   return vector[0];
 }
 
+// GCC would otherwise fold the load into each instruction that uses it, and loads are what is
+// scarce.
+MOEFUSE_INLINE Floats load_once(const float* source) {
+  using Unaligned [[gnu::vector_size(sizeof(Floats)), gnu::aligned(4), gnu::may_alias]] = float;
+  return *reinterpret_cast<const volatile Unaligned*>(source);
+}
+
 // The products of `lanes / inputs` rows with each of `inputs` consecutive rows of `x`.
 template <Element type, int inputs>
 MOEFUSE_INLINE Floats dot_block(const Byte* const* rows, const float* x, Index width) {
   constexpr int count = lanes / inputs;
   Floats sums[lanes] = {};
   for (Index column = 0; column < width; column += lanes) {
+    Floats given[inputs];
+    unrolled<inputs>([&](int input) { given[input] = load_once(x + input * width + column); });
     unrolled<count>([&](int row) {
       const Floats values = load_floats(rows[row] + column * float_bytes(type), type);
       unrolled<inputs>([&](int input) {
         Floats& sum = sums[input * count + row];
-        sum = multiply_add(values, load<Floats>(x + input * width + column), sum);
+        sum = multiply_add(values, given[input], sum);
       });
     });
   }
@@ -60,16 +69,26 @@ MOEFUSE_INLINE Floats dot_block(const Byte* const* rows, const float* x, Index w
   });
 }
 
-inline void normalize(const float* x, Input weight, float epsilon, Index width, float* out) {
-  Floats squares = {};
-  for (Index column = 0; column < width; column += lanes) {
-    squares = multiply_add(load<Floats>(x + column), load<Floats>(x + column), squares);
+inline void normalize(const float* x, const Norm& norm, Index count, float* out) {
+  const auto [gain, width, epsilon, offset] = norm;
+  for (const float* end = x + count; x < end; x += width, out += width) {
+    Floats squares = {};
+    for (Index column = 0; column < width; column += lanes) {
+      squares = multiply_add(load<Floats>(x + column), load<Floats>(x + column), squares);
+    }
+    const float factor = 1 / __builtin_sqrtf(sum_of(squares) / width + epsilon);
+    for (Index column = 0; column < width; column += lanes) {
+      Floats gains = splat(offset);
+      if (gain.data) gains += load_floats(gain.data + column * float_bytes(gain.type), gain.type);
+      store(out + column, load<Floats>(x + column) * factor * gains);
+    }
   }
-  const float factor = 1 / __builtin_sqrtf(sum_of(squares) / width + epsilon);
+}
+
+inline void gate(const float* logits, Index width, float* target) {
   for (Index column = 0; column < width; column += lanes) {
-    const Floats weights =
-        load_floats(weight.data + column * float_bytes(weight.type), weight.type);
-    store(out + column, load<Floats>(x + column) * factor * weights);
+    const Floats power = exponential(-load<Floats>(logits + column));
+    store(target + column, load<Floats>(target + column) / (1 + power));
   }
 }
 
@@ -80,15 +99,17 @@ inline void add_scaled(const float* source, float factor, Index width, float* ta
   }
 }
 
-inline void rotate(const float* __restrict rotation, float scale, Index width,
+inline void rotate(const float* __restrict angles, Index pairs, bool is_interleaved,
                    float* __restrict head) {
-  const Index half = width / 2;
-  for (Index pair = 0; pair < half; ++pair) {
-    const float cosine = rotation[pair], sine = rotation[half + pair];
-    const float first = head[pair], second = head[half + pair];
-    head[pair] = (first * cosine - second * sine) * scale;
-    head[half + pair] = (second * cosine + first * sine) * scale;
-  }
+  const auto turn = [&](Index step, Index distance) {
+    for (Index pair = 0; pair < pairs; ++pair) {
+      const float cosine = angles[pair], sine = angles[pairs + pair];
+      const float first = head[pair * step], second = head[pair * step + distance];
+      head[pair * step] = first * cosine - second * sine;
+      head[pair * step + distance] = second * cosine + first * sine;
+    }
+  };
+  is_interleaved ? turn(2, 1) : turn(1, pairs);
 }
 
 }  // namespace moefuse::MOEFUSE_ISA

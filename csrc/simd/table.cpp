@@ -3,6 +3,7 @@
 #include "simd/attend_prompt.h"
 #include "simd/attend_token.h"
 #include "simd/convert.h"
+#include "simd/delta_rule.h"
 #include "simd/gemm.h"
 #include "simd/quantize.h"
 #include "simd/read.h"
@@ -11,8 +12,8 @@
 
 namespace moefuse::MOEFUSE_ISA {
 
-extern constexpr Kernels kernels{widen,         narrow,      quantize, activate, gemm,
-                                 normalize,     add_scaled,  rotate,   dot_rows, attend_token,
-                                 attend_prompt, round_group, sum_words};
+extern constexpr Kernels kernels{
+    widen,  narrow,   quantize,     activate,      gemm,     normalize,  gate,        add_scaled,
+    rotate, dot_rows, attend_token, attend_prompt, convolve, delta_rule, round_group, sum_words};
 
 }  // namespace moefuse::MOEFUSE_ISA

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
 
 # The same on every backend, so that a layer can always move. The GPU kernels set them all.
 MAX_EXPERTS = 1024  # a block has a thread for each
@@ -187,18 +188,48 @@ class MLA:
     def cache(self) -> tuple[int, int, int]:
         return 1, self.rope_dim, self.rank
 
+    def expanded(self, plain_dim: int, value_dim: int) -> GQA:
+        """The same attention once each head has its own keys and values."""
+        sizes = self.heads, self.heads, plain_dim + self.rope_dim, value_dim
+        return GQA(*sizes, scale=self.scale, window=self.window, softcap=self.softcap)
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet:
+    """Linear attention by the gated delta rule, after a causal convolution over `taps` tokens.
+
+    Each value head keeps a matrix [key_dim, value_dim], and a run of them shares a key head.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    _: KW_ONLY
+    taps: int
+    EPSILON: ClassVar[float] = 1e-6  # under the root that gives queries and keys a length of one
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def state(self) -> int:
+        """The float32 values that it keeps of a sequence: each head's matrix and last inputs."""
+        history = (self.taps - 1) * (2 * self.key_dim + self.value_dim)
+        return self.value_heads * (self.key_dim * self.value_dim + history)
+
 
 @dataclass(frozen=True)
 class LayerSpec:
     """Attention and then a feed-forward, each after an RMS norm and added to the residual stream.
 
-    Rotary embeddings pair column i of a head with column i + head_dim / 2. The feed-forward is the
-    sum of routed experts and a dense gated MLP, either of which may be absent.
+    The feed-forward is the sum of routed experts and a dense gated MLP, either of which may be
+    absent. Further norms, gates and biases apply where `backends.decoder` holds their weights.
     """
 
-    attention: GQA
+    attention: GQA | MLA | GatedDeltaNet
     _: KW_ONLY
-    has_qk_norm: bool
     routing: Routing | None
     dense: Activation | None
 
@@ -211,11 +242,16 @@ class ModelSpec:
     hidden: int
     layers: tuple[LayerSpec, ...]
     _: KW_ONLY
-    norm_epsilon: float
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    logit_softcap: float | None = None
     batch_invariant: bool = False  # one kind of attention for prompts and for single tokens
+
+    def capped(self, logits: Any) -> Any:
+        """In place."""
+        cap = self.logit_softcap
+        return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 
 
 class Unsupported(Exception):

@@ -42,7 +42,7 @@ def scattered(kind, runs, dtype):
     """A cache of NaN but for what each run may see, the batch, and each sequence's slots."""
     longest = max(end for _, end in runs)
     each = -(-longest // PAGE)
-    layer = PagedLayer.allocate(kind, len(runs) * each + 1, len(runs), random(0, dtype=dtype))
+    layer = PagedLayer.allocate(kind, len(runs) * each + 1, random(0, dtype=dtype))
     tables, chunks = torch.randperm(len(runs) * each).view(len(runs), -1) + 1, []
     slots = (tables[..., None] * PAGE + torch.arange(PAGE)).flatten(1).to(DEVICE)
     for cache in layer.keys, layer.values:
@@ -61,8 +61,9 @@ def scattered(kind, runs, dtype):
 def rotated(heads, angles, gain):
     if gain is not None:
         heads = heads / (heads.square().mean(-1, keepdim=True) + EPSILON).sqrt() * gain.double()
-    turned = torch.complex(*heads.chunk(2, -1)) * torch.exp(1j * angles.double())
-    return torch.cat([turned.real, turned.imag], -1)
+    own, rest = heads.tensor_split([2 * len(angles)], -1)
+    turned = torch.complex(*own.chunk(2, -1)) * torch.exp(1j * angles.double())
+    return torch.cat([turned.real, turned.imag, rest], -1)
 
 
 def expected_output(kind, queries, keys, values, sinks):
@@ -76,7 +77,7 @@ def expected_output(kind, queries, keys, values, sinks):
     return (scores.exp()[:, None] @ values)[:, 0] / mass[:, None]
 
 
-def check(kernels, kind, runs, dtype, *, sinks=False, rotary=False, normed=False):
+def check(kernels, kind, runs, dtype, *, sinks=False, rotary=0, normed=False):
     layer, batch, slots = scattered(kind, runs, dtype)
     (kv_heads, width, value_width), longest = kind.cache, max(end for _, end in runs)
     tokens = [(at, position) for at, run in enumerate(runs) for position in range(*run)]
@@ -85,11 +86,10 @@ def check(kernels, kind, runs, dtype, *, sinks=False, rotary=False, normed=False
     new = Heads(
         *(random(heads, len(tokens), w, dtype=dtype).transpose(0, 1) for heads, w in shapes)
     )
-    angles = 7 * torch.rand(longest, width // 2, device=DEVICE)
+    angles = 7 * torch.rand(len(tokens), int(width * rotary) // 2, device=DEVICE)
     gains = tuple(1 + random(2, width, dtype=dtype) / 4) if normed else None
     if rotary:
-        table = torch.stack([angles.cos(), angles.sin()], 1).repeat(1, 1, 2)
-        layer.rotary = Rotary(table, gains, EPSILON)
+        layer.rotary = Rotary(torch.stack([angles.cos(), angles.sin()], 2), gains, EPSILON)
     layer.sinks = 3 + random(kind.heads, dtype=dtype) if sinks else None
     filled = layer.keys[0, :, 0].isfinite().sum()
     out = attend(
@@ -97,11 +97,10 @@ def check(kernels, kind, runs, dtype, *, sinks=False, rotary=False, normed=False
     )
 
     assert layer.keys[0, :, 0].isfinite().sum() == filled + len(tokens)
-    assert not layer.counters.any()
     for row, (at, position) in enumerate(tokens):
         queries, key, value = (each[row].double() for each in new)
         if rotary:
-            queries, key = map(rotated, (queries, key), [angles[position]] * 2, gains or [None] * 2)
+            queries, key = map(rotated, (queries, key), [angles[row]] * 2, gains or [None] * 2)
         seen = slots[at, max(0, position + 1 - (kind.window or longest)) : position + 1]
         keys, values = layer.keys[:, seen].double(), layer.values[:, seen].double()
         assert worst_row_error(keys[:, -1], key) < TOLERANCES[dtype]
@@ -122,14 +121,15 @@ PLAIN = {
     "several blocks in a split": (gqa(32, 1, 16), singles(1300), HALF, {}),
 }
 ROTATING = {
-    "rotary": (gqa(4, 2, 32), MIXED, BRAIN, {"rotary": True}),
-    "head norms": (gqa(7, 1, 80, window=50), MIXED, HALF, {"rotary": True, "normed": True}),
+    "rotary": (gqa(4, 2, 32), MIXED, BRAIN, {"rotary": 1}),
+    "head norms": (gqa(7, 1, 80, window=50), MIXED, HALF, {"rotary": 0.25, "normed": True}),
 }
 FEW, CROWD = singles(1, 639, 1024, 9000), [*singles(*range(1, 1500, 37)), (0, 300), (999, 1200)]
 LARGE = {
-    "Mixtral": (gqa(32, 8, 128), FEW + CROWD, BRAIN, {"rotary": True}),
-    "Qwen3": (gqa(32, 4, 128, window=4096), FEW, HALF, {"rotary": True, "normed": True}),
+    "Mixtral": (gqa(32, 8, 128), FEW + CROWD, BRAIN, {"rotary": 1}),
+    "Qwen3": (gqa(32, 4, 128, window=4096), FEW, HALF, {"rotary": 1, "normed": True}),
     "gpt-oss": (gqa(64, 8, 64, window=128), CROWD, BRAIN, {"sinks": True}),
+    "Qwen3.5": (gqa(16, 2, 256), FEW + CROWD[-2:], BRAIN, {"rotary": 0.25, "normed": True}),
     "Gemma 4, sliding": (gqa(16, 8, 256, window=1024), CROWD, BRAIN, {}),
     "Gemma 4, global": (gqa(16, 2, 512), FEW + CROWD[-2:], BRAIN, {}),
     "DeepSeek, absorbed": (MLA(128, 64, 512, scale=0.07), FEW, BRAIN, {}),
@@ -152,7 +152,7 @@ def test_the_reference(name):
 
 
 @pytest.mark.gpu
-def test_the_same_bits_whichever_program_finishes_last():
+def test_the_same_bits_in_every_launch():
     from moefuse.backends.gpu import attention
 
     layer, batch, _ = scattered(gqa(32, 8, 128), singles(2999), BRAIN)
@@ -168,6 +168,8 @@ def test_kernels_compile_for_a_gpu(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.offline_decoder", str(architecture)]
     compiled = json.loads(subprocess.check_output(command, env=environment))
-    uses_tensor_cores = [False, False, True, False, True, True, False, True, True]
-    assert [kernel["tensor_cores"] for kernel in compiled] == uses_tensor_cores
+    multiplying = {kernel["name"] for kernel in compiled if kernel["tensor_cores"]}
+    assert multiplying == {
+        f"_{name}_kernel" for name in ("decode", "prefill", "by_head", "solve", "carry")
+    }
     assert all(kernel["fits"] for kernel in compiled)

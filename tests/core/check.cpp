@@ -208,7 +208,7 @@ void check_attention(const Processor& processor, Element type, Index tokens) {
   std::vector<Index> slots;
   std::vector<Range> spans;
   for (Index slot = length; slot--;) slots.push_back(slot);
-  Exact expected(queries.size());
+  Exact expected(queries.size()), expected_logs;
   for (Index query = 0; query < tokens * group; ++query) {
     const Index end = length - tokens + query / group + 1;
     if (query % group == 0) spans.push_back({0, end});
@@ -222,14 +222,16 @@ void check_attention(const Processor& processor, Element type, Index tokens) {
       total += std::exp(score);
     }
     for (Index i = 0; i < width; ++i) sums[i] /= total;
+    expected_logs.push_back(std::log(total));
   }
   const auto view = [&](Stored& stored) {
     return CacheView{stored.bytes.data(), type, width * bits_of(type) / 8, 0};
   };
-  std::vector<float> out(queries.size());
-  attend(processor, {group, 1, width}, {view(keys), view(values), slots.data(), spans},
-         queries.data(), out.data());
+  std::vector<float> out(queries.size()), log_totals(tokens * group);
+  attend(processor, {group, 1, width, width}, {view(keys), view(values), slots.data(), spans},
+         queries.data(), out.data(), log_totals.data());
   expect("attention", out, expected, 1e-5);
+  expect("log-sum-exp", log_totals, expected_logs, 1e-5);
 }
 
 void check_rows(const Kernels& kernels, Element type) {
@@ -243,19 +245,42 @@ void check_rows(const Kernels& kernels, Element type) {
   for (Index i = 0; i < width; ++i) {
     normed[i] = x[i] * weight.values[i] / std::sqrt(squares / width + 0.5);
     const double partner = i < half ? -x[i + half] : x[i - half];
-    turned[i] = 2 * (x[i] * rotation[i % half] + partner * rotation[half + i % half]);
+    turned[i] = x[i] * rotation[i % half] + partner * rotation[half + i % half];
   }
   std::vector<float> y(width);
-  kernels.normalize(x.data(), gains, 0.5f, width, y.data());
+  kernels.normalize(x.data(), {gains, width, 0.5f, 0}, width, y.data());
   expect("norm", y, normed, 1e-5);
   kernels.dot_rows(gains, 1, width, x.data(), 1, y.data(), 1);
   expect("router", y, {product}, 1e-4);
-  kernels.rotate(rotation.data(), 2, width, (y = x).data());
+  kernels.rotate(rotation.data(), half, false, (y = x).data());
   expect("rotation", y, turned, 1e-5);
   std::vector<Byte> narrowed(width * 4);
   kernels.narrow(x.data(), width - 1, narrowed.data(), type);
   kernels.widen(narrowed.data(), type, width - 1, y.data());
   expect("narrowing", y, {x.begin(), x.end() - 1}, type == Element::bfloat16 ? 0x1p-8 : 0x1p-11);
+}
+
+void check_delta_rule(const Kernels& kernels) {
+  constexpr Index tokens = 3, width = 48;
+  const auto queries = random_floats(tokens * width), keys = random_floats(tokens * width);
+  const auto decays = random_floats(tokens), strengths = random_floats(tokens);
+  auto values = random_floats(tokens * width);
+  Exact expected(values.size());
+  for (Index column = 0; column < width; ++column) {
+    Exact state(width);
+    for (Index token = 0, first = 0; token < tokens; ++token, first += width) {
+      double miss = values[first + column];
+      for (Index i = 0; i < width; ++i) miss -= keys[first + i] * (state[i] *= decays[token]);
+      for (Index i = 0; i < width; ++i) {
+        state[i] += keys[first + i] * strengths[token] * miss;
+        expected[first + column] += queries[first + i] * state[i];
+      }
+    }
+  }
+  std::vector<float> state(width * width);
+  kernels.delta_rule({queries.data(), keys.data(), values.data(), width, decays.data(),
+                      strengths.data(), tokens, width, width, state.data()});
+  expect("delta rule", values, expected, 1e-5);
 }
 
 // Values on a grid, which is the last of the candidates.
@@ -293,6 +318,7 @@ void check_all(const Processor& processor) {
     check_linear(processor, {Element::fp4, 32, Element::e8m0, false}, int8_activations);
     check_moe(processor, int8_activations);
   }
+  check_delta_rule(processor.kernels);
   check_rounding(processor);
 }
 

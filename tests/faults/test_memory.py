@@ -201,8 +201,9 @@ def test_each_rank_needs_its_share_and_all_refuse_together(cpu_kernels):
 # What a cache must hold for 416 tokens and a page for padding: layers, values, and their size.
 CACHES = {
     "granitemoe": 448 * 2 * 128 * 2,  # the native step's, in float16
-    "deepseek_v3": 448 * 2 * 80 * 4,  # a latent
-    "qwen3_next": 448 * 128 * 4 + 2 * (128 * 4 + 4 * 16 * 16) * 4,  # and two recurrent states
+    "deepseek_v3": 448 * 2 * 80 * 2,  # a latent
+    "qwen3_next": 448 * 128 * 2 + 2 * 4 * (3 * 48 + 16 * 16) * 4,  # and two recurrent states
+    "mistral4": 448 * 2 * 80 * 4,  # the general path's, in float32
 }
 
 

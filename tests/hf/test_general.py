@@ -8,6 +8,7 @@ from moefuse.hf import planning
 from moefuse.hf.general import serial
 from moefuse.hf.general.batched import BatchedRunner
 from moefuse.hf.twin import twin_of
+from moefuse.models.decoders import DECODERS
 from moefuse.runtime.engine import Engine
 from moefuse.runtime.graphs import host_operation
 from moefuse.runtime.requests import Limits, Request
@@ -28,7 +29,7 @@ pytestmark = gpu_if_any
 NARROW = {"num_attention_heads": 2, "num_key_value_heads": 2}  # for the interpreter's sake
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["mistral4", "qwen3_5_moe_text"])
 def test_padded_steps_that_run_ahead_on_the_gpus_kernels(tmp_path, family):
     kernels = pytest.importorskip("moefuse.backends.gpu.attention", exc_type=ImportError)
     model, stock = load_pair(tmp_path, family, **NARROW)
@@ -101,6 +102,7 @@ def test_layers_that_pages_cannot_serve_say_so_and_answer(tmp_path, reason):
 @pytest.mark.filterwarnings("ignore:answering one")
 def test_layers_that_resume_only_for_one_token_get_whole_prompts(tmp_path, monkeypatch):
     model, stock = load_pair(tmp_path, "qwen3_next")
+    monkeypatch.delitem(DECODERS, "qwen3_next")
     kind = type(model.model.layers[0].linear_attn)
     forward = kind.forward
 
@@ -122,7 +124,7 @@ def test_paged_attention_that_differs_from_the_model_is_not_used(tmp_path, monke
     slots = reference._slots
     monkeypatch.setattr(reference, "_slots", lambda *arguments: slots(*arguments).flip(0))
     with pytest.warns(match="one request at a time.*differs from transformers'"):
-        engine, _ = start(tmp_path, "llama")
+        engine, _ = start(tmp_path, "olmoe")
     assert engine.sizes.max_num_seqs == 1
 
 

@@ -95,4 +95,4 @@ def test_the_step_refuses_to_overflow_a_float16_cache(tmp_path):
     cache = decoder.cache([tuple(torch.zeros(2, *shape, dtype=HALF)) for _ in range(2)])
     places = Places(first, first, torch.tensor([[0, 1]]))
     with pytest.raises(ValueError, match="too large for the float16 KV cache"):
-        decoder.step(torch.randn(1, model.config.hidden_size), first, cache, [places], first)
+        decoder.step(torch.randn(1, model.config.hidden_size), first, cache, [places], (), first)

@@ -2,7 +2,6 @@
 
 import copy
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 
 import moefuse
 from moefuse.hf.planning import report_once
-from moefuse.models import families
+from moefuse.models import decoders
 from tests.support.cases import worst_row_error
 from tests.support.native import cache_of, load_pair, native_only, with_cache
 
@@ -200,10 +199,7 @@ def test_a_model_that_the_step_cannot_run(changes, reason, tmp_path, caplog):
 
 def test_a_family_row_that_no_longer_matches_transformers(tmp_path, monkeypatch, caplog):
     _, stock = load_pair(tmp_path, "granitemoe")
-    wrong = replace(
-        families.FAMILIES["granitemoe"], multipliers=lambda config: families.Multipliers()
-    )
-    monkeypatch.setitem(families.FAMILIES, "granitemoe", wrong)
+    monkeypatch.setitem(decoders.DECODERS, "granitemoe", decoders.Decoder())
     model = moefuse.load(tmp_path, device="cpu")
     assert worst_row_error(model(IDS).logits, stock(IDS).logits) < EXACT
     assert "differs from transformers" in caplog.text

@@ -7,13 +7,13 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from moefuse.hf import internals
 from tests.support.cases import worst_row_error
 from tests.support.models import relative_error
-from tests.support.native import FAMILIES, cache_of, load_pair, native_only, with_cache
+from tests.support.native import FAMILIES, OTHERS, cache_of, load_pair, native_only, with_cache
 from tests.support.tokenizers import byte_tokenizer
 
 EXACT = 2e-5
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + OTHERS)
 def test_a_prompt_and_then_single_tokens(cpu_target, family, tmp_path):
     model, stock = load_pair(tmp_path, family)
     ids = torch.randint(96, (2, 150))
@@ -24,6 +24,7 @@ def test_a_prompt_and_then_single_tokens(cpu_target, family, tmp_path):
         for piece in ids[:, 70:].split([1, 2, 74, 1, 1, 1], 1):
             pieces.append(model(piece, **cache).logits)
     assert worst_row_error(torch.cat(pieces, 1), expected) < EXACT
+    assert type(output) is type(stock(ids[:, :1]))
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,9 @@ from tests.support.cases import (
     tolerance,
     worst_row_error,
 )
-from tests.support.engines import FUSED, answer, assert_as_stock
+from tests.support.engines import answer, assert_as_stock
 from tests.support.models import save_random_model
+from tests.support.native import FAMILIES
 
 LAYERS = {
     "int4": {"kind": INT4},
@@ -100,7 +101,7 @@ def test_the_option_must_be_a_bool():
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
-@pytest.mark.parametrize("family", FUSED)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_on_a_cpu(tmp_path, cpu_kernels, family, quantize):
     window = {"mixtral": {"sliding_window": None}, "qwen2_moe": {"use_sliding_window": False}}
     save_random_model(tmp_path, family, **window.get(family, {}))
@@ -121,7 +122,7 @@ def test_a_model_on_a_cpu(tmp_path, cpu_kernels, family, quantize):
 
 
 def test_a_model_with_stock_attention_says_so(tmp_path):
-    save_random_model(tmp_path, "deepseek_v3")
+    save_random_model(tmp_path, "olmoe")
     with pytest.warns(match="may still depend on the batch"):
         model = moefuse.load(tmp_path, batch_invariant=True)
     with pytest.warns(match="may still depend on the batch"):
@@ -141,7 +142,16 @@ def test_a_call_that_leaves_the_native_step_says_so(tmp_path, cpu_kernels, way):
 
 @gpu_if_any
 @pytest.mark.filterwarnings("ignore:batch_invariant holds")  # from `load`, on a GPU
-@pytest.mark.parametrize("family", FUSED if ON_GPU else ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "mixtral",
+        "qwen2_moe",
+        "gpt_oss",
+        "gemma4_text",
+        *["deepseek_v3", "qwen3_next"] * (not ON_GPU),
+    ],
+)
 def test_a_request_to_the_engine(tmp_path, family):
     window = {"sliding_window": 100} if family in ("mixtral", "qwen2_moe") else {}
     stock = save_random_model(tmp_path, family, **window).requires_grad_(False)

@@ -83,7 +83,8 @@ def test_every_path_gives_peft_s_answer(tmp_path, caplog, family):
 
 def test_a_gpu_s_fused_step_does_not_join_adapted_projections(saved):
     _, weights = walker.walk(moefuse.load(saved[0], adapter=saved[1], **EXACT))
-    assert layers.join_linears(weights.layers[0].projections[:3]) is None
+    own = weights.layers[0].attention
+    assert layers.join_linears([own.query, own.key, own.value]) is None
 
 
 def test_an_adapter_beside_the_weights_applies_to_the_commands(saved, command, tmp_path):

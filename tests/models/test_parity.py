@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import moefuse
+from moefuse.backends.decoder import Sparse
 from moefuse.backends.reference.decoder import decode
 from moefuse.hf import planning
 from moefuse.models import walker
@@ -28,23 +29,31 @@ def load(folder, family, options=None, **changes):
 @pytest.mark.parametrize("family", FUSED)
 def test_the_reference_decoder_is_the_stock_model(tmp_path, family):
     (model, stock), ids = load(tmp_path, family), torch.randint(96, (40,))
-    assert worst_row_error(decode(*walker.walk(model), ids), stock(ids[None]).logits[0]) < 1e-5
+    expected, embeddings = stock(ids[None]).logits[0], stock.model.embed_tokens(ids[None])
+    # A delta net magnifies rounding: its input's last bit can move a token's logits by 1e-4.
+    nudged = embeddings * (1 + torch.finfo().eps * torch.randn_like(embeddings))
+    rounding = worst_row_error(stock(inputs_embeds=nudged).logits[0], expected)
+    assert worst_row_error(decode(*walker.walk(model), ids), expected) < max(1e-5, 3 * rounding)
+
+
+# Between them, these have every part that a layer can have.
+EVERY_PART = "granitemoe", "gpt_oss", "deepseek_v3", "qwen3_next", "minimax_m2", "gemma4_text"
 
 
 @pytest.mark.parametrize("step", ["native", "Triton"])
-@pytest.mark.parametrize("family", FUSED)
+@pytest.mark.parametrize("family", EVERY_PART)
 def test_a_fused_step_is_the_reference_decoder(tmp_path, family, step):
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
-    model, _ = load(tmp_path, family, max_window_layers=1, **heads)
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1 + (family == "deepseek_v3")}
+    model, _ = load(tmp_path, family, linear_num_key_heads=1, linear_num_value_heads=2, **heads)
     if step == "native":
         runner = planning.fused_runner(model)
     elif torch.cuda.is_available():
         pytest.skip("Triton's interpreter is off beside a GPU")
     else:
         gpu = pytest.importorskip("moefuse.runtime.runners.gpu", exc_type=ImportError)
-        runner = gpu.GpuRunner(*walker.walk(model), uses_graphs=True)
+        runner = gpu.GpuRunner(*walker.walk(model), model.dtype, uses_graphs=True)
     _, request = mixed_requests([1, 7], 2)
-    (tokens,) = answer(Engine(runner, for_one(runner.layout, 16, 4, True), Shard()), [request])
+    (tokens,) = answer(Engine(runner, for_one(runner.layout, 16, 4, False), Shard()), [request])
     ids = torch.tensor([*request.prompt, *(token.id for token in tokens)])
     expected = decode(*walker.walk(model), ids[:-1]).log_softmax(1).gather(1, ids[1:, None])[:, 0]
     scores = [*tokens[0].prompt_scores, *(token.score for token in tokens)]
@@ -52,8 +61,8 @@ def test_a_fused_step_is_the_reference_decoder(tmp_path, family, step):
 
 
 PARTS = {
-    "a router's bias": ("mlp.router", "bias", nn.Parameter(torch.ones(4))),
-    "sinks": ("self_attn", "sinks", nn.Parameter(torch.ones(4))),
+    "a router's scale": ("mlp.router", "scale", nn.Parameter(torch.ones(4))),
+    "an indexer": ("self_attn", "indexer", nn.Linear(128, 4)),
     "a norm's bias": ("input_layernorm", "bias", nn.Parameter(torch.ones(128))),
     "a further norm": ("", "post_mlp_norm", nn.RMSNorm(128)),
 }
@@ -70,7 +79,9 @@ def test_the_walker_refuses_what_it_does_not_know(tmp_path, part):
 def drop_router_bias(model, monkeypatch):
     for layer in model.model.layers:
         layer.mlp.router.bias = nn.Parameter(torch.randn(64))
-    monkeypatch.setattr(walker, "_check_parts", lambda *arguments: None)
+    monkeypatch.setattr(
+        walker, "Sparse", lambda router, bias, *a, **b: Sparse(router, None, *a, **b)
+    )
 
 
 def with_spec(**changes):
@@ -121,4 +132,4 @@ def test_the_check_finds_a_fault_anywhere_in_a_layer(tmp_path, monkeypatch, faul
 def test_near_ties_in_a_deep_random_model_are_no_fault(tmp_path):
     sizes = {"n_routed_experts": 64, "num_experts_per_tok": 8, "num_hidden_layers": 12}
     model, _ = load(tmp_path, "glm4_moe_lite", {"dtype": "bfloat16", "quantize": "int4"}, **sizes)
-    assert planning.pick_runner(model, batches=True).layout.batches
+    assert "native" in planning.pick_runner(model, batches=True).description

@@ -15,8 +15,19 @@ import torch
 
 import moefuse
 from moefuse import Activation, Routing
-from moefuse.backends.decoder import Dense, LayerWeights, Sparse
+from moefuse.backends.decoder import (
+    Branch,
+    DeltaNetWeights,
+    Dense,
+    GQAWeights,
+    LayerWeights,
+    MLAWeights,
+    Norm,
+    Rotation,
+    Sparse,
+)
 from moefuse.layers import packing
+from moefuse.spec import GQA, MLA, GatedDeltaNet, LayerSpec
 from tests.support.cases import ACT_ORDER, FP8, INT4, MXFP4, NVFP4, Kind, Layer
 
 # RuntimeError is PyTorch's own, for a tensor that has no address or strides.
@@ -231,60 +242,93 @@ def packed(rows, columns):
     return moefuse.Linear.from_dense(torch.randn(rows, columns), quantize="int4")._packed()
 
 
-class Model:
-    """The arguments of a decoder with every optional part, of its cache, and of a step."""
+def norm(width):
+    return Norm(torch.ones(width), 1.0)
 
-    def __init__(self, core, kernels, tokens=3):
-        from moefuse.backends.cpu import decoder
 
-        bank = Layer(INT4, (4, 32, 16), "cpu").experts._packed()[0]
-        layer = LayerWeights(
-            torch.ones(32),
-            [packed(32, 32), packed(16, 32), packed(16, 32), packed(32, 32)],
-            (torch.ones(16), torch.ones(16)),
-            torch.ones(32),
-            Sparse(torch.randn(4, 32), None),
-            Dense(packed(48, 32), packed(48, 32), packed(32, 48), torch.ones(1, 32)),
-            None,
+def attention_layer(name, tokens):
+    """Its kind, its weights with every optional part, and its cache."""
+    rotation, out = Rotation(torch.ones(8), 1.0), packed(32, 32)
+    if name == "grouped":
+        products, norms = (
+            (packed(64, 32), packed(16, 32), packed(16, 32), out),
+            map(norm, (32, 16, 16)),
         )
-        experts = decoder.Experts(bank, Routing(2), torch.zeros(4), torch.arange(4))
-        fields = decoder.layer_fields(layer, lambda matrix: matrix, lambda sparse: experts)
-        self._core, self._kernels = core._core, kernels
-        self.rule = 32, 2, 1, 16, core.native_activation(Activation()), *[1.0] * 6, False
-        head = core.native_matrix(packed(10, 32))
-        self.weights = ((*fields, 0),), torch.ones(8), torch.ones(32), head
-        self.caches = ((torch.zeros(tokens, 1, 16), torch.zeros(tokens, 1, 16)),)
+        own = GQAWeights(*products, rotation, *norms, torch.ones(2), True)
+        return GQA(2, 1, 16, 16, scale=1), own, tuple(torch.zeros(tokens, 1, 16) for _ in "kv")
+    if name == "latent":
+        queries, latent = (packed(16, 32), norm(16), packed(64, 16)), (packed(48, 32), norm(32))
+        own = MLAWeights(*queries, *latent, packed(64, 32), out, rotation, 16, 16)
+        return MLA(2, 16, 32, scale=1), own, (torch.zeros(tokens, 1, 48),)
+    kind, inputs = (
+        GatedDeltaNet(1, 2, 16, 16, taps=2),
+        [packed(rows, 32) for rows in (64, 32, 2, 2)],
+    )
+    own = DeltaNetWeights(inputs, torch.ones(64, 1, 2), torch.ones(2), torch.ones(2), norm(16), out)
+    return kind, own, (torch.zeros(3, kind.state),)
+
+
+class Model:
+    """The arguments of a decoder of one layer, of its cache, and of a step."""
+
+    def __init__(self, core, kernels, attention="grouped", tokens=3):
+        from moefuse.backends.cpu.fields import Experts, LayerFields
+
+        kind, own, cache = attention_layer(attention, tokens)
+        layer = LayerWeights(norm(32), own, norm(32), None, None)
+        if attention == "grouped":
+            branch = Branch(norm(32), 1.0, torch.ones(4), norm(32), norm(32))
+            sparse = Sparse(torch.randn(4, 32), torch.ones(4), None, branch)
+            dense = Dense(
+                packed(48, 32), packed(48, 32), packed(32, 48), torch.ones(1, 32), norm(32)
+            )
+            layer = LayerWeights(
+                norm(32), own, norm(32), sparse, dense, norm(32), norm(32), torch.ones(1)
+            )
+        bank = Layer(INT4, (4, 32, 16), "cpu").experts._packed()[0]
+        experts = Experts(bank, Routing(2), torch.zeros(4), torch.arange(4))
+        fields = LayerFields(lambda matrix: matrix, lambda sparse: experts, [None])
+        layers = (fields(LayerSpec(kind, routing=None, dense=Activation()), layer),)
+        self._core, self._kernels, self.caches = core._core, kernels, (cache,)
+        self.weights = layers, norm(32), core.native_matrix(packed(10, 32)), 1.0, 1.0, 1.0, False
         places = torch.arange(tokens)
         spans, logits = torch.stack([0 * places, places + 1], 1), torch.empty(tokens, 10)
         x, self.logits = torch.randn(tokens, 32), logits
         trace = torch.randn(1, tokens, 32), torch.empty(1, tokens, 32)
-        self.tokens = x, places, ((places, places, spans),), places, logits, trace
+        states = (
+            tuple(map(torch.tensor, ([1, tokens], [0, 1], [0, 2]))) if attention == "delta" else ()
+        )
+        self.tokens = x, places, ((places, places, spans),), states, places, logits, trace
 
-    def build(self, rule, weights, caches):
-        decoder = self._core.Decoder(self._kernels, self._core.DecoderRule(*rule), *weights)
+    def build(self, weights, caches):
+        decoder = self._core.Decoder(self._kernels, *weights)
         return decoder, self._core.Cache(decoder, caches)
 
 
-def test_building_a_decoder(core, kernels):
-    model = Model(core, kernels)
+@pytest.mark.parametrize("attention", ["grouped", "latent", "delta"])
+def test_building_a_decoder(core, attention):
+    model = Model(core, core._core.kernels_named(core._core.fastest_kernels()), attention)
 
     def build_and_step(*arguments):
         decoder, cache = model.build(*arguments)
         decoder.step(cache, *model.tokens)
 
-    assert_survives(build_and_step, model.rule, model.weights, model.caches, written=[2])
+    assert_survives(build_and_step, model.weights, model.caches, written=[1])
 
 
-@pytest.mark.parametrize("tokens", [3, 14], ids=["one by one", "as a prompt"])
-def test_a_step(core, kernels, tokens):
-    model = Model(core, kernels, tokens)
-    decoder, cache = model.build(model.rule, model.weights, model.caches)
-    assert_survives(core._core.Decoder.step, decoder, cache, *model.tokens, written=[6, 7])
+@pytest.mark.parametrize(
+    ("attention", "tokens"),
+    [("grouped", 3), ("grouped", 14), ("latent", 3), ("latent", 130), ("delta", 3)],
+)
+def test_a_step(core, kernels, attention, tokens):
+    model = Model(core, kernels, attention, tokens)
+    decoder, cache = model.build(model.weights, model.caches)
+    assert_survives(core._core.Decoder.step, decoder, cache, *model.tokens, written=[7, 8])
 
 
 def test_a_decoder_outlives_the_owners_of_its_tensors(core, kernels):
     model = Model(core, kernels)
-    decoder, cache = model.build(model.rule, model.weights, model.caches)
+    decoder, cache = model.build(model.weights, model.caches)
     decoder.step(cache, *model.tokens)
     tokens, expected = model.tokens, model.logits.clone()
     for _, tensor in tensors_in((model.weights, model.caches)):
@@ -299,7 +343,7 @@ def test_a_decoder_outlives_the_owners_of_its_tensors(core, kernels):
 def test_a_step_refuses_memory_that_was_freed_under_it(core, kernels):
     model = Model(core, kernels)
     for _, tensor in tensors_in((model.weights, model.caches)):
-        decoder, cache = model.build(model.rule, model.weights, model.caches)
+        decoder, cache = model.build(model.weights, model.caches)
         storage = tensor.untyped_storage()
         storage.resize_(2 * storage.nbytes())
         with pytest.raises(ValueError, match="was resized"):
@@ -308,7 +352,7 @@ def test_a_step_refuses_memory_that_was_freed_under_it(core, kernels):
 
 def test_an_object_cannot_be_constructed_twice(core, kernels):
     model = Model(core, kernels)
-    decoder, cache = model.build(model.rule, model.weights, model.caches)
+    decoder, cache = model.build(model.weights, model.caches)
     with contextlib.suppress(TypeError):
         cache.__init__(decoder, ())
     decoder.step(cache, *model.tokens)

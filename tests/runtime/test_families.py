@@ -12,7 +12,7 @@ from moefuse.runtime.sequence import PAGE
 from moefuse.spec import Shard
 from tests.support.cases import ON_GPU, gpu_if_any
 from tests.support.engines import FUSED, answer, assert_as_stock, load_pair, mixed_requests
-from tests.support.models import ALL_FAMILIES, OTHER_FAMILIES, QWEN4_FAMILIES
+from tests.support.models import ALL_FAMILIES, DENSE_FAMILIES, OTHER_FAMILIES, QWEN4_FAMILIES
 
 pytestmark = gpu_if_any
 
@@ -48,7 +48,7 @@ def check_conversations(engine, stock):
     assert_as_stock(stock, [first, *turns, *crowd], [tokens, *answers])
 
 
-@pytest.mark.parametrize("family", ALL_FAMILIES | OTHER_FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES | OTHER_FAMILIES | DENSE_FAMILIES)
 def test_a_family_answers_as_stock_transformers(tmp_path, family):
     window = {"sliding_window": 20} if family in ("mixtral", "qwen2_moe") else {}
     model, stock = load_pair(tmp_path, family, **window)
@@ -57,3 +57,11 @@ def test_a_family_answers_as_stock_transformers(tmp_path, family):
     assert engine.runner.uses_graphs == (ON_GPU and family not in UNCAPTURED)
     assert engine.sizes.shares_prefixes or family in SPARSE - set(QWEN4_FAMILIES)
     check_conversations(engine, stock)
+
+
+def test_gemmas_layers_that_share_keys_take_the_general_path(tmp_path, caplog):
+    planning.report_once.cache_clear()
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model, stock = load_pair(tmp_path, "gemma4_text", num_kv_shared_layers=2, **layers)
+    check_conversations(cramped_engine(model, is_sparse=False), stock)
+    assert "takes its keys and values from another" in caplog.text

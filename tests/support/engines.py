@@ -6,6 +6,7 @@ import torch
 
 import moefuse
 from moefuse.hf import planning
+from moefuse.models.decoders import DECODERS
 from moefuse.runtime.completion import complete
 from moefuse.runtime.loop import EngineLoop
 from moefuse.runtime.requests import Failure, Limits, Request
@@ -14,7 +15,7 @@ from tests.support.models import save_random_model
 
 TOLERANCE = 0.03 if ON_GPU else 2e-4
 SMALL = Limits(max_model_len=200, max_num_seqs=3, max_num_batched_tokens=70)
-FUSED = ["mixtral", "granitemoe", "qwen2_moe", "qwen3_moe"]
+FUSED = list(DECODERS)
 
 
 def load_pair(folder, family, **changes):

@@ -124,20 +124,29 @@ ALL_FAMILIES = FAMILIES | {
 }
 
 
-OTHER_FAMILIES = {  # with no row in the table
+OTHER_FAMILIES = {  # with no row in the table of MoE blocks
     "gemma4_text": _QWEN
     | {"enable_moe_block": True, "top_k_experts": 2, "head_dim": 32, "global_head_dim": 64}
-    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
-    | {"hidden_size_per_layer_input": 0, "sliding_window": 8, "num_kv_shared_layers": 2},
+    | {"layer_types": ["sliding_attention", "full_attention"]}
+    | {"hidden_size_per_layer_input": 0, "sliding_window": 8, "final_logit_softcapping": 3.0}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "granitemoehybrid": _EXPERTS
     | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 64, "mamba_n_heads": 8}
     | {"mamba_d_state": 16, "mamba_chunk_size": 8},
+}
+_LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+DENSE_FAMILIES = {
+    "mistral": {"sliding_window": 6},
+    "qwen2": _LATE_WINDOW,
+    "qwen3": _LATE_WINDOW | {"head_dim": 32},
+    "qwen3_5_text": {key: each for key, each in _DELTA_NET.items() if "expert" not in key},
 }
 
 
 def tiny_config(family, **changes):
     return AutoConfig.for_model(
-        family, **_COMMON | (ALL_FAMILIES | OTHER_FAMILIES).get(family, {}) | changes
+        family,
+        **_COMMON | (ALL_FAMILIES | OTHER_FAMILIES | DENSE_FAMILIES).get(family, {}) | changes,
     )
 
 

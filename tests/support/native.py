@@ -9,7 +9,9 @@ from moefuse.models import parity
 from tests.support.models import save_random_model
 
 FAMILIES = ["mixtral", "granitemoe", "qwen2_moe", "qwen3_moe"]
+OTHERS = ["llama", "gpt_oss", "glm4_moe", "minimax_m2", "gemma4_text"]
 _NO_WINDOW = {"mixtral": {"sliding_window": None}, "qwen2_moe": {"use_sliding_window": False}}
+_NO_WINDOW |= {family: {"sliding_window": 500} for family in ("gpt_oss", "gemma4_text")}
 
 
 def load_pair(folder, family, options=None, **changes):

@@ -6,18 +6,19 @@ import sys
 import torch
 import triton
 
-from moefuse.backends.attention import Heads, PagedBatch, PagedLayer, Rotary, attend
-from moefuse.backends.gpu import attention, norm
-from moefuse.spec import GQA, MLA
+from moefuse.backends.attention import Heads, PagedBatch, PagedLayer, Rotary, Run, attend
+from moefuse.backends.decoder import DeltaNetWeights, Norm
+from moefuse.backends.gpu import attention, delta_net, mlp, norm
+from moefuse.spec import GQA, MLA, Activation, GatedDeltaNet
 from tests.support.offline_triton import SHARED_BYTES, AbsentDriver
 
 
 def exercise_attention(kind, dtype, rows=2, rotates=False):
     """A single token and, if there is a second row, a tile."""
-    layer = PagedLayer.allocate(kind, 2, 1, torch.zeros(0, dtype=dtype))
+    layer = PagedLayer.allocate(kind, 2, torch.zeros(0, dtype=dtype))
     integers, (kv_heads, width, value_width) = torch.zeros(4, dtype=torch.int32), kind.cache
     if rotates:
-        layer.rotary = Rotary(torch.zeros(16, 2, width), (layer.keys[0, 0],) * 2, 0.1)
+        layer.rotary = Rotary(torch.zeros(rows, 16, 2), (layer.keys[0, 0],) * 2, 0.1, 1, True)
     else:
         layer.sinks = torch.zeros(kind.heads)
     shapes = (kind.heads, width), (kv_heads, width), (kv_heads, value_width)
@@ -25,13 +26,30 @@ def exercise_attention(kind, dtype, rows=2, rotates=False):
     attend(attention, layer, new, PagedBatch(integers, {None: integers}, integers, 1, integers, []))
 
 
+def exercise_delta_net(kind, x):
+    """A single token, and a prompt."""
+    weights, integers = (
+        DeltaNetWeights([], x, x, x, Norm(x[0, :32], 1e-6), None),
+        torch.zeros(4).int(),
+    )
+    given = weights.split(kind, [x.new_zeros(2, 384), x.new_zeros(2, 8)])
+    runs = [Run(slice(row, row + 1), 1, None, {}) for row in range(2)]
+    batch = PagedBatch(integers, {}, integers, 1, integers, runs)
+    delta_net.delta_net(kind, weights, given, x.float(), (integers, integers), batch)
+
+
 def exercise():
     x = torch.zeros(1, 4096, dtype=torch.bfloat16)
     norm.normalize(x, None, 1e-5)
-    norm.add_and_normalize(x, x, x[0], multiplier=1, epsilon=1e-5, router=x)
+    norm.add_and_normalize(x, x, Norm(x[0], 1e-5), multiplier=1, scale=x, router=(x, x))
+    mlp.add_shared(x, mlp.activate(Activation("gelu_tanh"), x, x), x, x)
     exercise_attention(GQA(28, 4, 96, 96, scale=1), torch.float16, rotates=True)
     exercise_attention(GQA(16, 2, 512, 512, scale=1, softcap=30), torch.bfloat16)
     exercise_attention(MLA(20, 64, 512, scale=1), torch.bfloat16, rows=1)
+    queries = x[:, :3840].view(1, 20, 192)
+    attention.prepare_latents(queries[..., 128:], x[:, :576], Norm(x, 1e-6), x.float(), True)
+    attention.by_head(queries, x.new_zeros(20, 128, 512), x)
+    exercise_delta_net(GatedDeltaNet(2, 4, 32, 32, taps=4), x)
 
 
 def main(architecture):
@@ -43,6 +61,7 @@ def main(architecture):
         fits = binary.metadata.shared <= min(SHARED_BYTES.values())
         compiled.append(
             {
+                "name": binary.name,
                 "fits": fits,
                 "shared": binary.metadata.shared,
                 "tensor_cores": "mma" in binary.asm["ptx"],
@@ -50,7 +69,8 @@ def main(architecture):
         )
 
     triton.runtime.driver.set_active(AbsentDriver(architecture))
-    attention.decoding.launch = attention.prompts.launch = norm.launch = compile_only
+    for module in attention.decoding, attention.prompts, attention.latent, delta_net, mlp, norm:
+        module.launch = compile_only
     exercise()
     print(json.dumps(compiled))
 

@@ -23,11 +23,13 @@ class Heads(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    """What the GPU's kernels can do to queries and keys first: an RMS norm, and the rotation."""
+    """What the GPU's kernels can do to new heads first: RMS norms, and the rotation."""
 
-    table: Tensor  # float32 [positions, 2, width]: the cosines, then the sines
-    gains: tuple[Tensor, Tensor] | None
-    epsilon: float
+    angles: Tensor  # float32 [T, n, 2]: the cosine and the sine that turn columns i and i + n
+    gains: tuple[Tensor, Tensor] | None = None  # of queries and keys
+    epsilon: float = 0.0
+    gain_offset: float = 0.0
+    normalizes_values: bool = False  # without a gain
 
 
 @dataclass(eq=False)
@@ -35,16 +37,14 @@ class PagedLayer:
     kind: GQA | MLA
     keys: Tensor  # [kv_heads, slots, width]; page p has the slots from p * PAGE on
     values: Tensor
-    counters: Tensor  # int32 zeros, one for each head of each sequence, and left as zeros
     sinks: Tensor | None = None  # [heads]: the logit of a further key, whose value is zero
     rotary: Rotary | None = None
 
     @staticmethod
-    def allocate(kind: GQA | MLA, pages: int, sequences: int, like: Tensor) -> "PagedLayer":
+    def allocate(kind: GQA | MLA, pages: int, like: Tensor) -> "PagedLayer":
         kv_heads, *widths = kind.cache
         keys, values = (like.new_empty(kv_heads, pages * PAGE, width) for width in widths)
-        counters = like.new_zeros(sequences * kind.heads, dtype=torch.int32)
-        return PagedLayer(kind, keys, values, counters)
+        return PagedLayer(kind, keys, values)
 
 
 class Run(NamedTuple):
@@ -91,6 +91,12 @@ class AttentionKernels(Protocol):
 
     def prefill(self, layer: PagedLayer, queries: Tensor, batch: PagedBatch, out: Tensor) -> None:
         """Attend with those tokens, which must be cached."""
+
+    def by_head(self, x: Tensor, matrices: Tensor, out: Tensor) -> None:
+        """Multiply the first k columns of `x` [T, heads, k + m] by `matrices` [heads, k, n].
+
+        `out` [T, heads, m + n] takes the other columns, and then the product.
+        """
 
 
 def attend(kernels: AttentionKernels, layer: PagedLayer, new: Heads, batch: PagedBatch) -> Tensor:

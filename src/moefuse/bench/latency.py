@@ -52,7 +52,9 @@ def _choices(model: Any) -> dict[nn.Module, int]:
         for module in routed:
             hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
         if routed:
-            model(torch.zeros(1, 2, dtype=torch.int64, device=model.device), use_cache=False)
+            model.base_model(
+                torch.zeros(1, 2, dtype=torch.int64, device=model.device), use_cache=False
+            )
     return counts
 
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from moefuse.hf import configs, internals
 from moefuse.hf.general.stock import StockLayers, contents
 from moefuse.layers.sharding import Nothing
+from moefuse.models import walker
 from moefuse.runtime.cache import CacheLayout
 
 _FEW = 2, 11
@@ -34,7 +35,13 @@ def foresee_layout(config: Any, dtype: torch.dtype) -> CacheLayout:
         if rest != earlier:
             growth = (_other_bytes(layers.probe(_FEW[1] + _BLOCK)) - rest) // _BLOCK
     token_bytes[None] += growth
-    return CacheLayout(+token_bytes, max(0, rest - growth * _FEW[1]) or None)
+    state_bytes = max(0, rest - growth * _FEW[1]) or None
+    if walker.can_fuse(config):  # a fused delta net lays its state out in its own way
+        own = (getattr(each, "linear_attn", None) for each in layers.model.base_model.layers)
+        state_bytes = CacheLayout.of(
+            (walker.delta_net_of(each), dtype) for each in own if each
+        ).state_bytes
+    return CacheLayout(+token_bytes, state_bytes)
 
 
 class _NoProducts(TorchDispatchMode):

@@ -6,12 +6,13 @@ modules out beforehand, so that they are never allocated; the loader puts packed
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +59,28 @@ def has_fixed_rotation(model: Any) -> bool:
     """Whether a position's rotary embedding is the same however long the sequence is."""
     rope_type = str(getattr(getattr(model.base_model, "rotary_emb", None), "rope_type", ""))
     return "dynamic" not in rope_type and "longrope" not in rope_type
+
+
+def rotary_embedding(model: Any, layer: int) -> tuple[Tensor, float]:
+    """A layer's frequencies, and the factor on its cosines and sines."""
+    rotary = model.base_model.rotary_emb
+    prefix = "" if hasattr(rotary, "inv_freq") else f"{model.config.layer_types[layer]}_"
+    return getattr(rotary, f"{prefix}inv_freq"), getattr(rotary, f"{prefix}attention_scaling")
+
+
+def epsilon_of(norm: nn.Module) -> Any:
+    return getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+
+
+def output_class(model: Any) -> Any:
+    """What a model's `forward` returns."""
+    return _output_class(type(model).forward)
+
+
+@functools.cache
+def _output_class(forward: Callable[..., Any]) -> Any:
+    named = inspect.signature(forward).return_annotation
+    return next(each for each in get_args(named) or [named] if dataclasses.is_dataclass(each))
 
 
 def feed_forward_name(layer: nn.Module) -> str:

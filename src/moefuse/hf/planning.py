@@ -105,7 +105,8 @@ def fused_runner(model: Any) -> Runner:
     short = twin_of(model)
     body, depth = short.base_model, 1 + max(map(spec.layers.index, spec.layers))
     body.layers = body.layers[:depth]
-    expected = parity.Parity(short)
+    with internals.without_notices():
+        expected = parity.Parity(short)
     _check(_fused_runner(short), expected)
     return _fused_runner(twin_of(model))
 
@@ -115,7 +116,7 @@ def _fused_runner(twin: Any) -> Runner:
     if is_on_gpu(twin):
         from moefuse.runtime.runners.gpu import GpuRunner
 
-        return GpuRunner(*walker.walk(twin), uses_graphs=lockstep.allows_capture(twin))
+        return GpuRunner(*walker.walk(twin), twin.dtype, uses_graphs=lockstep.allows_capture(twin))
     from moefuse.runtime.runners.cpu import CpuRunner
 
     return CpuRunner(*walker.walk(twin), twin.dtype)

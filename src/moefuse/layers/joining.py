@@ -57,7 +57,7 @@ def _join_packed(parts: Sequence[Linear]) -> Linear | None:
     rows = sum(weight.layout.rows for weight in weights)
     layout, *others = {dataclasses.replace(weight.layout, rows=rows) for weight in weights}
     backend = backends.named(layout.backend)
-    if others or not all(backend.rows_can_follow(weight.layout) for weight in weights):
+    if others or not all(backend.rows_can_follow(weight.layout) for weight in weights[:-1]):
         return None
     orders = [weight.order for weight in weights]
     if not all(packing.same_order(order, orders[0]) for order in orders):

@@ -1,4 +1,4 @@
-"""Host memory that a GPU reads in place."""
+"""CUDA tensors over memory that they do not own: the host's, or a CUDA graph's."""
 
 import contextlib
 import weakref
@@ -23,6 +23,13 @@ def mapped(table: Tensor, device: torch.device) -> Tensor:
                     torch.ones(1, device=device)
                 raise Unsupported(f"a table in host memory could not be pinned ({status})")
             weakref.finalize(table, runtime.cudaHostUnregister, address)
-        array = {"shape": (table.nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-        view = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array))
-    return view.view(table.dtype).view(table.shape)
+        return borrowed(table)
+
+
+def borrowed(tensor: Tensor) -> Tensor:
+    """The same addresses, seen from the current GPU. It keeps nothing alive."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    size, data = (last + 1) * tensor.itemsize, (tensor.data_ptr(), False)
+    array = {"shape": (size,), "typestr": "|u1", "data": data, "version": 2}
+    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array))
+    return raw.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())

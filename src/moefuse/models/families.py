@@ -4,38 +4,14 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from moefuse.checkpoints import CheckpointError
 from moefuse.checkpoints.errors import one_line
 from moefuse.hf import ignored_settings, internals
-from moefuse.spec import Activation, Routing
-
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu2": "relu2",
-}
-
-
-def _same_window(config: Any, layer: int) -> int | None:
-    return config.sliding_window
-
-
-def _window_by_layer(config: Any, layer: int) -> int | None:
-    return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None
-
-
-class Multipliers(NamedTuple):
-    attention: float | None = None  # by default one over the root of a head's width
-    embedding: float = 1.0
-    residual: float = 1.0
-    logit_divisor: float = 1.0
+from moefuse.spec import Routing
 
 
 @dataclass(frozen=True)
@@ -43,8 +19,6 @@ class Family:
     """How to read a family's config, and what its MoE block calls its children."""
 
     routing: Callable[[Any], Routing | None]  # None: the stock block runs around our experts
-    multipliers: Callable[[Any], Multipliers] | None = None  # if a `ModelSpec` describes it
-    window: Callable[[Any, int], int | None] | None = None  # a layer's sliding window
     router: str = "gate"
     float32_logits: bool = False
     selection_bias: str | None = None  # its path from the block
@@ -109,28 +83,6 @@ def _stock(config: Any) -> None:
     """For a rule that `Routing` cannot express."""
 
 
-def _unscaled(config: Any) -> Multipliers:
-    return Multipliers()
-
-
-def _granite(config: Any) -> Multipliers:
-    for key in (
-        "attention_multiplier",
-        "embedding_multiplier",
-        "residual_multiplier",
-        "logits_scaling",
-    ):
-        value = getattr(config, key)  # transformers accepts these, and then cannot multiply
-        if value is None or not abs(value) < 1 << 63:
-            raise CheckpointError(f"config.json's {key} must be a number below 2^63, not {value}")
-    return Multipliers(
-        config.attention_multiplier,
-        config.embedding_multiplier,
-        config.residual_multiplier,
-        config.logits_scaling,
-    )
-
-
 _GATED_SHARED = Family(_qwen, shared_experts="shared_expert", shared_gate="shared_expert_gate")
 _DEEPSEEK_V3 = Family(
     _grouped,
@@ -147,14 +99,14 @@ def _sparse_attention(indexer_interleaves: bool) -> Family:
 
 
 FAMILIES = {
-    "mixtral": Family(_softmax, _unscaled, _same_window),
+    "mixtral": Family(_softmax),
     "minimax": Family(_softmax),
-    "granitemoe": Family(_softmax, _granite, router="router"),
+    "granitemoe": Family(_softmax, router="router"),
     "gpt_oss": Family(_softmax, router="router", returns_pair=True),
     "olmoe": Family(_qwen),
     "flex_olmo": Family(_qwen),
-    "qwen2_moe": replace(_GATED_SHARED, multipliers=_unscaled, window=_window_by_layer),
-    "qwen3_moe": Family(_qwen, _unscaled, _same_window),
+    "qwen2_moe": _GATED_SHARED,
+    "qwen3_moe": Family(_qwen),
     "qwen3_next": _GATED_SHARED,
     "qwen3_5_moe_text": replace(_GATED_SHARED, routing=_softmax),
     "qwen4_moe_text": _GATED_SHARED,
@@ -220,12 +172,3 @@ def _is_sparse(module: nn.Module) -> bool:
     """By its name, or by holding experts: a family's name is in all its classes' names."""
     ending = re.search("(Experts?|Router|Mo[eE](Block)?)$", type(module).__name__)
     return ending is not None or hasattr(module, "experts")
-
-
-def named_activation(config: Any) -> Activation:
-    if config.hidden_act not in _ACTIVATIONS:
-        raise CheckpointError(
-            f"config.json sets hidden_act to {config.hidden_act!r}, but experts are supported only "
-            f"with {', '.join(_ACTIVATIONS)}"
-        )
-    return Activation(_ACTIVATIONS[config.hidden_act])

@@ -4,7 +4,6 @@ import warnings
 from typing import Any
 
 import torch
-from torch import nn
 
 from moefuse import layers
 
@@ -18,11 +17,6 @@ def apply(model: Any) -> None:
 
 def is_wanted(model: Any) -> bool:
     return getattr(model, "_batch_invariant", False)
-
-
-def packed_twin(plain: Any) -> nn.Module:
-    """For a small matrix that cuBLAS would multiply otherwise."""
-    return layers.Linear.from_dense(plain.weight.detach(), plain.bias, batch_invariant=True)
 
 
 def warn_of_stock_layers(model: Any) -> None:

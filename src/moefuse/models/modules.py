@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from moefuse import ops
 from moefuse.distributed import group
 from moefuse.layers import Experts, fused_experts
 from moefuse.layers.mapping import mapped
 from moefuse.layers.sharding import ExpertsPart
+from moefuse.spec import Routing
 
 
 def _in_wide_range(x: Tensor) -> Tensor:
@@ -70,6 +72,20 @@ class RoutedExperts(nn.Module):
             part = self.experts(_in_wide_range(hidden_states), top_k_weights, top_k_index)
             return group.add_up(part).to(hidden_states.dtype)
         return fused_experts(hidden_states, self.experts, top_k_weights, top_k_index)
+
+
+class ScaledExperts(nn.Module):
+    """`RoutedExperts` called as a `FusedMoE` is, with a factor on each expert's routing weight."""
+
+    def __init__(self, top_k: int, routed: RoutedExperts, scales: Tensor) -> None:
+        super().__init__()
+        self.routing, self.routed, self.scales = Routing(top_k), routed, scales
+
+    def forward(self, x: Tensor, router_logits: Tensor) -> Tensor:
+        weights, ids = ops.fused_topk(router_logits, self.routing.top_k)
+        return self.routed(
+            x, ids, weights * self.scales.index_select(0, ids.flatten()).view_as(ids)
+        )
 
 
 class LoraLinear(nn.Module):

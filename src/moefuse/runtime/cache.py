@@ -5,11 +5,15 @@ The runner keeps the contents. Layers with the same sliding window share a pool 
 
 import hashlib
 from array import array
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+
+import torch
 
 from moefuse.runtime.pool import Pool
 from moefuse.runtime.sequence import PAGE, Chunk, PageTable, Sequence, pages_for
+from moefuse.spec import GQA, MLA, GatedDeltaNet
 
 # A chat template may write the opening of an answer, such as "<think>", otherwise in later turns.
 _UNSETTLED_TOKENS = 16
@@ -24,6 +28,19 @@ class CacheLayout:
     batches: bool = True
     resumes: bool = True  # whether several tokens may follow cached ones
     shares_prefixes: bool = True
+
+    @staticmethod
+    def of(layers: Iterable[tuple[GQA | MLA | GatedDeltaNet, torch.dtype]]) -> "CacheLayout":
+        """Keys and values have the given types, and states are float32."""
+        token_bytes: Counter[int | None] = Counter()
+        state_bytes = 0
+        for kind, dtype in layers:
+            if isinstance(kind, GatedDeltaNet):
+                state_bytes += kind.state * torch.float32.itemsize
+            else:
+                kv_heads, *widths = kind.cache
+                token_bytes[kind.window] += kv_heads * sum(widths) * dtype.itemsize
+        return CacheLayout(dict(token_bytes), state_bytes or None)
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class Engine:
     def warm_up(self, prompt_tokens: int, samplings: list[Sampling]) -> None:
         """Kernels are compiled and memory is taken at first use, which no request should await."""
         with running_on(self.runner.device), torch.no_grad():
-            self.runner.prepare()
+            self.runner.prepare(prompt_tokens)
         for sampling in samplings if self.runner.device.type == "cuda" else ():
             tokens = max(1, min(prompt_tokens, self.sizes.max_model_len - 2))
             self.add(Request(-1, [0] * tokens, 2, sampling=sampling, logprobs=1))

@@ -11,6 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from moefuse.layers.mapping import borrowed
+
 Result = TypeVar("Result")
 # Leaves out cuDNN, which builds a plan for every new length.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -30,33 +32,83 @@ def running_on(device: torch.device) -> Iterator[None]:
 
 
 @functools.cache
-def _stream(device: int) -> torch.cuda.Stream:
+def _stream(device: int, is_branch: bool = False) -> torch.cuda.Stream:
     """Graphs can share memory only if one stream recorded them."""
     return torch.cuda.Stream(device)
 
 
-# PyTorch's own state for graphs could not be used outside inference mode if it was made inside.
-@torch.inference_mode(False)
-@torch.no_grad()
-def capture(run: Callable[[], Result], pool: Any = None) -> Callable[[], Result]:
-    """`run` takes effect twice meanwhile. Each replay overwrites the result of the last.
+def side_by_side(
+    first: Callable[[], Result], second: Callable[[], Result]
+) -> tuple[Result, Result]:
+    """In a graph, as two branches. Eagerly, the host is too slow for them to overlap."""
+    trunk, device = torch.cuda.current_stream(), torch.cuda.current_device()
+    if trunk != _stream(device):
+        return first(), second()
+    branch = _stream(device, True)
+    branch.wait_stream(trunk)
+    with torch.cuda.stream(branch):
+        other = second()
+    own = first()
+    trunk.wait_stream(branch)
+    return own, other
 
-    The caller must keep every tensor that `run` reads: the graph holds only their addresses.
-    """
-    graph, stream = torch.cuda.CUDAGraph(), _stream(torch.cuda.current_device())
-    with _capturing:
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            run()  # libraries set up for each stream, and cannot while captured
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            result = run()
 
-    def replay() -> Result:
-        graph.replay()
-        return result
+class Recorder:
+    """Records one function as a CUDA graph or, if it asks for `outside` calls, as several."""
 
-    replay()  # the first one uploads the graph
-    return replay
+    def __init__(self, pool: Any = None) -> None:
+        self._pool = pool
+        self._pieces: list[Callable[[], object]] = []
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def outside(self, call: Callable[..., None], *tensors: torch.Tensor) -> None:
+        """Every replay calls this between two graphs, with tensors that lie where these do."""
+        if self._graph is None:
+            return call(*tensors)
+        self._end()
+        # Held, they would take memory for each layer. Replays reuse it just as this run does.
+        self._pieces.append(functools.partial(call, *map(borrowed, tensors)))
+        self._begin()
+
+    # PyTorch's own state for graphs could not be used outside inference mode if made inside.
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def record(self, run: Callable[[], Result]) -> Callable[[], Result]:
+        """`run` takes effect twice meanwhile. Each replay overwrites the result of the last.
+
+        The caller must keep every tensor that `run` reads: a graph holds only their addresses.
+        """
+        stream, pieces = _stream(torch.cuda.current_device()), self._pieces
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        with _capturing:
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                run()  # libraries set up for each stream, and cannot while captured
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+                self._begin()
+                try:
+                    result = run()
+                finally:
+                    self._end()
+
+        def replay() -> Result:
+            for piece in pieces:
+                piece()
+            return result
+
+        replay()  # the first one uploads the graphs
+        return replay
+
+    def _begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
+
+    def _end(self) -> None:
+        graph, self._graph = self._graph, None
+        if graph is not None:
+            graph.capture_end()
+            self._pieces.append(graph.replay)
 
 
 class _HostWatch(TorchDispatchMode):

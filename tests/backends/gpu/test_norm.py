@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from moefuse.backends.decoder import Norm
 from tests.support.cases import ON_GPU, gpu_if_any, worst_row_error
 
 norm = pytest.importorskip("moefuse.backends.gpu.norm", exc_type=ImportError)
@@ -26,21 +27,24 @@ def normalize(x, gain, epsilon):
 @pytest.mark.parametrize(("hidden", "experts"), [(4096, 8), (200, 3), (7168, None)])
 def test_norm_adds_normalizes_and_routes(dtype, hidden, experts):
     (residual, update), gain = random(2, 3, hidden, dtype=dtype), random(1, hidden, dtype=dtype)
-    router = random(experts, hidden, dtype=dtype) if experts else None
-    total, normal, logits = norm.add_and_normalize(
-        residual, update, gain[0], multiplier=0.3, epsilon=0.5, router=router
+    router = (
+        (random(experts, hidden, dtype=dtype), random(experts, dtype=dtype)) if experts else None
     )
-    expected_total = residual.double() + 0.3 * update.double()
-    expected = normalize(expected_total, gain, 0.5)
+    scale = random(1, dtype=dtype)
+    total, normal, logits = norm.add_and_normalize(
+        residual, update, Norm(gain[0], 0.5, 1), multiplier=0.3, scale=scale, router=router
+    )
+    expected_total = (residual.double() + 0.3 * update.double()) * scale
+    expected = normalize(expected_total, gain.double() + 1, 0.5)
     assert worst_row_error(total, expected_total) < TOLERANCES[dtype]
     assert worst_row_error(normal, expected) < TOLERANCES[dtype]
     if experts:
-        assert worst_row_error(logits, expected @ router.double().T) < 1e-5
+        assert worst_row_error(logits, expected @ router[0].double().T + router[1]) < 1e-5
 
 
 def test_norm_squares_large_float16_values_without_overflow():
     update, gain = 5000 * random(1, 256, dtype=torch.float16), random(256, dtype=torch.float16)
-    _, normal, _ = norm.add_and_normalize(None, update, gain, multiplier=1, epsilon=1e-6)
+    _, normal, _ = norm.add_and_normalize(None, update, Norm(gain, 1e-6), multiplier=1)
     assert worst_row_error(normal, normalize(update.double(), gain, 1e-6)) < 2e-3
 
 

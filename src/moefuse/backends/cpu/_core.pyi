@@ -95,36 +95,20 @@ class Kernels:
         out: Tensor,
     ) -> None: ...
 
-class DecoderRule:
-    def __init__(
-        self,
-        hidden: int,
-        query_heads: int,
-        kv_heads: int,
-        head_width: int,
-        activation: Activation,
-        norm_epsilon: float,
-        attention_scale: float,
-        rotary_scale: float,
-        embedding_scale: float,
-        residual_scale: float,
-        logit_divisor: float,
-        batch_invariant: bool,
-        /,
-    ) -> None: ...
-
 class Cache:
-    def __init__(self, decoder: Decoder, layers: tuple[tuple[Tensor, Tensor], ...], /) -> None: ...
+    def __init__(self, decoder: Decoder, layers: tuple[tuple[Tensor, ...], ...], /) -> None: ...
 
 class Decoder:
     def __init__(
         self,
         kernels: Kernels,
-        rule: DecoderRule,
         layers: tuple[tuple[object, ...], ...],
-        frequencies: Tensor,
-        final_norm: Tensor,
+        final_norm: tuple[Tensor | None, float, float],
         head: _Matrix,
+        embedding_scale: float,
+        residual_scale: float,
+        logit_divisor: float,
+        batch_invariant: bool,
         /,
     ) -> None: ...
     def step(
@@ -133,6 +117,7 @@ class Decoder:
         embeddings: Tensor,
         positions: Tensor,
         places: tuple[tuple[Tensor, Tensor, Tensor], ...],
+        states: tuple[Tensor, ...],
         kept: Tensor,
         logits: Tensor,
         trace: tuple[Tensor, ...],

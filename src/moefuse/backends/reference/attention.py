@@ -48,6 +48,11 @@ def prefill(layer: PagedLayer, queries: Tensor, batch: PagedBatch, out: Tensor) 
         _attend(layer, queries, batch, run, out)
 
 
+def by_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:
+    own, rest = x.tensor_split([matrices.shape[1]], 2)
+    torch.cat([rest, (own.transpose(0, 1) @ matrices).transpose(0, 1)], 2, out=out)
+
+
 def _slots(batch: PagedBatch, run: Run, window: int | None) -> Tensor:
     """Of every token that the run sees."""
     key = run.rows.start, window

@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from moefuse.backends.attention import AttentionKernels, Heads, PagedBatch, PagedLayer, attend
+from moefuse.backends.latent import Latent
 from moefuse.hf import internals
-from moefuse.hf.general.latent import Latent
 from moefuse.spec import GQA, MLA, Unsupported
 
 _NAME = "moefuse"
@@ -56,7 +56,11 @@ def install(twin: Any) -> None:
         if hasattr(getattr(module, "config", None), "model_type"):
             internals.set_attention_name(module.config, _NAME)
         if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
-            module.latent = Latent(module, twin.dtype, twin.device)
+            like = torch.empty(0, dtype=twin.dtype, device=twin.device)
+            module.latent = Latent(
+                module.kv_b_proj, module.qk_nope_head_dim, module.v_head_dim, like
+            )
+            module.expand_kv = lambda latent, rotary_key: (latent, rotary_key)  # as key and value
 
 
 @contextlib.contextmanager
@@ -129,7 +133,9 @@ class PagedCalls:
         layer.sinks = options.get("s_aux")
         new = Heads(*(_by_token(each, layer.keys.dtype) for each in (query, key, value)))
         if isinstance(layer.kind, MLA):
-            out = module.latent.attend(self.kernels, layer, new, self.batch)
+            out = module.latent.attend(
+                self.kernels, layer, Heads(new.queries, new.values, new.keys), self.batch
+            )
         else:
             out = attend(self.kernels, layer, new, self.batch)
         return out.unflatten(0, (len(query), -1)).to(query.dtype)

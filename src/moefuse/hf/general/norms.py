@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moefuse.backends.gpu.norm import normalize
+from moefuse.hf import internals
 
 _UNWEIGHTED_WIDTH = 64
 
@@ -15,7 +16,7 @@ _UNWEIGHTED_WIDTH = 64
 def fuse_norms(twin: Any) -> None:
     """Those that behave as one are, whether their gain is the weight, one more, or absent."""
     for module in twin.modules():
-        epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+        epsilon = internals.epsilon_of(module)
         if not type(module).__name__.endswith("RMSNorm") or not isinstance(epsilon, float):
             continue
         if len(inspect.signature(module.forward).parameters) > 1:

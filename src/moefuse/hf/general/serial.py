@@ -16,7 +16,7 @@ from moefuse.hf.general.stock import StockLayers, contents, outline
 from moefuse.models.modules import HostEmbedding
 from moefuse.models.parity import Trace
 from moefuse.runtime.cache import CacheLayout, CacheSizes
-from moefuse.runtime.graphs import capture, host_operation
+from moefuse.runtime.graphs import Recorder, host_operation
 from moefuse.runtime.runners import Runner
 from moefuse.runtime.sampler import send
 from moefuse.runtime.sequence import Chunk
@@ -138,7 +138,7 @@ class StaticRunner(SerialRunner):
     def _record(self, capacity: int) -> tuple[Any, Callable[[], Tensor]]:
         step = functools.partial(self._decode, cache := self._started(capacity))
         self._inputs.zero_()
-        return cache, capture(step) if self.device.type == "cuda" else step
+        return cache, Recorder().record(step) if self.device.type == "cuda" else step
 
     def _decode(self, cache: Any) -> Tensor:
         # With a mask, the fused kernels give one query's whole context to a single SM.

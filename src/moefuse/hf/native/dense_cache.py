@@ -13,7 +13,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from moefuse.backends.cpu.decoder import Cache, NativeDecoder, Places
-from moefuse.spec import Unsupported
+from moefuse.spec import GQA, Unsupported
 
 _LEAST_SPARE_TOKENS = 256
 
@@ -21,6 +21,16 @@ _LEAST_SPARE_TOKENS = 256
 class Types(NamedTuple):
     stored: tuple[torch.dtype, ...]  # for each layer
     shown: torch.dtype  # to the stock layers
+
+
+def heads_of(decoder: NativeDecoder) -> list[tuple[int, int]]:
+    """Each layer's key-value heads and their width."""
+    heads = [(kind.kv_heads, kind.head_dim) for kind in decoder.kinds if isinstance(kind, GQA)]
+    if len(heads) < len(decoder.kinds):
+        raise Unsupported(
+            "outside `generate`, latent and linear attention keep transformers' cache"
+        )
+    return heads
 
 
 class Store:
@@ -77,9 +87,10 @@ class Store:
     def _grow(self, decoder: NativeDecoder, needed: int) -> None:
         # Untouched room costs no memory. An odd capacity spreads the heads over the cache's sets.
         capacity = needed + max(needed // 2, _LEAST_SPARE_TOKENS) | 1
-        heads = decoder.attention
-        shape = 2, heads.kv_heads, self.batch, capacity, heads.head_dim
-        grown = [data.new_empty(shape) for data in self._data]
+        grown = [
+            data.new_empty(2, kv_heads, self.batch, capacity, width)
+            for data, (kv_heads, width) in zip(self._data, heads_of(decoder), strict=True)
+        ]
         if self.length:
             for new, old in zip(grown, self._data, strict=True):
                 new[..., : self.length, :] = old[..., : self.length, :]
@@ -135,16 +146,17 @@ def store_behind(cache: Any, decoder: NativeDecoder, batch: int, types: Types) -
     """The store that holds this cache's contents. If none does, a new one takes them over."""
     layers: list[Any] = cache.layers
     if not layers:
-        layers += [DynamicLayer() for _ in range(decoder.layer_count)]
+        layers += [DynamicLayer() for _ in decoder.kinds]
     stores = {vars(layer).get("_store") for layer in layers}
     if len(stores) == 1 and (store := stores.pop()) and store.batch == batch:
         return store
 
-    length, heads = cache.get_seq_length(), decoder.attention
-    shape = (batch, heads.kv_heads, length, heads.head_dim) if length else None
+    length = cache.get_seq_length()
+    shapes = [
+        (batch, heads, length, width) if length else None for heads, width in heads_of(decoder)
+    ]
     # Looking at its keys turns a stand-in back into its own class.
-    shapes = {_shape_of(layer.keys) for layer in layers}
-    if len(layers) != decoder.layer_count or shapes != {shape}:
+    if [_shape_of(layer.keys) for layer in layers] != shapes:
         raise Unsupported("the cache does not hold every token of this batch for each layer")
     if not all(type(layer) in _STAND_INS for layer in layers):
         raise Unsupported("the cache has layers of a kind that the step does not know")

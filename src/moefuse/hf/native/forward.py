@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from moefuse.backends.cpu.decoder import NativeDecoder
 from moefuse.hf import internals
@@ -25,6 +24,7 @@ _UNDERSTOOD = frozenset(
 
 def answer(decoder: NativeDecoder, model: Any, given: dict[str, Any]) -> Any:
     """`given` holds the arguments of `forward` that are not None, and has passed `check_call`."""
+    dense_cache.heads_of(decoder)  # before a cache is touched
     config, cache = model.config, given.get("cache", given.get("past_key_values"))
     embeddings = _embeddings(model, given)
     batch, tokens, _ = embeddings.shape
@@ -37,7 +37,7 @@ def answer(decoder: NativeDecoder, model: Any, given: dict[str, Any]) -> Any:
     if "labels" in given:
         loss = model.loss_function(logits, given["labels"], vocab_size=config.vocab_size)
     keyword = internals.cache_keyword(model)
-    output = MoeCausalLMOutputWithPast(loss=loss, logits=logits, **{keyword: cache})
+    output = internals.output_class(model)(loss=loss, logits=logits, **{keyword: cache})
     return output if _setting(config, given, "return_dict") else output.to_tuple()
 
 
@@ -58,7 +58,7 @@ def _run(
         store = dense_cache.store_behind(cache, decoder, batch, dtypes)
     view = store.reserve(decoder, tokens)
     places = [store.places(tokens, mask)] * len(decoder.windows)
-    logits = decoder.step(embeddings, positions, view, places, kept)
+    logits = decoder.step(embeddings, positions, view, places, (), kept)
     store.length = total
     return logits
 

@@ -32,8 +32,9 @@ class Runner(ABC):
         `sampled` holds the last step's tokens. Chunks that decode come first.
         """
 
-    def prepare(self) -> None:  # noqa: B027
-        """Do now what would otherwise be done when a page or a size of batch is first used."""
+    def prepare(self, prompt_tokens: int) -> None:  # noqa: B027
+        """Do now what would otherwise be done when a page or a size of batch is first used,
+        for steps with up to so many tokens of prompts."""
 
     def rest(self) -> None:  # noqa: B027
         """Give back what is held only so that the next step starts sooner."""

@@ -1,6 +1,7 @@
 """A `ModelSpec` on a CPU: each step is one call of the native decoder."""
 
-from collections import Counter
+import itertools
+from typing import Any
 
 import numpy
 import torch
@@ -9,13 +10,15 @@ from torch import Tensor
 from moefuse import layers
 from moefuse.backends import Packed
 from moefuse.backends.cpu import decoder
+from moefuse.backends.cpu.fields import Experts
 from moefuse.backends.decoder import Product, Sparse, Weights
 from moefuse.layers.packing import from_bits
+from moefuse.models.modules import ScaledExperts
 from moefuse.models.parity import Trace
 from moefuse.runtime.cache import CacheLayout, CacheSizes
 from moefuse.runtime.runners import Runner
 from moefuse.runtime.sequence import PAGE, Chunk, kept_rows
-from moefuse.spec import ModelSpec, Unsupported
+from moefuse.spec import GQA, MLA, GatedDeltaNet, ModelSpec, Unsupported
 
 
 class CpuRunner(Runner):
@@ -25,24 +28,16 @@ class CpuRunner(Runner):
         self.decoder = decoder.NativeDecoder(spec, weights, _packed, _experts)
         self.device, self.is_batch_invariant = torch.device("cpu"), spec.batch_invariant
         self._embed, self.vocabulary = weights.embed, spec.vocabulary
-        kinds = (layer.attention for layer in spec.layers)
-        self._layers = list(zip(kinds, self.decoder.cache_dtypes(dtype), strict=True))
-        token_bytes: Counter[int | None] = Counter()
-        for kind, stored in self._layers:
-            token_bytes[kind.window] += 2 * kind.kv_heads * kind.head_dim * stored.itemsize
-        self.layout = CacheLayout(dict(token_bytes))
+        self._layers = list(zip(self.decoder.kinds, self.decoder.cache_dtypes(dtype), strict=True))
+        self.layout = CacheLayout.of(self._layers)
 
     def allocate(self, sizes: CacheSizes) -> None:
-        self._pairs = []
-        for kind, stored in self._layers:
-            # An odd number of slots spreads the heads over the sets of the processor's caches.
-            shape = 2, kind.kv_heads, (sizes.pages[kind.window] + 1) * PAGE + 1, kind.head_dim
-            self._pairs.append(torch.empty(shape, dtype=stored, device="cpu").transpose(1, 2))
-        self._cache = self.decoder.cache([(keys, values) for keys, values in self._pairs])
+        self._stores = [_allocate(kind, stored, sizes) for kind, stored in self._layers]
+        self._cache = self.decoder.cache(self._stores)
 
-    def prepare(self) -> None:
-        for pair in self._pairs:
-            pair.zero_()
+    def prepare(self, prompt_tokens: int) -> None:
+        for store in itertools.chain(*self._stores):
+            store.zero_()
 
     def rest(self) -> None:
         self.decoder.rest()
@@ -54,12 +49,32 @@ class CpuRunner(Runner):
         places = [_places(chunks, positions, window) for window in self.decoder.windows]
         ids = torch.tensor([token for chunk in chunks for token in chunk.ids], device="cpu")
         kept = torch.tensor(kept_rows(chunks), dtype=torch.int64, device="cpu")
+        states = _states(chunks) if self.layout.state_bytes else ()
         decoder.start_thread_pool()
-        inputs = self._embed(ids), torch.from_numpy(positions), self._cache, places
+        inputs = self._embed(ids), torch.from_numpy(positions), self._cache, places, states
         if trace is None:
             return self.decoder.step(*inputs, kept)
         every = torch.arange(len(ids), device="cpu")
         return self.decoder.step(*inputs, every, (trace.forced, trace.seen))[kept]
+
+
+def _allocate(
+    kind: GQA | MLA | GatedDeltaNet, dtype: torch.dtype, sizes: CacheSizes
+) -> tuple[Tensor, ...]:
+    if isinstance(kind, GatedDeltaNet):
+        return (torch.empty(sizes.states + 1, kind.state, dtype=dtype, device="cpu"),)
+    # An odd number of slots spreads the heads over the sets of the processor's caches.
+    slots, (kv_heads, *widths) = (sizes.pages[kind.window] + 1) * PAGE + 1, kind.cache
+    shapes = [
+        (kv_heads, slots, each) for each in ([sum(widths)] if isinstance(kind, MLA) else widths)
+    ]
+    return tuple(torch.empty(each, dtype=dtype, device="cpu").transpose(0, 1) for each in shapes)
+
+
+def _states(chunks: list[Chunk]) -> decoder.States:
+    ends = list(itertools.accumulate(chunk.count for chunk in chunks))
+    slots = [chunk.state_in for chunk in chunks], [chunk.state_out for chunk in chunks]
+    return decoder.States(*torch.tensor([ends, *slots], device="cpu"))
 
 
 def _places(chunks: list[Chunk], positions: numpy.ndarray, window: int | None) -> decoder.Places:
@@ -82,10 +97,11 @@ def _packed(product: Product) -> Packed:
     return product._packed()
 
 
-def _experts(sparse: Sparse) -> decoder.Experts:
-    fused = sparse.experts
-    assert isinstance(fused, layers.FusedMoE)
-    bank, *others = fused.experts._packed()
+def _experts(sparse: Sparse) -> Experts:
+    own: Any = sparse.experts
+    is_fused = not isinstance(own, ScaledExperts)
+    bank, *others = (own if is_fused else own.routed).experts._packed()
     if others or bank.up is not None:
         raise Unsupported("its experts mix formats, or gate and up differ in column order")
-    return decoder.Experts(bank, fused.routing, from_bits(fused._bias), fused._expert_map)
+    bias, expert_map = (from_bits(own._bias), own._expert_map) if is_fused else (None, None)
+    return Experts(bank, own.routing, bias, expert_map)

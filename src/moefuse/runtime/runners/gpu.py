@@ -1,91 +1,147 @@
-"""A `ModelSpec` on a GPU: five launches a layer besides the experts, where stock layers take 45."""
+"""A `ModelSpec` on a GPU. Each residual sum shares a launch with its norm, and with the router.
 
+A step with prompts replays piecewise CUDA graphs: one from each attention to the next, for its
+number of tokens rounded up. Only attention, whose launches follow the sequences, waits for Python.
+"""
+
+import bisect
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from moefuse import layers
-from moefuse.backends.attention import Heads, Rotary, attend
-from moefuse.backends.decoder import LayerWeights, Product, Weights
-from moefuse.backends.gpu import attention, norm
-from moefuse.models import invariance
+from moefuse import progress
+from moefuse.backends.decoder import Rotation, Weights
+from moefuse.backends.gpu.norm import add_and_normalize
 from moefuse.models.parity import Trace
 from moefuse.runtime.cache import CacheSizes
+from moefuse.runtime.graphs import Recorder
+from moefuse.runtime.runners.gpu_layers import Layer, Step, key_of
 from moefuse.runtime.runners.inputs import Inputs
 from moefuse.runtime.runners.paged import PagedRunner
-from moefuse.spec import ModelSpec
+from moefuse.runtime.sequence import Chunk
+from moefuse.spec import GQA, ModelSpec, Unsupported
 
-# The norm repeats itself for each router logit, so for more a product of their own is faster.
-_MOST_FUSED_LOGITS = 1024
+# With more tokens, the GPU takes about as long for a layer as Python does.
+_PIECEWISE_SIZES = 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048
 
 
-@dataclass(frozen=True)
-class _Layer:
-    weights: LayerWeights
-    project: Product  # to queries, keys and values, side by side
-    router: Tensor | None  # which the norm may multiply by
-    score: Product | None  # or else the router, where its bits must not depend on the batch
+def _attend_outside(
+    recorder: Recorder,
+    current: list[Inputs],
+    core: Callable[..., Tensor],
+    width: int,
+    *tensors: Tensor,
+) -> Tensor:
+    """On whatever `current` holds at each replay. It refers to no graph, so there is no cycle."""
+
+    def run(out: Tensor, *tensors: Tensor) -> None:
+        if runs := current[0].batch.runs:
+            real = slice(runs[-1].rows.stop)
+            out[real] = core(current[0], *(each[real] for each in tensors))
+
+    out = tensors[-1].new_zeros(len(tensors[-1]), width)
+    recorder.outside(run, out, *tensors)
+    return out
 
 
 class GpuRunner(PagedRunner):
     description = "fused attention and norms"
 
-    def __init__(self, spec: ModelSpec, weights: Weights, uses_graphs: bool) -> None:
-        super().__init__([each.attention for each in spec.layers], weights.final_norm, uses_graphs)
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, dtype: torch.dtype, uses_graphs: bool
+    ) -> None:
+        kinds, gain = [each.attention for each in spec.layers], weights.final_norm.gain
+        assert gain is not None
+        if spec.batch_invariant and not all(isinstance(each, GQA) for each in kinds):
+            raise Unsupported("latent and linear attention round prompts and single tokens unalike")
+        super().__init__(kinds, gain.new_empty(0, dtype=dtype), uses_graphs)
         self._spec, self._weights, self.is_batch_invariant = spec, weights, spec.batch_invariant
         self.vocabulary = spec.vocabulary
-        self._prepared = [_prepare(each, spec.batch_invariant) for each in weights.layers]
-        self._normalize = functools.partial(norm.add_and_normalize, epsilon=spec.norm_epsilon)
+        pairs = zip(spec.layers, weights.layers, strict=True)
+        self._prepared = [Layer(spec, *each, self._like) for each in pairs]
+        rotations: Any = (getattr(each.attention, "rotation", None) for each in weights.layers)
+        self._rotations = {key_of(each): each for each in rotations if each is not None}
 
     def allocate(self, sizes: CacheSizes) -> None:
+        self._piecewise: dict[int, Callable[[], tuple[Tensor, Tensor]]] = {}
+        self._current: list[Inputs] = []
+        self._sizes_seen: set[int] = set()
         super().allocate(sizes)
-        weights, positions = self._weights, torch.arange(sizes.max_model_len, device=self.device)
-        angles = positions.float()[:, None] * weights.frequencies.float().repeat(2)
-        table = torch.stack([angles.cos(), angles.sin()], 1) * weights.rotary_scale
-        for layer, own in zip(self.layers, weights.layers, strict=True):
-            layer.rotary = Rotary(table, own.qk_norm, self._spec.norm_epsilon)
+        most = min(sizes.token_budget, _PIECEWISE_SIZES[-1])
+        self._piecewise_sizes = [size for size in _PIECEWISE_SIZES if size < most] + [most]
+
+    def prepare(self, prompt_tokens: int) -> None:
+        super().prepare(prompt_tokens)
+        with progress.stage("Capturing CUDA graphs"):
+            for size in reversed(self._piecewise_sizes if self.uses_graphs else ()):
+                if size <= prompt_tokens:
+                    self._record(size)
 
     def _forward(self, inputs: Inputs, trace: Trace | None = None) -> Tensor:
-        spec, weights = self._spec, self._weights
-        residual, update, multiplier = None, weights.embed(inputs.ids()), spec.embedding_scale
-        for index, (layer, cache) in enumerate(zip(self._prepared, self.layers, strict=True)):
-            own, router, (kv_heads, width, _) = layer.weights, layer.router, cache.kind.cache
-            residual, x, _ = self._normalize(
-                residual, update, own.attention_norm, multiplier=multiplier
+        def attend(core: Callable[..., Tensor], width: int, *tensors: Tensor) -> Tensor:
+            return core(inputs, *tensors)
+
+        return self._logits(*self._run_layers(inputs, attend, trace), inputs.kept)
+
+    def _with_prompts(self, chunks: list[Chunk], trace: Trace | None) -> Tensor:
+        sizes, tokens = self._piecewise_sizes, sum(chunk.count for chunk in chunks)
+        if not self.uses_graphs or trace is not None or tokens > sizes[-1]:
+            return super()._with_prompts(chunks, trace)
+        size = sizes[bisect.bisect_left(sizes, tokens)]
+        if size in self._sizes_seen:  # recording takes two passes, which one prompt cannot repay
+            self._record(size)
+        self._sizes_seen.add(size)
+        run = self._piecewise.get(size) or self._in_pieces(size, Recorder())  # with the same bits
+        self._current[:] = [inputs := self._inputs.inputs(chunks, rows=size)]
+        return self._logits(*run(), inputs.kept)
+
+    def _record(self, size: int) -> None:
+        if size not in self._piecewise and self._pool is not None:
+            recorder = Recorder(self._pool)
+            self._piecewise[size] = recorder.record(self._in_pieces(size, recorder))
+
+    def _in_pieces(self, size: int, recorder: Recorder) -> Callable[[], tuple[Tensor, Tensor]]:
+        """Until other inputs are sent it runs on nothing but padding, which no attention sees."""
+        self._current[:] = [inputs := self._inputs.inputs([], rows=size)]
+        attend = functools.partial(_attend_outside, recorder, self._current)
+        return functools.partial(self._run_layers, inputs, attend)
+
+    def _run_layers(
+        self, inputs: Inputs, attend: Callable[..., Tensor], trace: Trace | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream, and the last layer's update of it."""
+        spec, weights, positions = self._spec, self._weights, inputs.batch.positions
+        step = Step(
+            {key: _angles(each, positions) for key, each in self._rotations.items()}, attend
+        )
+        residual: Any = None
+        update, multiplier, scale = weights.embed(inputs.ids()), spec.embedding_scale, None
+        parts = zip(self._prepared, weights.layers, self.layers, strict=True)
+        for index, (layer, own, cache) in enumerate(parts):
+            residual, x, _ = add_and_normalize(
+                residual, update, own.attention_norm, multiplier=multiplier, scale=scale
             )
-            multiplier = spec.residual_scale
-            heads = layer.project(x).view(len(x), -1, width)
-            new = Heads(*heads.split([cache.kind.heads, kv_heads, kv_heads], 1))
-            is_small = router is not None and len(x) * len(router) <= _MOST_FUSED_LOGITS
-            residual, x, logits = self._normalize(
-                residual,
-                own.projections[3](attend(attention, cache, new, inputs.batch).flatten(1)),
-                own.feed_forward_norm,
-                multiplier=multiplier,
-                router=router if is_small else None,
-            )
-            if layer.score is not None:
-                logits = layer.score(x)
-            update = own.feed_forward(x) if logits is None else own.feed_forward(x, logits)
+            residual, update = layer.feed_forward(residual, layer.attend(x, cache, step))
+            multiplier, scale = spec.residual_scale, own.output_scale
             if trace is not None:
-                residual = trace.exchange(index, residual + multiplier * update)
-                update = torch.zeros_like(update)
-        if (kept := inputs.kept) is not None and residual is not None:
+                factor = 1 if scale is None else scale
+                forced = trace.exchange(index, (residual.float() + multiplier * update) * factor)
+                residual, update = (forced / factor).to(update.dtype), torch.zeros_like(update)
+        return residual, update
+
+    def _logits(self, residual: Tensor, update: Tensor, kept: Tensor | None) -> Tensor:
+        spec, weights = self._spec, self._weights
+        if kept is not None:
             residual, update = residual.index_select(0, kept), update.index_select(0, kept)
-        _, x, _ = self._normalize(residual, update, weights.final_norm, multiplier=multiplier)
-        logits = weights.head(x)
-        return logits if spec.logit_divisor == 1 else logits / spec.logit_divisor
+        rule: Any = {"multiplier": spec.residual_scale, "scale": weights.layers[-1].output_scale}
+        logits = weights.head(add_and_normalize(residual, update, weights.final_norm, **rule)[1])
+        return spec.capped(logits if spec.logit_divisor == 1 else logits / spec.logit_divisor)
 
 
-def _prepare(own: LayerWeights, batch_invariant: bool) -> _Layer:
-    parts: Any = own.projections[:3]
-    project = layers.join_linears(parts) or (lambda x: torch.cat([part(x) for part in parts], 1))
-    if own.sparse is None or not batch_invariant:
-        return _Layer(own, project, own.sparse.router if own.sparse else None, None)
-    block: Any = own.feed_forward
-    if type(block.shared_gate) is nn.Linear:
-        block.shared_gate = invariance.packed_twin(block.shared_gate)
-    return _Layer(own, project, None, invariance.packed_twin(block.router))
+def _angles(rotation: Rotation, positions: Tensor) -> Tensor:
+    """Anew for each step: a table for every position of a long context would take a gigabyte."""
+    angles = positions[:, None] * rotation.frequencies.float()
+    return torch.view_as_real(torch.polar(angles.new_full((), rotation.scale), angles))

@@ -46,8 +46,11 @@ class InputBuffer:
         """For a graph that was recorded with as many single tokens as these and the padding."""
         self._send(self._describe(chunks, padding)[0])
 
-    def inputs(self, chunks: list[Chunk], padding: int = 0) -> Inputs:
+    def inputs(self, chunks: list[Chunk], padding: int = 0, rows: int = 0) -> Inputs:
+        """With `rows`, ids and positions are filled up to so many, which no run then covers."""
         lists, runs = self._describe(chunks, padding)
+        for each in lists[:3]:
+            each += [0] * (rows - len(each))
         edges = self._send(lists)
         views = [self._data[at : at + len(each)] for at, each in zip(edges, lists, strict=False)]
         _, sources, positions, state_in, state_out, kept, tiles, *firsts, pages = views

@@ -1,7 +1,7 @@
-"""One launch for single tokens' attention: head norms, rotation, the cache write and the sum.
+"""Single tokens' attention: head norms, rotation, the cache write and the sum.
 
 Each key-value head's context is split among programs (split-KV), so that a few heads fill the
-device. The program that finishes last joins the partial results, always in the same order.
+device. A second launch joins the partial results, always in the same order.
 """
 
 import torch
@@ -26,6 +26,7 @@ from moefuse.backends.gpu.triton.backend import launch
 from moefuse.backends.gpu.triton.targets import follow_previous_kernel, operand, store_rounded
 
 _RESIDENT_PROGRAMS = 384  # about as many as a large GPU runs at once
+_JOINED_COLUMNS = 128
 
 
 @triton.jit
@@ -44,29 +45,58 @@ def _scores(
 
 
 @triton.jit
-def _join(
+def _shares(
+    position: tl.tensor, window: tl.int32, splits: tl.tensor, SIZES: tl.constexpr
+) -> tl.tuple:
+    """The oldest token in sight, the cached tokens of a split, and how many splits have any."""
+    oldest = tl.maximum(position + 1 - window, 0)
+    share = tl.maximum(tl.cdiv(position - oldest, splits * SIZES.block), 1) * SIZES.block
+    return oldest, share, tl.maximum(tl.cdiv(position - oldest, share), 1)
+
+
+@triton.jit
+def _results_of(
     partials_at: tl.tensor,
     masses_at: tl.tensor,
-    busy: tl.tensor,
+    task: tl.tensor,
+    splits: tl.tensor,
+    SIZES: tl.constexpr,
+) -> tl.tuple:
+    first = task * splits * SIZES.members
+    return partials_at + first * SIZES.padded_value_width, masses_at + first
+
+
+@triton.jit(do_not_specialize=["window", "splits"])
+def _join_kernel(
+    positions_at: tl.tensor,
+    partials_at: tl.tensor,
+    masses_at: tl.tensor,
     out_at: tl.tensor,
-    members: tl.tensor,
+    window: tl.int32,
+    splits: tl.int32,
+    COLUMNS: tl.constexpr,
     SIZES: tl.constexpr,
     ARCHITECTURE: tl.constexpr,
 ) -> None:
-    """The mean of the `busy` splits' results, weighted by their shares of the softmax."""
+    """Some columns of one query head: its splits' mean, weighted by their shares of the softmax."""
+    head, sequence = tl.program_id(0), tl.program_id(2)
+    _, _, busy = _shares(tl.load(positions_at + sequence), window, splits, SIZES)
+    follow_previous_kernel(ARCHITECTURE)
+    part, member = head % SIZES.group // SIZES.members, head % SIZES.group % SIZES.members
+    task = (sequence * SIZES.kv_heads + head // SIZES.group) * SIZES.parts + part
+    results_at = _results_of(partials_at, masses_at, task, splits, SIZES)
+    out_at += (sequence * tl.num_programs(0) + head - member) * SIZES.value_width
+    member = (member + tl.arange(0, 1))[:, None, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, None, :]
     split = tl.arange(0, SIZES.splits)[None, :, None]
-    column = tl.arange(0, SIZES.padded_value_width)[None, None, :]
-    for first in range(0, min(SIZES.group, SIZES.members), SIZES.joined):
-        member = first + tl.arange(0, SIZES.joined)[:, None, None]
-        row = split * SIZES.members + member
-        # Other SMs wrote these, so they are read past this one's L1 cache.
-        at = partials_at + row * SIZES.padded_value_width + column
-        partials = tl.load(at, split < busy, 0.0, cache_modifier=".cg")
-        masses = tl.load(masses_at + row, split < busy, float("-inf"), cache_modifier=".cg")
-        shares = tl.exp(masses - tl.max(masses, 1, keep_dims=True))
-        mean = tl.sum(partials * shares, 1, keep_dims=True) / tl.sum(shares, 1, keep_dims=True)
-        real = (member < members) & (column < SIZES.value_width)
-        store_rounded(out_at + member * SIZES.value_width + column, mean, real, ARCHITECTURE)
+    row = split * SIZES.members + member
+    at = results_at[0] + row * SIZES.padded_value_width + column
+    partials = tl.load(at, split < busy, 0.0, cache_modifier=".cg")
+    masses = tl.load(results_at[1] + row, split < busy, float("-inf"), cache_modifier=".cg")
+    shares = tl.exp(masses - tl.max(masses, 1, keep_dims=True))
+    mean = tl.sum(partials * shares, 1, keep_dims=True) / tl.sum(shares, 1, keep_dims=True)
+    real = (member < SIZES.members) & (column < SIZES.value_width)
+    store_rounded(out_at + member * SIZES.value_width + column, mean, real, ARCHITECTURE)
 
 
 @triton.jit(do_not_specialize=["capacity", "window"])
@@ -86,8 +116,6 @@ def _decode_kernel(
     sinks_at: tl.tensor,
     partials_at: tl.tensor,
     masses_at: tl.tensor,
-    counters_at: tl.tensor,
-    out_at: tl.tensor,
     window: tl.int32,
     scale: tl.float32,
     SIZES: tl.constexpr,
@@ -98,13 +126,11 @@ def _decode_kernel(
     head, part = tl.program_id(0) // SIZES.parts, tl.program_id(0) % SIZES.parts
     position = tl.load(positions_at + sequence)
     pages_at += tl.load(firsts_at + sequence)
-    oldest = tl.maximum(position + 1 - window, 0)
-    share = tl.maximum(tl.cdiv(position - oldest, splits * SIZES.block), 1) * SIZES.block
-    busy = tl.maximum(tl.cdiv(position - oldest, share), 1)
+    oldest, share, busy = _shares(position, window, splits, SIZES)
     if split >= busy:
         return
 
-    factors = rotary_factors(rotation_at, query_gain_at, key_gain_at, position, SIZES)
+    factors = rotary_factors(rotation_at, query_gain_at, key_gain_at, sequence, SIZES)
     keys_at += head.to(tl.int64) * capacity * SIZES.width
     values_at += head.to(tl.int64) * capacity * SIZES.value_width
     cache_at = keys_at, values_at, pages_at
@@ -161,32 +187,41 @@ def _decode_kernel(
         tl.store(values_at + slot * SIZES.value_width + column, value, inside)
 
     task = sequence * tl.num_programs(0) + tl.program_id(0)
-    partials_at += task * splits * (SIZES.members * SIZES.padded_value_width)
-    masses_at += task * splits * SIZES.members
+    results_at = _results_of(partials_at, masses_at, task, splits, SIZES)
     row, kept = split * SIZES.members + member, member < SIZES.members
-    tl.store(partials_at + row * SIZES.padded_value_width + column, total / mass[:, None], kept)
-    tl.store(masses_at + row, (peak + tl.log(mass))[:, None], kept)
-    tl.debug_barrier()  # one thread counts the program in, and must follow every thread's stores
-    if tl.atomic_add(counters_at + task, 1, sem="acq_rel") == busy - 1:
-        tl.store(counters_at + task, 0)
-        out_at += (sequence * (SIZES.kv_heads * SIZES.group) + first_head) * SIZES.value_width
-        _join(partials_at, masses_at, busy, out_at, members, SIZES, ARCHITECTURE)
+    tl.store(results_at[0] + row * SIZES.padded_value_width + column, total / mass[:, None], kept)
+    tl.store(results_at[1] + row, (peak + tl.log(mass))[:, None], kept)
 
 
 def decode(layer: PagedLayer, new: Heads, batch: PagedBatch, out: Tensor) -> None:
-    """Only `new` may come from a kernel that lets its successor start early."""
-    kind, sizes = layer.kind, Sizes.of(layer.kind)
+    """Only `new` may come from the launch before, since this one starts while that runs."""
+    kind, sizes = layer.kind, Sizes.of(layer.kind).turned_by(layer.rotary)
     heads = sizes.kv_heads * sizes.parts
     splits = min(sizes.splits, max(1, _RESIDENT_PROGRAMS // (batch.singles * heads)))
     rows = batch.singles * heads * splits * sizes.members
     partials = out.new_empty(rows, sizes.padded_value_width, dtype=torch.float32)
+    masses, window = partials.new_empty(rows), kind.window or 1 << 30
     launch(
         _decode_kernel,
         (heads, splits, batch.singles),
         *place_arguments(layer, batch),
         *head_arguments(layer, new),
-        *(layer.sinks, partials, partials.new_empty(rows), layer.counters, out),
-        *(kind.window or 1 << 30, float(kind.scale), sizes),
+        *(layer.sinks, partials, masses),
+        *(window, float(kind.scale), sizes),
         num_warps=4 if sizes.padded_value_width <= 256 else 8,
         num_stages=2,
+    )
+    columns = min(_JOINED_COLUMNS, sizes.padded_value_width)
+    grid = kind.heads, triton.cdiv(sizes.value_width, columns), batch.singles
+    launch(
+        _join_kernel,
+        grid,
+        batch.positions,
+        partials,
+        masses,
+        out,
+        window,
+        splits,
+        columns,
+        sizes,
     )

@@ -1,19 +1,19 @@
 """What the attention kernels share: their sizes, the rotation, and an online softmax."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from moefuse.backends.attention import PAGE, Heads, PagedBatch, PagedLayer
+from moefuse.backends.attention import PAGE, Heads, PagedBatch, PagedLayer, Rotary
 from moefuse.backends.gpu.triton.targets import operand
 from moefuse.spec import GQA, MLA
 
 _SMALLEST_MMA = 16
 _PROGRAMS = 128  # about one for each SM of a large GPU
-_MOST_SPLITS = 16  # the last program reads every split's result
+_MOST_SPLITS = 64
 _ACCUMULATORS = 8192  # float32 values that four warps hold without spilling
 
 
@@ -32,8 +32,18 @@ class Sizes:
     members: int  # heads in such a part, with padding
     rows: int  # of its queries' tile
     splits: int  # programs among which a context is divided
-    joined: int  # query heads whose splits are joined at once
     page: int = PAGE
+    # The rest is of the `Rotary`.
+    pairs: int = 0
+    gain_offset: float = 0.0
+    normalizes_values: bool = False
+
+    def turned_by(self, rotary: Rotary | None) -> "Sizes":
+        return self if rotary is None else self._turned(rotary.angles.shape[1], *rotary[3:])
+
+    @functools.cache  # noqa: B019 (`of` keeps every instance anyway)
+    def _turned(self, pairs: int, offset: float, values: bool) -> "Sizes":
+        return replace(self, pairs=pairs, gain_offset=float(offset), normalizes_values=values)
 
     @staticmethod
     @functools.cache
@@ -59,7 +69,6 @@ class Sizes:
             members=members,
             rows=max(_SMALLEST_MMA, members),
             splits=splits,
-            joined=min(members, max(1, _ACCUMULATORS // (splits * max(128, padded_value)))),
         )
 
 
@@ -72,29 +81,28 @@ def place_arguments(layer: PagedLayer, batch: PagedBatch) -> tuple[Any, ...]:
 def head_arguments(layer: PagedLayer, new: Heads) -> tuple[Any, ...]:
     """The next, for a kernel that takes new tokens."""
     strides = tuple(stride for each in new for stride in each.stride()[:2])
-    table, gains, epsilon = layer.rotary or (None, None, 0)
-    return tuple(new), strides, table, *(gains or (None, None)), float(epsilon)
+    angles, gains, epsilon, *_ = layer.rotary or (None, None, 0)
+    return tuple(new), strides, angles, *(gains or (None, None)), float(epsilon)
 
 
 @triton.jit
 def _with_partners(heads_at: tl.tensor, real: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
-    """The heads that start at `heads_at` [heads, 1], and the same with their halves swapped."""
+    """The heads that start at `heads_at` [heads, 1], and the same with each pair swapped."""
     column = tl.arange(0, SIZES.padded_width)[None, :]
-    half: tl.constexpr = SIZES.width // 2
-    partner = tl.where(column < half, column + half, column - half)
+    partner = tl.where(column < SIZES.pairs, column + SIZES.pairs, column - SIZES.pairs)
     return tl.load(heads_at + column, real, 0.0), tl.load(heads_at + partner, real, 0.0)
 
 
 @triton.jit
 def _factors(rotation_at: tl.tensor, gain_at: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
     column = tl.arange(0, SIZES.padded_width)[None, :]
-    inside = column < SIZES.width
-    cosine = tl.load(rotation_at + column, inside, 0.0)
-    sine = tl.load(rotation_at + SIZES.width + column, inside, 0.0)
+    turns, rotation_at = column < 2 * SIZES.pairs, rotation_at + column % SIZES.pairs * 2
+    cosine, sine = tl.load(rotation_at, turns, 1.0), tl.load(rotation_at + 1, turns, 0.0)
     if gain_at is not None:
-        own, other = _with_partners(gain_at, inside, SIZES)
-        cosine, sine = cosine * own.to(tl.float32), sine * other.to(tl.float32)
-    return cosine, tl.where(2 * column < SIZES.width, -sine, sine)
+        own, other = _with_partners(gain_at, column < SIZES.width, SIZES)
+        cosine *= own.to(tl.float32) + SIZES.gain_offset
+        sine *= other.to(tl.float32) + SIZES.gain_offset
+    return cosine, tl.where(column < SIZES.pairs, -sine, sine)
 
 
 @triton.jit
@@ -102,14 +110,14 @@ def rotary_factors(
     rotation_at: tl.tensor,
     query_gain_at: tl.tensor,
     key_gain_at: tl.tensor,
-    position: tl.tensor,
+    row: tl.tensor,
     SIZES: tl.constexpr,
 ) -> tl.tuple:
     """What a head and its swapped twin are multiplied by: the rotation, times the norm's gain."""
     if rotation_at is None:
-        factors = position, position  # never read
+        factors = row, row  # never read
     else:
-        row_at = rotation_at + position * (2 * SIZES.width)
+        row_at = rotation_at + row * (2 * SIZES.pairs)
         factors = _factors(row_at, query_gain_at, SIZES), _factors(row_at, key_gain_at, SIZES)
     return factors
 
@@ -171,6 +179,9 @@ def load_heads(
     else:
         key = tl.load(heads_at[1] + column, inside, 0.0).to(tl.float32)
         queries = tl.load(heads_at[0] + column, real & inside, 0.0).to(tl.float32)
+    if SIZES.normalizes_values:
+        wide = value.to(tl.float32)
+        value = (wide * tl.rsqrt(tl.sum(wide * wide) / SIZES.value_width + epsilon)).to(value.dtype)
     return queries, key, value
 
 

@@ -50,9 +50,9 @@ def _store_kernel(
     row, head = first_row + tl.program_id(0), tl.program_id(1)
     position = tl.load(positions_at + row)
     slot = slots_of(pages_at + tl.load(firsts_at + row), position, position >= 0, SIZES)
-    factors = rotary_factors(rotation_at, query_gain_at, key_gain_at, position, SIZES)
     follow_previous_kernel(ARCHITECTURE)
 
+    factors = rotary_factors(rotation_at, query_gain_at, key_gain_at, row, SIZES)
     member = tl.arange(0, GROUP)[:, None]
     heads_at, real = heads_of(new_at, strides, row, head, member, SIZES), member < SIZES.group
     ROTATES: tl.constexpr = rotation_at is not None
@@ -137,7 +137,7 @@ def _prefill_kernel(
 
 
 def store(layer: PagedLayer, new: Heads, batch: PagedBatch) -> Tensor:
-    sizes, queries = Sizes.of(layer.kind), new.queries
+    sizes, queries = Sizes.of(layer.kind).turned_by(layer.rotary), new.queries
     rotated = None if layer.rotary is None else queries.new_empty(queries.shape)
     group = 1 if rotated is None else triton.next_power_of_2(sizes.group)
     launch(

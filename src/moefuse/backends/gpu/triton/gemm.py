@@ -40,7 +40,7 @@ def _clamp(values: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION.limit is not None:
         gate = _clamp(gate, float("-inf"), ACTIVATION.limit)
     if ACTIVATION.kind == "relu2":
@@ -137,6 +137,6 @@ def gemm_kernel(
     if bias_at is not None:
         total += tl.where(split == 0, _bias(bias_at, expert * MATRIX.parts, rows, MATRIX.rows), 0.0)
     if ACTIVATION is not None:
-        total = _activate(total, up, ACTIVATION)
+        total = activated(total, up, ACTIVATION)
     y_at += ((slots * splits + split) * MATRIX.rows)[None, :] + rows[:, None]
     store_rounded(y_at, total, live[None, :] & (rows < MATRIX.rows)[:, None], ARCHITECTURE)
