@@ -62,6 +62,7 @@ struct PairedBlock {
 
   MOEFUSE_INLINE void multiply(const Byte* block, Ints (&totals)[tile_vectors]) const {
     unrolled<digits>([&](int digit) {
+      if (digit) asm volatile("" : "+r"(block));  // or GCC would keep the values, and spill them
       const Ints start = splat_word(block + offsetof(BlockHeader, pairing));
       Ints sums[tile_vectors];
       unrolled<tile_vectors>([&](int v) { sums[v] = add_shorts(start, starts[digit][v]); });
