@@ -3,10 +3,10 @@
     python benchmarks/cpu_formats.py
 
 Every call routes afresh, and copies of the layer take turns, so its weights come from memory.
+The formats alternate in each round, so all are held at once: about 6 GB.
 """
 
 import argparse
-import copy
 import statistics
 import time
 
@@ -49,27 +49,31 @@ def timed_packing(name: str, count: int, hidden: int, width: int) -> tuple[moefu
     return layers.pack_experts(read, count, CPU), time.perf_counter() - start
 
 
-def measure(name: str, shape: tuple[int, ...], bandwidth: Bandwidth, rounds: int) -> str:
-    count, hidden, width, top_k = shape
-    expert_bytes = 3 * hidden * width * BITS[name] / 8
-    experts, packing_seconds = timed_packing(name, count, hidden, width)
-    layer = moefuse.FusedMoE(moefuse.Routing(top_k), experts)
-    copies = [layer, *(copy.deepcopy(layer) for _ in range(int(COLD_BYTES / count / expert_bytes)))]
-    calls, results = int(COLD_BYTES / top_k / expert_bytes) + 1, []
-    for _ in range(rounds):
-        read, seconds = bandwidth.bytes_per_second(), seconds_per_call(copies, calls, shape)
-        results.append((seconds * 1e3, read / 1e9, top_k * expert_bytes / seconds / read))
-    milliseconds, read, share = map(statistics.median, zip(*results, strict=True))
+class Case:
+    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
+        count, hidden, width, top_k = self._shape = shape
+        expert_bytes = 3 * hidden * width * BITS[name] / 8
+        self._token_bytes = top_k * expert_bytes
+        copies = int(COLD_BYTES / 2 / count / expert_bytes) + 1
+        packed = [timed_packing(name, count, hidden, width) for _ in range(copies)]
+        self._copies = [moefuse.FusedMoE(moefuse.Routing(top_k), each) for each, _ in packed]
+        self._packing = count * expert_bytes / packed[-1][1] / 1e9
+        self._rounds: list[tuple[float, ...]] = []
 
-    x, logits = torch.randn(PROMPT_TOKENS, hidden), torch.randn(PROMPT_TOKENS, count)
-    prompts = []
-    for turn in range(3):
+    def time_round(self, bandwidth: Bandwidth) -> None:
+        count, hidden, *_ = self._shape
+        calls, read = int(COLD_BYTES / self._token_bytes) + 1, bandwidth.bytes_per_second()
+        seconds = seconds_per_call(self._copies, calls, self._shape)
+        x, logits = torch.randn(PROMPT_TOKENS, hidden), torch.randn(PROMPT_TOKENS, count)
         start = time.perf_counter()
-        copies[turn % len(copies)](x, logits)
-        prompts.append((time.perf_counter() - start) * 1e3)
-    packing = count * expert_bytes / packing_seconds / 1e9
-    prompt = statistics.median(prompts)
-    return f"{milliseconds:.2f} | {read:.0f} | {share:.0%} | {prompt:.0f} | {packing:.2f}"
+        self._copies[0](x, logits)
+        prompt = time.perf_counter() - start
+        share = self._token_bytes / seconds / read
+        self._rounds.append((seconds * 1e3, read / 1e9, share, prompt * 1e3))
+
+    def figures(self) -> str:
+        token, read, share, prompt = map(statistics.median, zip(*self._rounds, strict=True))
+        return f"{token:.2f} | {read:.0f} | {share:.0%} | {prompt:.0f} | {self._packing:.2f}"
 
 
 def main() -> None:
@@ -79,14 +83,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     bandwidth = Bandwidth()
+    cases = {name: Case(name, SHAPES[arguments.layer]) for name in arguments.formats}
+    for _ in range(arguments.rounds):
+        for case in cases.values():
+            case.time_round(bandwidth)
     print(
         "| Format | 1 token, ms | Read, GB/s | Share of the limit "
         f"| {PROMPT_TOKENS} tokens, ms | Packing, GB/s |"
     )
     print("| --- " + "| ---: " * 5 + "|")
-    for name in arguments.formats:
-        figures = measure(name, SHAPES[arguments.layer], bandwidth, arguments.rounds)
-        print(f"| {name} | {figures} |", flush=True)
+    for name, case in cases.items():
+        print(f"| {name} | {case.figures()} |")
 
 
 if __name__ == "__main__":
