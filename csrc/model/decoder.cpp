@@ -62,6 +62,7 @@ class Stream {
     const Output logits = step_.logits + kept.begin * decoder_.head.layout.rows;
     project(pass_.processor, {{decoder_.head, logits, decoder_.logit_divisor}},
             input(normed_.get()), pass_.tokens());
+    if (decoder_.logit_softcap) cap(logits, pass_.tokens() * decoder_.head.layout.rows);
   }
 
  private:
@@ -113,6 +114,23 @@ class Stream {
     float* residual = row(residual_, token);
     kernels_.narrow(residual, hidden_, (step_.seen + first).data, step_.seen.type);
     kernels_.widen((step_.forced + first).data, step_.forced.type, hidden_, residual);
+  }
+
+  // Here, because PyTorch's tanh wakes MKL's threads, which then spin on the pool's cores.
+  void cap(Output logits, Index count) {
+    constexpr Index run = 1024;
+    const float limit = decoder_.logit_softcap;
+    pass_.processor.pool.for_each(divide_up(count, run), [&](Index task, int) {
+      const Output own = logits + task * run;
+      const Index used = std::min(run, count - task * run);
+      float doubled[run] = {}, capped[run];
+      kernels_.widen(own.data, own.type, used, doubled);
+      scale_row(doubled, 2 / limit, run, doubled);
+      std::ranges::fill(capped, 2 * limit);
+      kernels_.gate(doubled, run, capped);  // tanh(x) is 2 sigmoid(2x) - 1
+      for (float& each : capped) each -= limit;
+      kernels_.narrow(capped, used, own.data, own.type);
+    });
   }
 
   void keep_only(Range kept) {

@@ -11,6 +11,7 @@ namespace moefuse {
 struct Decoder {
   Index hidden;
   float embedding_scale, residual_scale, logit_divisor;
+  float logit_softcap;  // or 0
   std::vector<Rotary> rotaries;
   std::vector<DecoderLayer> layers;
   Norm final_norm;

@@ -52,14 +52,21 @@ SlotShape shape_of(const DecoderLayer& layer) {
 
 void construct_decoder(HeldDecoder* self, const Kernels& kernels, const nb::tuple& layers,
                        nb::handle final_norm, nb::handle head, float embedding_scale,
-                       float residual_scale, float logit_divisor, bool batch_invariant) {
+                       float residual_scale, float logit_divisor, float logit_softcap,
+                       bool batch_invariant) {
   const Matrix last = dense_from(head);
   const Index hidden = last.layout.columns;
   require(hidden % width_alignment == 0, "the hidden and head widths must be multiples of 16");
   require(layers.size() > 0, "a decoder must have a layer");
-  Decoder decoder{
-      hidden, embedding_scale, residual_scale, logit_divisor, {}, {}, norm_from(final_norm, hidden),
-      last};
+  Decoder decoder{hidden,
+                  embedding_scale,
+                  residual_scale,
+                  logit_divisor,
+                  logit_softcap,
+                  {},
+                  {},
+                  norm_from(final_norm, hidden),
+                  last};
   for (nb::handle layer : layers)
     decoder.layers.push_back(layer_from(layer, decoder, batch_invariant));
   HeldTensors tensors;

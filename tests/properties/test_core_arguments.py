@@ -290,7 +290,7 @@ class Model:
         fields = LayerFields(lambda matrix: matrix, lambda sparse: experts, [None])
         layers = (fields(LayerSpec(kind, routing=None, dense=Activation()), layer),)
         self._core, self._kernels, self.caches = core._core, kernels, (cache,)
-        self.weights = layers, norm(32), core.native_matrix(packed(10, 32)), 1.0, 1.0, 1.0, False
+        self.weights = layers, norm(32), core.native_matrix(packed(10, 32)), *[1.0] * 4, False
         places = torch.arange(tokens)
         spans, logits = torch.stack([0 * places, places + 1], 1), torch.empty(tokens, 10)
         x, self.logits = torch.randn(tokens, 32), logits

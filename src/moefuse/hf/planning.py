@@ -31,7 +31,7 @@ from moefuse.runtime.sequence import Sequence
 from moefuse.spec import Unsupported
 
 _UNSTATED_CONTEXT = 4096
-_CHECKING = "Compiling kernels and checking them against transformers"
+_CHECKING = "Preparing kernels and checking them against transformers"
 
 
 @progress.stage("Warming up")

@@ -108,6 +108,7 @@ class Decoder:
         embedding_scale: float,
         residual_scale: float,
         logit_divisor: float,
+        logit_softcap: float,
         batch_invariant: bool,
         /,
     ) -> None: ...

@@ -49,7 +49,7 @@ class NativeDecoder:
         packed: Callable[[Product], Packed],
         experts: Callable[[Sparse], Experts],
     ) -> None:
-        self.spec, self.kinds = spec, [layer.attention for layer in spec.layers]
+        self.kinds = [layer.attention for layer in spec.layers]
         cached = (kind for kind in self.kinds if not isinstance(kind, GatedDeltaNet))
         self.windows = list(dict.fromkeys(kind.window for kind in cached))
         self._weights, self._packed, head = weights, packed, packed(weights.head)
@@ -61,7 +61,7 @@ class NativeDecoder:
                 tuple(map(LayerFields(packed, experts, self.windows), spec.layers, weights.layers)),
                 *(weights.final_norm, native_matrix(head)),
                 *(spec.embedding_scale, spec.residual_scale, spec.logit_divisor),
-                spec.batch_invariant,
+                *(spec.logit_softcap or 0, spec.batch_invariant),
             )
         except ValueError as error:
             raise Unsupported(str(error)) from None
@@ -95,7 +95,7 @@ class NativeDecoder:
         """
         logits = torch.empty(kept.shape[0], self._vocabulary, dtype=embeddings.dtype, device="cpu")
         self._native.step(cache, embeddings, positions, tuple(places), states, kept, logits, trace)
-        return self.spec.capped(logits)
+        return logits
 
     def rest(self) -> None:
         stop_thread_pool()
