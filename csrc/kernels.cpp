@@ -5,6 +5,11 @@
 #if defined(MOEFUSE_HAS_NEON_DOT) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
+#ifdef MOEFUSE_HAS_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace moefuse {
 
@@ -16,7 +21,8 @@ extern const Kernels kernels;
 }
 namespace avx512_vnni {
 extern const Kernels kernels;
-}
+void gemm_with_amx(const GemmTile& product);
+}  // namespace avx512_vnni
 namespace neon_dot {
 extern const Kernels kernels;
 }
@@ -49,6 +55,34 @@ constexpr InstructionSet with_avx512{"avx512-vnni", &avx512_vnni::kernels, has_a
 constexpr InstructionSet with_avx512{"avx512-vnni", nullptr, nullptr};
 #endif
 
+#ifdef MOEFUSE_HAS_AMX
+bool lists_amx() {
+  constexpr unsigned tile_and_int8 = 3u << 24;
+  unsigned a, b, c, d;
+  return has_avx512() && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
+         (d & tile_and_int8) == tile_and_int8;
+}
+
+// Linux saves the tile registers only for a process that has asked. That covers all its threads.
+bool has_amx() {
+  constexpr int request_permission = 0x1023, tile_data = 18;
+  static const bool is_granted =
+      lists_amx() && syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+  return is_granted;
+}
+
+// Filled in here, since no code that was compiled for AVX-512 may run while the module loads.
+const Kernels amx_kernels = [] {
+  Kernels kernels = avx512_vnni::kernels;
+  kernels.gemm = avx512_vnni::gemm_with_amx;
+  return kernels;
+}();
+constexpr InstructionSet with_amx{"amx", &amx_kernels, has_amx};
+#else
+bool lists_amx() { return false; }
+constexpr InstructionSet with_amx{"amx", nullptr, lists_amx};
+#endif
+
 #if defined(MOEFUSE_HAS_NEON_DOT) && defined(__linux__)
 bool has_neon_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 constexpr InstructionSet with_neon_dot{"neon-dot", &neon_dot::kernels, has_neon_dot};
@@ -59,9 +93,11 @@ constexpr InstructionSet with_neon_dot{"neon-dot", nullptr, nullptr};
 #endif
 
 constexpr InstructionSet fastest_first[] = {
-    with_avx512, with_avx2, with_neon_dot, {"portable", &portable::kernels, always}};
+    with_amx, with_avx512, with_avx2, with_neon_dot, {"portable", &portable::kernels, always}};
 
 }  // namespace
+
+bool is_amx_withheld() { return lists_amx() && !with_amx.runs_here(); }
 
 const Kernels& kernels_named(std::string_view name) {
   std::string reason = "there is no such instruction set";
@@ -69,6 +105,7 @@ const Kernels& kernels_named(std::string_view name) {
     if (name != set.name) continue;
     if (set.kernels && set.runs_here()) return *set.kernels;
     reason = set.kernels ? "this CPU lacks those instructions" : "this build is for another CPU";
+    if (name == with_amx.name && is_amx_withheld()) reason = "the operating system refuses it";
   }
   throw std::invalid_argument("cannot run the '" + std::string(name) + "' backend: " + reason +
                               "; use '" + fastest_kernels() + "'");

@@ -162,5 +162,7 @@ struct Kernels {
 // Throws std::invalid_argument, with the reason, if this CPU or build cannot run them.
 const Kernels& kernels_named(std::string_view name);
 const char* fastest_kernels();
+// Whether this CPU and build have AMX, but the operating system does not let this process use it.
+bool is_amx_withheld();
 
 }  // namespace moefuse

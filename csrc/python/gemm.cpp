@@ -130,6 +130,7 @@ void bind_gemm(nb::module_& module) {
       .def("moe", call_moe, "x"_a, "bank"_a, "logits"_a, "routing"_a, "bias"_a.none(), "out"_a);
   module.def("kernels_named", kernels_named, nb::rv_policy::reference);
   module.def("fastest_kernels", fastest_kernels);
+  module.def("is_amx_withheld", is_amx_withheld);
 }
 
 }  // namespace moefuse

@@ -1,7 +1,7 @@
 // Checks the core against plain double-precision loops, where PyTorch is not at hand: on another
 // architecture, under emulation.
 //
-//   check FASTEST [OTHER...]    the instruction sets that this CPU should offer
+//   check FASTEST [OTHER...]    the instruction sets that this CPU should offer, or emulated-amx
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -12,6 +12,10 @@
 #include "attention/attention.h"
 #include "gemm/rounding.h"
 #include "model/moe.h"
+
+namespace moefuse::portable {
+void gemm_with_emulated_amx(const GemmTile& product);
+}
 
 using namespace moefuse;
 
@@ -145,11 +149,12 @@ struct RandomMatrix {
   Exact values;
 };
 
-void check_linear(const Processor& processor, Format format, bool int8_activations) {
+void check_linear(const Processor& processor, Format format, bool int8_activations,
+                  std::initializer_list<Index> token_counts = {1, 2, 3, 4, 5, 6, 13}) {
   constexpr Index rows = 75, columns = 200;
   const RandomMatrix weight(processor.pool, {format, 1, rows, columns}, 1);
   const int top = format.element == Element::fp4 ? 115 : 120;
-  for (const Index tokens : {1, 2, 3, 4, 5, 6, 13}) {
+  for (const Index tokens : token_counts) {
     // Whole numbers with `top` in each block, which rounding to int8 leaves as they are, provided
     // that it keeps the outliers apart.
     std::vector<float> x(tokens * columns), y(tokens * rows);
@@ -298,6 +303,17 @@ void check_rounding(const Processor& processor) {
   expect("rounding", actual, {weights.begin(), weights.end()}, 1e-9);
 }
 
+// Part of an M tile, exactly one, several and a part, and more tokens than one call takes.
+void check_amx(const Processor& processor) {
+  const Format formats[] = {
+      {Element::int4, 128, Element::bfloat16, true}, {Element::int4, 32, Element::float32, true},
+      {Element::int4, 0, Element::float16, false},   {Element::int6, 128, Element::bfloat16, false},
+      {Element::int8, 128, Element::float16, false}, {Element::int8, 32, Element::bfloat16, true},
+      {Element::fp4, 32, Element::e8m0, false}};
+  for (const Format& format : formats) check_linear(processor, format, true, {13, 16, 35, 127});
+  check_moe(processor, true);
+}
+
 void check_all(const Processor& processor) {
   for (const Element type : {Element::float16, Element::bfloat16, Element::float32}) {
     check_linear(processor, {type, 0, type, false}, false);
@@ -329,9 +345,16 @@ int main(int count, char** names) {
     std::printf("the fastest instruction set here is %s\n", fastest_kernels());
     return 1;
   }
+  Kernels emulated = kernels_named("portable");
+  emulated.gemm = portable::gemm_with_emulated_amx;
   for (const char* name : std::span(names + 1, names + count)) {
+    const bool is_emulated = name == std::string("emulated-amx");
     Scratch scratch;
-    ThreadPool::run(3, [&](ThreadPool& pool) { check_all({kernels_named(name), pool, scratch}); });
+    ThreadPool::run(3, [&](ThreadPool& pool) {
+      const Processor processor{is_emulated ? emulated : kernels_named(name), pool, scratch};
+      if (!is_emulated) check_all(processor);
+      if (is_emulated || name == std::string("amx")) check_amx(processor);
+    });
     std::printf("%s: %d checks, %d failed so far\n", name, checks, failures);
   }
   return failures > 0;

@@ -152,6 +152,7 @@ def test_every_binding_is_tried_here(core):
 
 def test_choosing_kernels_and_threads(core):
     assert_survives(core._core.kernels_named, core._core.fastest_kernels())
+    assert not (core._core.is_amx_withheld() and core._core.fastest_kernels() == "amx")
     assert isinstance(core._core.is_threaded, bool)
     threads = torch.get_num_threads()
     for call in (

@@ -20,6 +20,7 @@ _BACKENDS = {
     "portable": ("cpu", ("cpu",)),
     "avx2": ("cpu", ("cpu",)),
     "avx512-vnni": ("cpu", ("cpu",)),
+    "amx": ("cpu", ("cpu",)),
     "neon-dot": ("cpu", ("cpu",)),
     "hopper": ("gpu", ("cuda",)),
     "triton": ("gpu", ("cuda",)),

@@ -113,6 +113,22 @@ def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, activation_dty
         assert torch.equal(run(tokens), whole[-tokens:])
 
 
+@pytest.mark.parametrize("kind", [*INT8_ACTIVATION_KINDS, Kind("bfloat16")], ids=str)
+def test_amx_gives_the_bits_of_avx512(force_backend, kind):
+    """So the tests of that backend speak for this one. `.ci/arm` checks it without the hardware."""
+
+    def run(backend):
+        force_backend(backend)
+        torch.manual_seed(0)
+        layer = Layer(kind, (2, 328, 136), "cpu", biased=True)
+        x, weights, ids = layer.inputs(130, 2, torch.float32)
+        x.mul_(torch.where(torch.rand_like(x) < 0.02, 50, 1))  # outliers
+        counts = *range(1, 20), 33, 48, 64, 130
+        return [moefuse.fused_experts(x[:n], layer.experts, weights[:n], ids[:n]) for n in counts]
+
+    assert torch.equal(torch.cat(run("amx")), torch.cat(run("avx512-vnni")))
+
+
 @pytest.mark.parametrize("group_size", [32, 128, None])
 @pytest.mark.parametrize("activation_dtype", ["int8", "float"])
 def test_int8_codes_that_fit_six_bits_take_six(cpu_target, group_size, activation_dtype):

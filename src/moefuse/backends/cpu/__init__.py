@@ -23,6 +23,7 @@ _DESCRIPTIONS = {
     "portable": "portable C++",
     "avx2": "AVX2",
     "avx512-vnni": "AVX-512 VNNI",
+    "amx": "AMX and AVX-512 VNNI",
     "neon-dot": "NEON dot product",
 }
 
@@ -45,6 +46,8 @@ class Native(Backend):
         self._kernels = _core.kernels_named(name)
         self.name = name
         self.description = _DESCRIPTIONS[name]
+        if name == "avx512-vnni" and _core.is_amx_withheld():
+            self.description += " (the operating system refuses AMX)"
         if not _core.is_threaded:
             self.description += ", one thread (built without OpenMP)"
 
