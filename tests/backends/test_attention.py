@@ -16,6 +16,7 @@ from moefuse.runtime.runners.inputs import InputBuffer
 from moefuse.runtime.sequence import Chunk, PageTable, Sequence
 from moefuse.spec import GQA, MLA
 from tests.support.cases import ON_GPU, gpu_if_any, worst_row_error
+from tests.support.processes import slow
 
 pytest.importorskip("triton")
 pytestmark = gpu_if_any
@@ -163,7 +164,7 @@ def test_the_same_bits_in_every_launch():
     assert torch.equal(results[2:], results[:-2])
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=slow), 90])
 def test_kernels_compile_for_a_gpu(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.offline_decoder", str(architecture)]

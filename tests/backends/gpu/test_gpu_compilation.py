@@ -12,12 +12,15 @@ import torch
 from moefuse import Activation, Routing, backends
 from moefuse.backends import Layout, gpu
 from moefuse.formats import Format
+from tests.support.processes import slow
 
 INT4 = Format("int4", group_size=128, scale_type="bfloat16", has_zeros=True)
 DEEPSEEK_V3 = Routing(8, scoring="sigmoid", groups=8, top_groups=4, group_score="top2_sum")
 
 
-@pytest.mark.parametrize("architecture", [80, 89, 90, 100])
+@pytest.mark.parametrize(
+    "architecture", [89, *(pytest.param(each, marks=slow) for each in (80, 90, 100))]
+)
 def test_triton_kernels_compile_for(architecture):
     pytest.importorskip("triton")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
