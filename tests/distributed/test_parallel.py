@@ -193,7 +193,7 @@ def fused_loop(folder):
     from moefuse.runtime.runners.gpu import GpuRunner  # in Triton's interpreter
 
     model = load(folder)
-    runner = GpuRunner(*walk(model), uses_graphs=True)
+    runner = GpuRunner(*walk(model), model.dtype, uses_graphs=True)
     engine = Engine(runner, for_one(runner.layout, 16, 16, False), shard_of(model))
     return engine.description, complete(engine, Request(0, PROMPT, 3)).ids
 
@@ -212,6 +212,16 @@ def test_continuous_batching_and_the_fused_gpu_step(tmp_path, count):
     for description, tokens in run_ranks(count, fused_loop, tmp_path):
         assert "fused" in description
         assert tokens == wanted[tuple(PROMPT)][:3]
+
+
+@slow
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_next", "gemma4_text", "qwen2"])
+def test_the_fused_gpu_step_of_other_families(tmp_path, family):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("runs the step in Triton's interpreter")
+    wanted = greedy_tokens(save_random_model(tmp_path, family, eos_token_id=None), PROMPT, 3)
+    assert [tokens for _, tokens in run_ranks(2, fused_loop, tmp_path)] == [wanted] * 2
 
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -1,6 +1,7 @@
 """From a transformers model to its `ModelSpec` and weights. Any unknown part is refused."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -210,11 +211,9 @@ class _Walker:
 
 def _block(block: Any) -> tuple[Sparse, Dense | None]:
     _check_parts(block.router, "weight", "bias")
-    whole = block if block.is_part else None
-    sparse, shared = (
-        Sparse(block.router.weight, block.router.bias, block.experts, whole=whole),
-        None,
-    )
+    whole = partial(MoEBlock.forward, block) if block.is_part else None  # which never gives a pair
+    sparse = Sparse(block.router.weight, block.router.bias, block.experts, whole=whole)
+    shared = None
     if block.shared_experts is not None:
         gate = None if block.shared_gate is None else _weight(block.shared_gate)
         shared = replace(_dense(block.shared_experts), output_gate=gate)

@@ -137,11 +137,8 @@ _ATTENTION: dict[type, Any] = {GQA: GroupedQuery, MLA: LatentAttention, GatedDel
 
 class Mlp:
     def __init__(self, activation: Activation, own: Dense) -> None:
-        self._activation, self._own, self._project = (
-            activation,
-            own,
-            Projections([own.gate, own.up]),
-        )
+        self._activation, self._own = activation, own
+        self._project = Projections([own.gate, own.up])
 
     def __call__(self, x: Tensor) -> Tensor:
         hidden = mlp.activate(self._activation, *self._project(x))
