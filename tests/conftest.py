@@ -40,6 +40,8 @@ def pytest_runtest_setup(item):
 def _fresh_state():
     torch.manual_seed(0)
     backends.select.cache_clear()
+    yield
+    backends.select.cache_clear()  # a module's fixtures come before the next test's first clearing
 
 
 @pytest.fixture
