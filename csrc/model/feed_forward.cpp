@@ -34,23 +34,17 @@ Floats router_logits(const Pass& pass, const Sparse& sparse, const float* x) {
 void run_branch(const Pass& pass, const Sparse& sparse, const float* residual, float* out) {
   const Processor& processor = pass.processor;
   const Branch& branch = *sparse.branch;
-  const Index tokens = pass.tokens(), hidden = pass.decoder.hidden,
-              top_k = sparse.router.rule.top_k;
+  const Index tokens = pass.tokens(), hidden = pass.decoder.hidden;
   const Floats routed = pass.take(tokens * hidden), x = pass.take(tokens * hidden);
   processor.pool.for_each_token(tokens, [&](Index token) {
     const Index first = token * hidden;
     processor.kernels.normalize(residual + first, branch.router_norm, hidden, &routed[first]);
     processor.kernels.normalize(residual + first, branch.input_norm, hidden, &x[first]);
   });
-  std::vector<float> weights(tokens * top_k);
-  std::vector<std::int32_t> ids(weights.size());
-  route(processor, sparse.router, input(router_logits(pass, sparse, routed.get()).get()), tokens,
-        weights.data(), ids.data());
-  for (std::size_t slot = 0; slot < ids.size(); ++slot) {
-    weights[slot] *= pass.scalar(branch.expert_scales + ids[slot]);
-  }
-  const Choices choices{input(weights.data()), {ids.data(), std::ssize(ids)}, top_k};
-  experts(processor, sparse.bank, choices, input(x.get()), tokens, output(out));
+  Router router = sparse.router;
+  router.scales = branch.expert_scales;
+  const Floats logits = router_logits(pass, sparse, routed.get());
+  moe(processor, sparse.bank, router, input(logits.get()), input(x.get()), tokens, output(out));
   processor.pool.for_each_token(tokens, [&](Index token) {
     pass.normalize(branch.output_norm, out + token * hidden, hidden);
   });

@@ -93,6 +93,11 @@ void route_token(const Kernels& kernels, const Router& router, Input logits, flo
   const float divisor = rule.renormalize ? static_cast<float>(sum) + rule.epsilon : 1;
   for (int choice = 0; choice < rule.top_k; ++choice) {
     weights[choice] = scores[ids[choice]] / divisor * rule.routed_scale;
+    if (router.scales.data) {
+      float scale;
+      kernels.widen((router.scales + ids[choice]).data, router.scales.type, 1, &scale);
+      weights[choice] *= scale;
+    }
   }
 }
 

@@ -27,6 +27,7 @@ struct Router {
   Routing rule;
   int experts;
   const float* bias;  // [experts] or null; affects only the choice
+  Input scales;       // [experts] or null; a factor on each chosen expert's weight
 };
 
 // `logits` is [tokens, experts]; `weights` and `ids` are [tokens, top_k], best first.
