@@ -13,7 +13,7 @@ from torch import Tensor
 from moefuse.distributed import group, lockstep
 from moefuse.hf import generate, internals, planning, ranks, watch
 from moefuse.models import invariance, walker
-from moefuse.spec import Unsupported
+from moefuse.spec import GQA, Unsupported
 
 # What `generate` passes to its loop unasked, or what changes no token.
 _PLAIN_INPUTS = {"attention_mask", "use_cache", "logits_to_keep", "tokenizer", "synced_gpus"}
@@ -27,9 +27,17 @@ class _FastPaths:
         self.native = watch.Current(_native_decoder, loaded)
 
 
+def _shares_stock_cache(model: Any) -> bool:
+    return all(isinstance(layer.attention, GQA) for layer in walker.walk(model)[0].layers)
+
+
 def _native_decoder(model: Any) -> Any:
     if not planning.has_native_step(model):
         raise Unsupported("the model has left the CPU")
+    if not _shares_stock_cache(model):
+        raise Unsupported(
+            "outside `generate`, latent and linear attention keep transformers' cache"
+        )
     runner: Any = planning.fused_runner(model)
     return runner.decoder
 
@@ -41,7 +49,8 @@ def attach(model: Any) -> None:
     is_split = lockstep.shard_of(model).ranks > 1  # the step cannot stop for the ranks' sums
     if is_native:
         try:
-            model._fast_paths.native.of(model)
+            if _shares_stock_cache(model):  # or else only an engine runs the step
+                model._fast_paths.native.of(model)
         except Unsupported as reason:
             planning.report_stock_layers(reason)
     elif is_split and model.device.type == "cpu" and walker.can_fuse(model.config):

@@ -23,14 +23,9 @@ class Types(NamedTuple):
     shown: torch.dtype  # to the stock layers
 
 
-def heads_of(decoder: NativeDecoder) -> list[tuple[int, int]]:
+def _heads_of(decoder: NativeDecoder) -> list[tuple[int, int]]:
     """Each layer's key-value heads and their width."""
-    heads = [(kind.kv_heads, kind.head_dim) for kind in decoder.kinds if isinstance(kind, GQA)]
-    if len(heads) < len(decoder.kinds):
-        raise Unsupported(
-            "outside `generate`, latent and linear attention keep transformers' cache"
-        )
-    return heads
+    return [(kind.kv_heads, kind.head_dim) for kind in decoder.kinds if isinstance(kind, GQA)]
 
 
 class Store:
@@ -89,7 +84,7 @@ class Store:
         capacity = needed + max(needed // 2, _LEAST_SPARE_TOKENS) | 1
         grown = [
             data.new_empty(2, kv_heads, self.batch, capacity, width)
-            for data, (kv_heads, width) in zip(self._data, heads_of(decoder), strict=True)
+            for data, (kv_heads, width) in zip(self._data, _heads_of(decoder), strict=True)
         ]
         if self.length:
             for new, old in zip(grown, self._data, strict=True):
@@ -153,7 +148,7 @@ def store_behind(cache: Any, decoder: NativeDecoder, batch: int, types: Types) -
 
     length = cache.get_seq_length()
     shapes = [
-        (batch, heads, length, width) if length else None for heads, width in heads_of(decoder)
+        (batch, heads, length, width) if length else None for heads, width in _heads_of(decoder)
     ]
     # Looking at its keys turns a stand-in back into its own class.
     if [_shape_of(layer.keys) for layer in layers] != shapes:

@@ -24,7 +24,6 @@ _UNDERSTOOD = frozenset(
 
 def answer(decoder: NativeDecoder, model: Any, given: dict[str, Any]) -> Any:
     """`given` holds the arguments of `forward` that are not None, and has passed `check_call`."""
-    dense_cache.heads_of(decoder)  # before a cache is touched
     config, cache = model.config, given.get("cache", given.get("past_key_values"))
     embeddings = _embeddings(model, given)
     batch, tokens, _ = embeddings.shape
