@@ -40,7 +40,7 @@ def exercise_delta_net(kind, x):
 
 def exercise():
     x = torch.zeros(1, 4096, dtype=torch.bfloat16)
-    norm.normalize(x, None, 1e-5)
+    norm.normalize(x, Norm(None, 1e-5))
     norm.add_and_normalize(x, x, Norm(x[0], 1e-5), multiplier=1, scale=x, router=(x, x))
     mlp.add_shared(x, mlp.activate(Activation("gelu_tanh"), x, x), x, x)
     exercise_attention(GQA(28, 4, 96, 96, scale=1), torch.float16, rotates=True)

@@ -53,4 +53,4 @@ def test_norm_alone_takes_any_strides(has_gain):
     x = random(2, 5, 3, 96, dtype=torch.float16).transpose(1, 2)[..., :48]
     gain = random(48, dtype=torch.float32) if has_gain else None
     expected = normalize(x.double(), gain if has_gain else torch.ones(()), 0.1)
-    assert worst_row_error(norm.normalize(x, gain, 0.1), expected) < 2e-3
+    assert worst_row_error(norm.normalize(x, Norm(gain, 0.1)), expected) < 2e-3

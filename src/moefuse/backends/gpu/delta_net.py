@@ -388,7 +388,7 @@ def delta_net(
         arguments = *given, rule, gain, float(epsilon), out, sizes
         launch(_decode_kernel, (sizes.heads, batch.singles), *arguments, num_warps=8)
     for sequence, run in enumerate(batch.runs[batch.singles :], batch.singles):
-        mixed = norm.normalize(_prompt(sizes, given, rule, sequence, run), gain, epsilon)
+        mixed = norm.normalize(_prompt(sizes, given, rule, sequence, run), weights.norm)
         mlp.activate(
             Activation(), inputs.gates[run.rows].flatten(1), mixed.flatten(1), out[run.rows]
         )

@@ -82,16 +82,13 @@ def add_and_normalize(
     return total, normal, logits
 
 
-def normalize(x: Tensor, gain: Tensor | None, epsilon: float, gain_offset: float = 0) -> Tensor:
-    """Along the last axis or, for a `gain` [groups, width], within each group of that axis."""
-    rows = x.contiguous() if gain is None else x.contiguous().view(-1, gain.shape[-1])
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    """Along the last axis or, for a gain [groups, width], within each group of that axis."""
+    if norm is None:
+        return x
+    rows = x.contiguous() if norm.gain is None else x.contiguous().view(-1, norm.gain.shape[-1])
     normal = torch.empty_like(rows)
-    _launch(
-        (None, rows, gain, None, None, None),
-        (None, normal, None),
-        1,
-        Norm(gain, epsilon, gain_offset),
-    )
+    _launch((None, rows, norm.gain, None, None, None), (None, normal, None), 1, norm)
     return normal.view(x.shape)
 
 

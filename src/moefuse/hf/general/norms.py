@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moefuse.backends.decoder import Norm
 from moefuse.backends.gpu.norm import normalize
 from moefuse.hf import internals
 
@@ -33,9 +34,7 @@ def fuse_norms(twin: Any) -> None:
             continue
         for offset in (0,) if own is None else (0, 1):
             if _is_plain(module, gain.float() + offset, epsilon, twin.dtype):
-                module.forward = functools.partial(
-                    normalize, gain=own, epsilon=epsilon, gain_offset=offset
-                )
+                module.forward = functools.partial(normalize, norm=Norm(own, epsilon, offset))
                 break
 
 

@@ -21,8 +21,9 @@ from moefuse.backends.decoder import (
     Rotation,
     Sparse,
 )
-from moefuse.backends.gpu import attention, mlp, norm
+from moefuse.backends.gpu import attention, mlp
 from moefuse.backends.gpu.delta_net import delta_net
+from moefuse.backends.gpu.norm import add_and_normalize, normalize
 from moefuse.backends.latent import Latent
 from moefuse.runtime.graphs import side_by_side
 from moefuse.runtime.runners.inputs import Inputs
@@ -31,10 +32,6 @@ from moefuse.spec import GQA, MLA, Activation, GatedDeltaNet, LayerSpec, ModelSp
 # The norm repeats itself for each router logit, so for more a product of their own is faster.
 _MOST_FUSED_LOGITS = 1024
 _MOST_OVERLAPPED_TOKENS = 8  # with more, the routed experts fill the GPU by themselves
-
-
-def normalize(x: Tensor, rule: Norm | None) -> Tensor:
-    return x if rule is None else norm.normalize(x, *rule)
 
 
 class Projections:
@@ -166,7 +163,7 @@ class Layer:
             and self._packed_router is None
             and len(update) * len(sparse.router) <= _MOST_FUSED_LOGITS
         )
-        residual, x, logits = norm.add_and_normalize(
+        residual, x, logits = add_and_normalize(
             *(residual, normalize(update, own.attention_output_norm), own.feed_forward_norm),
             multiplier=self._multiplier,
             router=(sparse.router, sparse.router_bias) if sparse and fuses_router else None,
