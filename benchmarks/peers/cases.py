@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from moefuse import QuantizedWeight, Routing, formats
-from moefuse.formats.random import random_weight
+from moefuse.formats.random import random_named
 from moefuse.spec import LayerShape
 
 GROUP_SIZE = 128
 TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
 # Each group of int4 codes has a 16-bit scale and a 4-bit zero point.
-BYTES_PER_VALUE = {"int4": (4 + 20 / GROUP_SIZE) / 8, "bf16": 2.0}
+BYTES_PER_VALUE = {"int4": (4 + 20 / GROUP_SIZE) / 8, "bf16": 2.0, "fp8": 1.0, "fp8-channel": 1.0}
 
 _DEEPSEEK_V3_RULE = Routing(
     8, scoring="sigmoid", groups=8, top_groups=4, group_score="top2_sum", routed_scale=2.5
@@ -30,7 +30,7 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class Case:
-    """One layer in asymmetric int4, and the token counts at which it will be called."""
+    """One layer in asymmetric int4 or in FP8, and the token counts at which it will be called."""
 
     shape: LayerShape
     gate_up: QuantizedWeight  # [E, 2 I, H], the gate's rows above the up projection's
@@ -48,10 +48,12 @@ def random_bias(shape: LayerShape, device: torch.device) -> Tensor:
     return 0.01 * torch.randn(shape.experts, device=device)
 
 
-def random_case(shape: LayerShape, tokens: tuple[int, ...], device: torch.device) -> Case:
-    scheme = formats.parse_scheme(f"int4-g{GROUP_SIZE}")
+def random_case(
+    shape: LayerShape, weights: str, tokens: tuple[int, ...], device: torch.device
+) -> Case:
+    name = weights if weights.startswith("fp8") else f"int4-g{GROUP_SIZE}"
     gate_up, down = (
-        random_weight((shape.experts, *sizes), scheme, torch.bfloat16, device)
+        random_named((shape.experts, *sizes), name, torch.bfloat16, device)
         for sizes in ((2 * shape.width, shape.hidden), (shape.hidden, shape.width))
     )
     bias = random_bias(shape, device) if shape.has_selection_bias else None

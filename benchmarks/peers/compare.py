@@ -9,6 +9,7 @@ import json
 import sys
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,7 +17,7 @@ import torch
 from benchmarks.peers import adapters, cases, fetch, measure, rows
 from benchmarks.peers.adapters.vllm_kernels import VllmKernels
 from benchmarks.peers.rows import Row
-from moefuse.bench.machine import measure_machine
+from moefuse.bench.machine import in_eight_bits, measure_machine
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -62,8 +63,11 @@ def _plan(
         yield rows.ROUTING, name, cells
     for weights in arguments.weights:
         builders = adapters.layer_builders(weights, vllm)
+        own = sweep
+        if weights.startswith("fp8"):
+            own = replace(sweep, machine=in_eight_bits(sweep.machine, sweep.device))
         for name in arguments.shapes:
-            cells = measure.measure_layers(cases.SHAPES[name], weights, builders, sweep)
+            cells = measure.measure_layers(cases.SHAPES[name], weights, builders, own)
             yield weights, name, cells
 
 
@@ -99,7 +103,7 @@ def compare(arguments: argparse.Namespace, device: torch.device) -> bool:
         try:
             for cell in cells:
                 _publish(heading | cell, arguments.json)
-                sound &= len(rows.correct_times(cell)) == len(cell["us"])
+                sound &= len(rows.correct_times(heading | cell)) == len(cell["us"])
         except Exception:  # the remaining shapes are still worth their minutes of compiling
             print(f"{weights} {shape} failed:\n{traceback.format_exc()}", file=sys.stderr)
             sound = False

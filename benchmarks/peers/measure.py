@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.peers import cases
 from benchmarks.peers.cases import Builder, Case, Router
-from benchmarks.peers.rows import LARGEST_ERROR, Row
+from benchmarks.peers.rows import ROUTING, Row, largest_error
 from moefuse import formats
 from moefuse.bench import timing
 from moefuse.bench.layer import COLD_BYTES
@@ -42,7 +42,7 @@ def measure_layers(
     torch.manual_seed(0)  # a shape's cells do not depend on which shapes ran before
     device = sweep.device
     popularity = sweep.skew * torch.randn(shape.experts, device=device)
-    case = cases.random_case(shape, sweep.tokens, device)
+    case = cases.random_case(shape, weights, sweep.tokens, device)
     checker = _checker(case)
     expert_values = 3 * shape.hidden * shape.width
     expert_bytes = expert_values * cases.BYTES_PER_VALUE[weights]
@@ -62,7 +62,7 @@ def measure_layers(
             calls = [partial(forwards[at % copies], x[at], logits[at]) for at in range(count)]
             series = timing.series(calls, device)
             times[name] = statistics.median(series.microseconds())
-            errors[name] = _error(checker.layer_error, x, logits, series.results)
+            errors[name] = _error(weights, checker.layer_error, x, logits, series.results)
             del series  # its graph holds every call's scratch memory
         yield {"tokens": tokens, "floor": floor * 1e6, "us": times, "error": errors}
 
@@ -83,7 +83,7 @@ def measure_routing(shape: LayerShape, routers: dict[str, Router], sweep: Sweep)
             series = timing.series(calls, device)
             times[name] = statistics.median(series.microseconds())
             weights, ids = zip(*series.results, strict=True)
-            errors[name] = _error(checker.routing_error, logits, weights, ids)
+            errors[name] = _error(ROUTING, checker.routing_error, logits, weights, ids)
             del series
         yield {"tokens": tokens, "floor": floor * 1e6, "us": times, "error": errors}
 
@@ -94,9 +94,9 @@ def _checker(case: Case) -> Checker:
     return Checker(case.shape, case.bias, (gate_up, down))
 
 
-def _error(check: Callable[..., float], *by_call: Tensor | Sequence[Tensor]) -> float:
+def _error(weights: str, check: Callable[..., float], *by_call: Tensor | Sequence[Tensor]) -> float:
     """Over the tokens of the first call and of the last."""
     ends = [torch.cat([each[0], each[-1]]) for each in by_call]
     error = check(*ends)
     # The checker finds routing ties by a random nudge, which can miss one. A fault shows twice.
-    return error if error < LARGEST_ERROR else check(*ends)
+    return error if error < largest_error(weights) else check(*ends)

@@ -13,7 +13,6 @@ Row = dict[str, Any]
 
 OURS = "moefuse"
 ROUTING = "routing"  # the "weights" of a row that times routing alone
-LARGEST_ERROR = 2e-2  # relative, of the worst token; bfloat16 rounding gives about 0.006
 
 _CELL = "card", "weights", "skew", "shape", "tokens"
 _ALIASES = {"candidate": OURS}
@@ -22,10 +21,16 @@ _LABELS = {
     "humming_indexed": "Humming, indexed",
     "humming_grouped": "Humming, grouped",
     "vllm_triton_bf16": "vLLM Triton",
+    "vllm_triton_fp8": "vLLM Triton",
     "cutlass_bf16": "CUTLASS",
     "vllm_grouped_topk": "vLLM fused",
     "pytorch": "plain PyTorch",
 }
+
+
+def largest_error(weights: str) -> float:
+    """Relative, of the worst token. Rounding gives about 0.006 in bfloat16, and 0.06 in FP8."""
+    return 0.12 if weights.startswith("fp8") else 0.02
 
 
 def label(contender: str) -> str:
@@ -39,7 +44,8 @@ def contenders(rows: Iterable[Row]) -> list[str]:
 
 
 def correct_times(row: Row) -> dict[str, float]:
-    return {name: time for name, time in row["us"].items() if row["error"][name] < LARGEST_ERROR}
+    limit = largest_error(row["weights"])
+    return {name: time for name, time in row["us"].items() if row["error"][name] < limit}
 
 
 def speedup(row: Row, peer: str | None = None) -> float | None:

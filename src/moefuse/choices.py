@@ -29,7 +29,7 @@ def scheme_parts(name: str) -> tuple[str, int | None, bool]:
 
 def check_random_format(name: str) -> None:
     """Random weights also come in the formats that moefuse reads but does not write."""
-    if name not in ("fp8", "mxfp4", "nvfp4"):
+    if name not in ("fp8", "fp8-channel", "mxfp4", "nvfp4"):
         scheme_parts(name.removesuffix(SHUFFLED))
 
 

@@ -1,4 +1,4 @@
-"""FP8 and int8 activations as the reference rounds them, against float64."""
+"""FP8 and int8 activations as the GPU backends round them, against float64."""
 
 import math
 
@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import moefuse
-from moefuse import Activation
-from tests.support.cases import INT4, Kind, Layer, random_weight, worst_row_error
+from moefuse import Activation, Routing, formats, layers
+from moefuse.formats import ActivationFormat
+from tests.support.cases import INT4, Kind, Layer, random_weight, tolerance, worst_row_error
 from tests.support.rounding import (
     FP8_BLOCKS,
     FP8_ROWS,
@@ -18,11 +19,12 @@ from tests.support.rounding import (
     rounding_error,
 )
 
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "triton")]
 MAIN_KINDS = [FP8_BLOCKS, INT8_ROWS]
 SIZES = (3, 328, 200)
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=["reference", *ON_GPU])
 def device(request, force_backend):
     return force_backend(request.param).device
 
@@ -57,6 +59,13 @@ def test_experts(device, kind):
     layer = make_layer(kind, device)
     for tokens in token_counts(device):
         check(layer, *layer.inputs(tokens, 2, torch.bfloat16), kind.element)
+
+
+@pytest.mark.parametrize("kind", [FP8_BLOCKS, Kind("int8", 128, zeros=True)], ids=str)
+def test_in_tritons_interpreter(force_backend, kind):
+    force_backend("triton-interpreter")
+    layer = make_layer(kind, "cpu", (2, 200, 136), biased=True)
+    check(layer, *layer.inputs(5, 1, torch.float16), kind.element)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +116,61 @@ def test_a_dead_expert_adds_nothing(device, kind, factor):
     x, weights, ids = layer.inputs(9, 2, torch.bfloat16)
     y = moefuse.fused_experts(x, experts, weights, ids)
     assert rounding_error(layer, y, x, weights, ids.where(ids != 0, -1), kind.element) < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [*MAIN_KINDS, FP8_ROWS], ids=str)
+def test_deep_sums_of_one_sign_lose_nothing(gpu_target, kind):
+    weight, values = random_weight(kind, (256, 14336), "cuda")
+    linear = moefuse.Linear.from_quantized(weight, activation_dtype=kind.element)
+    x = (values[:130].sign() * (torch.rand(130, 14336, device="cuda") + 0.5)).half()
+    assert worst_row_error(linear(x), rounded(x, kind.element) @ values.T) < 3e-3
+    layer = make_layer(kind, "cuda", (2, 512, 14336))
+    check(layer, *layer.inputs(130, 1, torch.bfloat16), kind.element)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", MAIN_KINDS, ids=str)
+def test_a_routed_token_has_the_same_bits_in_any_batch(gpu_target, kind):
+    layer = make_layer(kind, "cuda", (8, 384, 320), batch_invariant=True)
+    moe = moefuse.FusedMoE(Routing(2), layer.experts)
+    x, logits = layer.inputs(3000, 2, torch.bfloat16)[0], torch.randn(3000, 8, device="cuda")
+    y, best = moe(x, logits), logits.double().topk(2)
+    choices = best.values.softmax(-1), best.indices
+    assert rounding_error(layer, y, x, *choices, kind.element) < TOLERANCE
+    for tokens in 1, 40, 257:
+        assert torch.equal(moe(x[:tokens], logits[:tokens]), y[:tokens])
+
+
+def optional_experts(layer):
+    def read(run):
+        return tuple(formats.map_tensors(each, lambda part: part[run]) for each in layer.stored)
+
+    wanted = ActivationFormat("fp8", optional=True)
+    return layers.pack_experts(read, layer.count, torch.device(layer.device), activations=wanted)
+
+
+@pytest.mark.gpu
+def test_optional_activations_wait_for_many_tokens_unless_batch_invariant(force_backend):
+    force_backend("hopper")
+    layer = make_layer(FP8_BLOCKS, "cuda", (8, 1024, 512))
+    floats = moefuse.Experts.from_quantized(*layer.stored)
+    invariant = optional_experts(layer)._set_batch_invariant(True)
+    for tokens, twin in (2, floats), (20, floats), (4000, layer.experts):
+        x, *choices = layer.inputs(tokens, 2, torch.bfloat16)
+        y, expected, always, quantized = (
+            moefuse.fused_experts(x, experts, *choices)
+            for experts in (optional_experts(layer), twin, invariant, layer.experts)
+        )
+        assert torch.equal(y, expected)
+        assert torch.equal(always, quantized)
+
+
+def test_optional_activations_leave_unsuited_weights_in_16_bits(device):
+    layer = Layer(FP8_BLOCKS, SIZES, device, down_kind=INT4)
+    x, weights, ids = layer.inputs(token_counts(device)[-1], 2, torch.bfloat16)
+    y = moefuse.fused_experts(x, optional_experts(layer), weights, ids)
+    assert worst_row_error(y, layer.expected(x, weights, ids)) < tolerance(x.dtype)
 
 
 @pytest.mark.parametrize(

@@ -32,9 +32,10 @@ class AbsentDriver:
         return self.target
 
 
-def exercise():
+def exercise(architecture):
     routing = Routing(2, scoring="sigmoid", groups=4, top_groups=2, group_score="top2_sum")
     gpt_oss = {"activation": Activation("gpt_oss", 7, 1.702), "biased": True}
+    w8a8 = FP8 if architecture >= 89 else Kind("int8", 128, True)
     for kind, dtype, tokens, options in [
         (INT4, torch.bfloat16, 1, {}),
         (INT4, torch.bfloat16, 1000, {}),
@@ -43,6 +44,7 @@ def exercise():
         (NVFP4, torch.bfloat16, 40, {"down_kind": FP8}),
         (Kind("bfloat16"), torch.bfloat16, 1000, {}),
         (ACT_ORDER, torch.float16, 40, {}),
+        (w8a8, torch.bfloat16, 1000, {"activation_dtype": w8a8.element}),
     ]:
         experts = Layer(kind, (8, 1024, 200), "cpu", **options).experts
         layer = moefuse.FusedMoE(routing, experts, bias=torch.zeros(8))
@@ -68,7 +70,7 @@ def main(architecture):
     backend.launch = compile_only
     backend.target_of = lambda device: plan.Target(architecture, 16, SHARED_BYTES[architecture])
     backends.select = lambda device: backends.named("triton")
-    exercise()
+    exercise(architecture)
     print(json.dumps(list(compiled.values())))
 
 

@@ -1,7 +1,7 @@
 """Each contender as a function from a case to its forward pass.
 
 A peer launches the kernels that vLLM 0.33 launches for it, in the same order and with the same
-arguments. The exception is the activation: see activation.py.
+arguments. The exceptions are the activation and quantizing: see activation.py.
 """
 
 from functools import partial
@@ -20,8 +20,10 @@ def layer_builders(weights: str, vllm: VllmKernels) -> dict[str, Builder]:
             "humming_grouped": partial(humming.build_grouped, vllm),
             OURS: ours.build_int4,
         }
+    if weights.startswith("fp8"):
+        return {"vllm_triton_fp8": partial(vllm_triton.build_fp8, vllm), OURS: ours.build_fp8}
     return {
-        "vllm_triton_bf16": partial(vllm_triton.build, vllm),
+        "vllm_triton_bf16": partial(vllm_triton.build_bf16, vllm),
         "cutlass_bf16": partial(cutlass.build, vllm),
         OURS: ours.build_bf16,
     }

@@ -1,4 +1,4 @@
-"""moefuse, through its public interface and with its default settings."""
+"""moefuse, through its public interface."""
 
 from dataclasses import replace
 
@@ -8,16 +8,25 @@ import moefuse
 from benchmarks.peers.cases import Case, Forward, to_bfloat16
 
 
-def build_int4(case: Case) -> Forward:
+def _build_quantized(case: Case, activation_dtype: str | None) -> Forward:
     both, width = case.gate_up, case.shape.width
-    gate, up = (
-        replace(
-            both, codes=both.codes[:, rows], scales=both.scales[:, rows], zeros=both.zeros[:, rows]
-        )
-        for rows in (slice(width), slice(width, None))
-    )
-    experts = moefuse.Experts.from_quantized(gate, up, case.down)
+
+    def part(rows: slice) -> moefuse.QuantizedWeight:
+        zeros = None if both.zeros is None else both.zeros[:, rows]
+        return replace(both, codes=both.codes[:, rows], scales=both.scales[:, rows], zeros=zeros)
+
+    weights = part(slice(width)), part(slice(width, None)), case.down
+    experts = moefuse.Experts.from_quantized(*weights, activation_dtype=activation_dtype)
     return moefuse.FusedMoE(case.shape.routing, experts, bias=case.bias)
+
+
+def build_int4(case: Case) -> Forward:
+    return _build_quantized(case, None)
+
+
+def build_fp8(case: Case) -> Forward:
+    """FP8 activations at every token count, like the peers'."""
+    return _build_quantized(case, "fp8")
 
 
 def build_bf16(case: Case) -> Forward:

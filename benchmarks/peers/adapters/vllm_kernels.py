@@ -34,6 +34,7 @@ _FUNCTIONS = {
         "invoke_fused_moe_triton_kernel",
         "write_zeros_to_output",
     },
+    "fused_moe/utils.py": {"enable_swap_ab"},
     "quantization/utils/marlin_utils.py": {"get_scale_perms"},
     "quantization/utils/marlin_utils_test.py": {"get_weight_perm"},
 }
@@ -45,6 +46,9 @@ def _surroundings(operators: Any) -> dict[str, Any]:
     platform = SimpleNamespace(
         is_cuda=lambda: True,
         is_rocm=lambda: False,
+        is_device_capability=lambda wanted: (
+            torch.cuda.get_device_capability() == divmod(wanted, 10)
+        ),
         get_device_capability=torch.cuda.get_device_capability,
     )
     modules = {"functools": functools, "np": numpy, "tl": tl, "torch": torch, "triton": triton}
@@ -109,16 +113,24 @@ class VllmKernels:
         self.operators.moe_sum(slots.view(len(x), -1, x.shape[1]), y)
         return y
 
-    def triton_tiles(self, shape: LayerShape, tokens: int) -> dict[str, int]:
+    def triton_tiles(
+        self, shape: LayerShape, tokens: int, dtype: str | None, block: list[int] | None
+    ) -> dict[str, int]:
         """The tuned tiles nearest in tokens, or the defaults for a shape that vLLM never tuned.
 
-        Of our shapes it has tables for the H200 alone. The H100 has the same multiprocessors, so
-        it gets them too.
+        Most of its tables for our shapes are for the H200 alone. The H100 has the same
+        multiprocessors, so it gets those too.
         """
-        name = f"E={shape.experts},N={shape.width},device_name=NVIDIA_H200.json"
-        path = self._layers / "fused_moe/configs" / name
-        if not path.exists():
+        kind = f",dtype={dtype}" * bool(dtype) + f",block_shape={block}".replace(" ", "") * bool(
+            block
+        )
+        cards = torch.cuda.get_device_name().replace(" ", "_"), "NVIDIA_H200"
+        names = (
+            f"E={shape.experts},N={shape.width},device_name={card}{kind}.json" for card in cards
+        )
+        paths = (self._layers / "fused_moe/configs" / name for name in names)
+        if (path := next(filter(Path.exists, paths), None)) is None:
             sizes = shape.experts, shape.width, shape.hidden, shape.routing.top_k
-            return self.functions.get_default_config(tokens, *sizes, None)
+            return self.functions.get_default_config(tokens, *sizes, dtype, block)
         table = json.loads(path.read_text())
         return table[min(filter(str.isdigit, table), key=lambda key: abs(int(key) - tokens))]

@@ -30,6 +30,7 @@ class Layout:
     stored_bits: int | None = None  # of a code, where `Backend.narrowest` found fewer to be enough
     batch_invariant: bool = False  # asks for the same arithmetic in every batch; changes no byte
     activations: ActivationFormat = FLOAT_ACTIVATIONS  # nor does this
+    block_scales: bool = False  # `formats.has_block_scales`; looked for only with 8-bit activations
 
 
 @dataclass(frozen=True, eq=False)

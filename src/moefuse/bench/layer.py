@@ -21,6 +21,8 @@ from moefuse.spec import LayerShape, drops_groups
 
 # The calls cycle through this many bytes of weights, several times any processor's last cache.
 COLD_BYTES = 600e6
+# Of the worst token, from the unrounded result. Usual are 0.005, 0.015 and 0.06.
+LARGEST_ERRORS = {"float": 0.02, "int8": 0.04, "fp8": 0.12}
 _MOST_CALLS = 32
 _SURELY_FITS = 1e9  # bytes
 
@@ -155,11 +157,10 @@ class LayerBench:
         return layers.fused_experts(x, layer.experts, *self._route(logits))
 
     def _largest_error(self) -> float:
-        """For the worst token: 16-bit activations give about 0.005, and int8 ones 0.015."""
         if not self._copies:
             return 1e-4
         activations = self._copies[0].experts._packed()[0].down.layout.activations
-        return 4e-2 if activations.is_quantized else 2e-2
+        return LARGEST_ERRORS[activations.element]
 
 
 def _least_bytes(weight: Weight) -> float:

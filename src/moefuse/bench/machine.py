@@ -3,8 +3,10 @@
 import platform
 import re
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -43,6 +45,23 @@ def _gpu(device: torch.device) -> Machine:
         _rate(words.nbytes, lambda: largest_of_each_run(words), device, 4),
         _rate(2 * size**3, lambda: left @ right.T, device, 2),
     )
+
+
+def in_eight_bits(machine: Machine, device: torch.device) -> Machine:
+    """A GPU with its rate for FP8 or, if it has none, for int8. Cards with both have one rate."""
+    size = 8192
+    left, right = torch.randn(2, size, size, device=device)
+    if torch.cuda.get_device_capability(device) >= (8, 9):
+        left, right, one = (
+            left.to(torch.float8_e4m3fn),
+            right.to(torch.float8_e4m3fn),
+            left.new_ones(()),
+        )
+        options: dict[str, Any] = {"out_dtype": torch.bfloat16, "use_fast_accum": True}
+        product = partial(torch._scaled_mm, left, right.T, one, one, **options)
+    else:
+        product = partial(torch._int_mm, (30 * left).char(), (30 * right).char().T)
+    return replace(machine, operations_per_second=_rate(2 * size**3, product, device, 2))
 
 
 def read_on_cpu(words: torch.Tensor) -> int:

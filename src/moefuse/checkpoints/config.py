@@ -10,6 +10,7 @@ from typing import Any
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.quantization import Quantization, Rule
 from moefuse.checkpoints.sources.folder import read_json
+from moefuse.formats import ActivationFormat
 
 SIDE_FILES = (
     "quantize_config.json",
@@ -34,13 +35,13 @@ _COMPRESSED_FORMATS = (
     "mxfp8-quantized",
     "mixed-precision",
 )
-# Each of ModelOpt's algorithms, and whether it quantizes activations.
+# For each of ModelOpt's algorithms, the types of its weights and of its activations.
 _MODELOPT_ALGORITHMS = {
-    "nvfp4": True,
-    "w4a16_nvfp4": False,
-    "fp8": True,
-    "fp8_per_channel_per_token": True,
-    "fp8_pb_wo": False,
+    "nvfp4": ("fp4", "fp4"),
+    "w4a16_nvfp4": ("fp4", None),
+    "fp8": ("fp8", "fp8"),
+    "fp8_per_channel_per_token": ("fp8", "fp8"),
+    "fp8_pb_wo": ("fp8", None),
 }
 
 Fields = dict[str, Any]
@@ -206,7 +207,7 @@ def _with_overrides(layout: str, fields: Fields) -> Quantization:
         for each, patterns in zip(holders, targets, strict=True)
     )
     narrow = any((_integer(each, "act_bits") or 16) < 16 for each in holders)
-    return Quantization(layout, tuple(dict.fromkeys(rules)), quantizes_activations=narrow)
+    return Quantization(layout, tuple(dict.fromkeys(rules)), quantizes_more=narrow)
 
 
 def _overrides(fields: Fields) -> Iterator[tuple[str, Fields]]:
@@ -248,9 +249,33 @@ def _compressed_tensors(fields: Fields) -> Quantization:
             shuffled = _word(scheme, "actorder") in ("group", "dynamic", "true")
             bits, symmetric = _integer(scheme, "num_bits"), _flag(scheme, "symmetric")
             rules.append(Rule(bits, size, symmetric, shuffled, *_targets(group)))
-    asked = [group.get(f"{side}_activations") for group in groups for side in ("input", "output")]
-    narrow = any(asked) or bool(fields.get("kv_cache_scheme"))
-    return Quantization("compressed-tensors", tuple(rules), tuple(blocks), narrow)
+    types = {
+        (_type_name(each, "weights"), _type_name(each, "input_activations")) for each in groups
+    }
+    activations, more = _asked_activations(types)
+    more |= any(group.get("output_activations") for group in groups)
+    more |= bool(fields.get("kv_cache_scheme"))
+    return Quantization("compressed-tensors", tuple(rules), tuple(blocks), activations, more)
+
+
+def _type_name(group: Fields, key: str) -> str | None:
+    """Such as "fp8" or "int4". None if that side is not quantized."""
+    if not (scheme := group.get(key)):
+        return None
+    scheme = scheme if isinstance(scheme, dict) else {}
+    return f"{'fp' if _word(scheme, 'type') == 'float' else 'int'}{scheme.get('num_bits')}"
+
+
+def _asked_activations(
+    types: set[tuple[str | None, str | None]],
+) -> tuple[ActivationFormat | None, bool]:
+    """From the types of each group's weights and activations: the 8-bit format that all weights
+    of that type ask for, and whether any group asks for something else."""
+    asked = {pair for pair in types if pair[1] is not None}
+    for element in "fp8", "int8":
+        if {pair for pair in types if pair[0] == element} == {(element, element)}:
+            return ActivationFormat(element, optional=True), len(asked) > 1
+    return None, bool(asked)
 
 
 def _check_transforms(transforms: Fields) -> None:
@@ -270,7 +295,7 @@ def _fp8(fields: Fields) -> Quantization:
     if _word(fields, "fmt").removeprefix("float8_") not in ("", "e4m3", "e4m3fn"):
         raise UnsupportedFormat(f"FP8 of the type {_word(fields, 'fmt')}")
     blocks = (_block(fields, "weight_block_size"),) if fields.get("weight_block_size") else ()
-    return Quantization("fp8", blocks=blocks, quantizes_activations=True)
+    return Quantization("fp8", blocks=blocks, activations=ActivationFormat("fp8", optional=True))
 
 
 def _modelopt(fields: Fields) -> Quantization:
@@ -280,11 +305,11 @@ def _modelopt(fields: Fields) -> Quantization:
     if unknown := algorithms - _MODELOPT_ALGORITHMS.keys():
         raise UnsupportedFormat(f"ModelOpt's {min(unknown).upper()}")
     cache = fields.get("kv_cache_quant_algo") or fields.get("kv_cache_scheme")
-    narrow = bool(cache) or any(_MODELOPT_ALGORITHMS[each] for each in algorithms)
+    activations, more = _asked_activations({_MODELOPT_ALGORITHMS[each] for each in algorithms})
     # What a mixture leaves out stays as its source had it, which for DeepSeek is FP8 in blocks.
     has_blocks = "fp8_pb_wo" in algorithms or _word(fields, "quant_algo") == "mixed_precision"
     blocks = ((128, 128),) if has_blocks else ()
-    return Quantization("modelopt", blocks=blocks, quantizes_activations=narrow)
+    return Quantization("modelopt", (), blocks, activations, more or bool(cache))
 
 
 _PARSERS: dict[str, Callable[[Fields], Quantization]] = {

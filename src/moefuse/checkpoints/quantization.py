@@ -12,6 +12,7 @@ import regex
 
 from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.spellings import MIXTRAL, USUAL
+from moefuse.formats import ActivationFormat
 
 # Configs often name Mixtral's experts as transformers does, and not as they are stored.
 _ALIASES = {"block_sparse_moe": "mlp", **dict(zip(MIXTRAL, USUAL, strict=True))}
@@ -69,7 +70,8 @@ class Quantization:
     layout: str  # the writer, or for GPTQ "gptq" (zero points stored less one) or "gptq_v2"
     rules: tuple[Rule, ...] = ()
     blocks: tuple[tuple[int, int], ...] = ()  # rows and columns that share a scale, for FP8
-    quantizes_activations: bool = False
+    activations: ActivationFormat | None = None  # where it asks for its 8-bit weights' own type
+    quantizes_more: bool = False  # activations in any other way, or the key-value cache
     zeros_borrow: bool = True  # in "gptq", the one was taken from whole words of zero points
     module: str = ""  # the one that is being read
 

@@ -31,7 +31,8 @@ def layer(
     quantize: Annotated[
         str,
         Option(
-            help="Schemes (add -shuffled for act-order), fp8, mxfp4, nvfp4, or none for floats."
+            help="Schemes (add -shuffled for act-order), fp8, fp8-channel, mxfp4, nvfp4, or none "
+            "for floats."
         ),
     ] = "int4-g128",
     dtype: Annotated[str, Option(help="Types of the activations and of float weights.")] = "auto",
@@ -69,21 +70,24 @@ def layer(
         flags.check_sources(model)
     flags.import_libraries("bench.layer", *["loading"] * bool(models))
     from moefuse.bench.layer import Storage, Workload, sweep
-    from moefuse.bench.machine import measure_machine
+    from moefuse.bench.machine import in_eight_bits, measure_machine
     from moefuse.formats import parse_activations
     from moefuse.layers import placement
+    from moefuse.layers.packing import check_activations
 
     target = flags.use_device(device, threads)
     workloads = [Workload(count, way, spread) for way, spread, count in combinations]
     dtypes = [placement.choose_dtype(name.strip(), target) for name in dtype.split(",")]
+    activations = parse_activations(activation_dtype)
+    check_activations(activations, target)
     pairs = itertools.product(schemes, dtypes)
-    storages = [
-        Storage(*pair, parse_activations(activation_dtype), batch_invariant) for pair in pairs
-    ]
+    storages = [Storage(*pair, activations, batch_invariant) for pair in pairs]
     shapes = _read_shapes(models or []) | shapes
 
     with progress.stage("Measuring the machine"):
         machine = measure_machine(target)
+        if target.type == "cuda" and activations and activations.is_quantized:
+            machine = in_eight_bits(machine, target)
     output.show_machine(machine)
     for name, each in shapes.items():
         sizes = {"experts": each.experts, "top_k": each.routing.top_k}

@@ -30,7 +30,10 @@ Quantize = Annotated[
 ]
 ActivationDtype = Annotated[
     str | None,
-    Option(help="int8 or float. By default int8 for integer weights on a CPU."),
+    Option(
+        help="float, int8 or fp8. By default int8 for integer weights on a CPU, and on Hopper "
+        "the 8 bits that a checkpoint asks for, where they are faster."
+    ),
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
 Adapter = Annotated[str | None, Option(help="A PEFT LoRA to apply: a folder or a hub id.")]

@@ -34,6 +34,7 @@ def random_weight(
 
 _SMALL_FLOATS = {
     "fp8": Format("fp8", 128, "float32"),
+    "fp8-channel": Format("fp8", None, "float32"),
     "mxfp4": Format("fp4", 32, "float8_e8m0fnu"),
     "nvfp4": Format("fp4", 16, "float8_e4m3fn", has_global_scale=True),
 }
@@ -67,4 +68,6 @@ def _random_small_floats(shape: tuple[int, ...], format: Format, device: torch.d
         overall = torch.full((*rows, 1), size, device=device)
     else:
         scales *= size
+    if format.element == "fp8" and format.group_size:  # blocks, as in checkpoints
+        scales = scales[..., torch.arange(rows[-1], device=device) // 128, :]
     return assemble(format, codes, scales.to(getattr(torch, str(format.scale_type))), None, overall)

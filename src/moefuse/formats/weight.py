@@ -79,6 +79,14 @@ def format_of(weight: Weight) -> Format:
     return Format(type_name(weight))
 
 
+def has_block_scales(weight: Weight) -> bool:
+    """Whether each run of 64 rows shares its FP8 scales, as in checkpoints with blocks."""
+    if isinstance(weight, Tensor) or weight.element != "fp8":
+        return False
+    first_rows = torch.arange(weight.scales.shape[-2], device=weight.scales.device) // 64 * 64
+    return torch.equal(weight.scales, weight.scales.index_select(-2, first_rows))
+
+
 def assemble(
     format: Format,
     codes: Tensor,

@@ -26,7 +26,7 @@ def expert_runs(
 
 def check_activations(wanted: ActivationFormat | None, device: torch.device) -> None:
     backend = backends.select(device)
-    if wanted is not None and wanted.element not in backend.activation_elements(device):
+    if wanted and not wanted.optional and wanted.element not in backend.activation_elements(device):
         raise ValueError(
             f"activation_dtype={wanted.element!r} is not offered on {device} by the "
             f"{backend.name} backend; use 'float' or leave it out"
@@ -69,6 +69,7 @@ class Packer:
         self._wanted = activations
         self._packed: Packed | None = None
         self._order: Tensor | None = None
+        self._block_scales = True  # so far
 
     def add(self, run: slice, weight: Weight, order: Tensor | None = None) -> None:
         """`weight` is [experts in the run, parts, rows, columns], sorted, on any device."""
@@ -84,6 +85,7 @@ class Packer:
                 f"[{first.rows}, {first.columns}] and {format} [{layout.rows}, {layout.columns}]"
             )
         weight = formats.to_device(weight, self._device)
+        self._block_scales &= activations.is_quantized and formats.has_block_scales(weight)
         if self._packed is None:
             whole = self._final_buffer(run, self._backend.pack(weight, layout))
             self._packed = Packed(layout, whole)
@@ -104,7 +106,8 @@ class Packer:
 
     def finish(self, bias: Tensor | None = None) -> Packed:
         assert self._packed is not None
-        return dataclasses.replace(self._packed, bias=bias, order=self._order)
+        layout = dataclasses.replace(self._packed.layout, block_scales=self._block_scales)
+        return Packed(layout, self._packed.data, bias, self._order)
 
 
 def unpack(packed: Packed, run: slice = slice(None)) -> Weight:
@@ -117,6 +120,7 @@ def move(packed: Packed, device: torch.device, activations: ActivationFormat | N
     bias, order = (
         each if each is None else each.to(device) for each in (packed.bias, packed.order)
     )
+    check_activations(activations, device)
     if backends.select(device).name == layout.backend:
         return dataclasses.replace(packed, data=packed.data.to(device), bias=bias, order=order)
     packer = Packer(experts, device, activations)

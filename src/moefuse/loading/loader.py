@@ -16,8 +16,10 @@ from transformers import PreTrainedModel
 from moefuse import backends, layers, progress
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.adapter import Update
+from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.sources.hub import Access
 from moefuse.distributed import group, lockstep
+from moefuse.formats import ActivationFormat
 from moefuse.hf import configs, fast_paths, internals, planning, ranks
 from moefuse.loading import keywords
 from moefuse.loading.builder import Builder, Source
@@ -56,7 +58,8 @@ def load(
     `device` defaults to the GPU if there is one. `dtype`, the type of the values between layers,
     defaults to float32 on a CPU and to the checkpoint's 16-bit type on a GPU. `quantize` ("int4",
     "int8", or a scheme such as "int4-g128") quantizes an unquantized checkpoint as it loads.
-    `activation_dtype` is "int8" (the default on a CPU, for integer weights) or "float".
+    `activation_dtype` is "float", "int8" (the default on a CPU, for integer weights) or, on a GPU,
+    "fp8". Without it, an H100 or H200 uses the 8 bits that a checkpoint asks for, where faster.
     `batch_invariant` gives a token the same bits whatever else is in its batch, at some cost.
 
     With a `tensor_parallel_size` of N, each of the N processes that torchrun started holds a part:
@@ -118,6 +121,7 @@ def load_checkpoint(
 ) -> PreTrainedModel:
     """With `random_weights`, only the config is read."""
     _check_quantization(checkpoint, options, random_weights)
+    options = options if random_weights else options.following(checkpoint)
     outline = Outline(checkpoint)
     skeleton, family = outline.skeleton, outline.family
     dtype = options.dtype_for(outline.config.dtype)
@@ -162,17 +166,28 @@ def load_checkpoint(
     if family is None or family is UNLISTED:
         _check_runs(model)
     fast_paths.attach(model)
+    if checkpoint.quantization is not None and not random_weights:
+        _warn_of_unmet_requests(checkpoint.quantization, model)
     return model
+
+
+def _packed_weights(model: PreTrainedModel) -> list[backends.Packed]:
+    packed = [each._packed() for each in model.modules() if isinstance(each, layers.Linear)]
+    experts = (each for each in model.modules() if isinstance(each, layers.Experts))
+    return packed + [bank.down for each in experts for bank in each._packed()]
+
+
+def _quantized_activations(model: PreTrainedModel) -> ActivationFormat | None:
+    used = (each.layout.activations for each in _packed_weights(model))
+    return next((each for each in used if each.is_quantized), None)
 
 
 def describe_kernels(model: PreTrainedModel) -> str:
     """The backend, and the type of the activations that it multiplies."""
-    packed = [each._packed() for each in model.modules() if isinstance(each, layers.Linear)]
-    experts = (each for each in model.modules() if isinstance(each, layers.Experts))
-    packed += [bank.down for each in experts for bank in each._packed()]
-    used = (each.layout.activations for each in packed)
-    floats = str(model.dtype).removeprefix("torch.")
-    activations = next((each.element for each in used if each.is_quantized), floats)
+    packed, activations = _packed_weights(model), str(model.dtype).removeprefix("torch.")
+    if used := _quantized_activations(model):
+        by_batch = used.optional and not packed[0].layout.batch_invariant
+        activations = f"{activations} or {used.element}" if by_batch else used.element
     backend = backends.select(model.device).description if packed else "PyTorch (nothing is packed)"
     step = ""
     routed_apart = any(isinstance(each, RoutedExperts) for each in model.modules())
@@ -236,10 +251,14 @@ def _check_quantization(checkpoint: Checkpoint, options: Options, random_weights
             )
         return
     options.refuse_quantizing_again(checkpoint)
-    if checkpoint.quantization.quantizes_activations:
+
+
+def _warn_of_unmet_requests(quantization: Quantization, model: PreTrainedModel) -> None:
+    asked, used = quantization.activations, _quantized_activations(model)
+    if quantization.quantizes_more or (asked and not (used and used.element == asked.element)):
         warnings.warn(
-            "the checkpoint asks for quantized activations or a quantized key-value cache; moefuse "
-            "uses 16-bit ones instead (on a CPU, those that dtype and activation_dtype name)",
+            "the checkpoint asks for quantized activations or a quantized key-value cache; not all "
+            f"of that is done here: {describe_kernels(model)}, and a cache of floats",
             stacklevel=2,
         )
 

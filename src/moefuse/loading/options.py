@@ -82,6 +82,13 @@ class Options:
         other.device, other.shard = device, shard
         return other
 
+    def following(self, checkpoint: Checkpoint) -> "Options":
+        """With the activations that the checkpoint asks for, unless the user chose some."""
+        options = copy.copy(self)
+        if self.activations is None and checkpoint.quantization is not None:
+            options.activations = checkpoint.quantization.activations
+        return options
+
     def refuse_quantizing_again(self, checkpoint: Checkpoint) -> None:
         if self.quantize and checkpoint.quantization and checkpoint.has_quantized_weights():
             raise ValueError(

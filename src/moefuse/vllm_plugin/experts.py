@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from moefuse.checkpoints import Weights
 from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.checkpoints.quantization import Quantization
-from moefuse.formats import FLOAT_ACTIVATIONS, column_unit
+from moefuse.formats import column_unit
 from moefuse.layers import Experts
 from moefuse.layers.banks import Projections
 from moefuse.layers.sharding import ExpertsPart, WholeExperts, shard_experts
@@ -131,7 +131,8 @@ class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
             return gate if gate is None else cast(gate, dtype), cast(up, dtype), cast(down, dtype)
 
         whole = WholeExperts(read, shape.count, width, unit, stored.biases, stored.kinds)
-        return shard_experts(whole, shard, device, self._activation, FLOAT_ACTIVATIONS).experts
+        activations = self._received.activations(device)
+        return shard_experts(whole, shard, device, self._activation, activations).experts
 
     def _fused_routing(self, layer: Any) -> Routing | None:
         engine = self._engine

@@ -20,7 +20,7 @@ from moefuse import formats
 from moefuse.checkpoints import CheckpointError, Weights
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.shard_ranges import COLUMNS, ROWS, ShardRange
-from moefuse.formats import FLOAT_ACTIVATIONS, Weight
+from moefuse.formats import Weight
 from moefuse.layers import pack_linear
 from moefuse.layers.sharding import pack_columns
 from moefuse.vllm_plugin import forward, probing
@@ -168,10 +168,10 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
         return weights.matrix(module, shape, self._device, shard_range)
 
     def _pack(self, weight: Weight) -> nn.Module:
-        weight = cast(weight, self._dtype)
+        weight, activations = cast(weight, self._dtype), self._received.activations(self._device)
         if self._has_all_columns:
-            return pack_linear(weight, None, self._device, FLOAT_ACTIVATIONS)
-        return pack_columns(weight, self._columns, None, self._device, FLOAT_ACTIVATIONS)
+            return pack_linear(weight, None, self._device, activations)
+        return pack_columns(weight, self._columns, None, self._device, activations)
 
 
 class DequantizingLinearMethod(MoefuseLinearMethod, UnquantizedLinearMethod):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from moefuse.checkpoints import CheckpointError, Weights, index, layouts, store
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.tensor_slices import TensorSlice
-from moefuse.formats import Weight
+from moefuse.formats import FLOAT_ACTIVATIONS, ActivationFormat, Weight
 from moefuse.vllm_plugin.support import unsupported
 
 # vLLM's loader fails on a tensor that has no parameter, even if we have no use for it.
@@ -71,6 +71,11 @@ class Received:
         self._layer, self._quantization = layer, quantization
         self._slots: list[str] = []
         self._tensors: dict[str, Tensor] | None = {}
+
+    def activations(self, device: torch.device) -> ActivationFormat:
+        """Those that the checkpoint asks for. On a CPU they stay floats."""
+        asked = self._quantization and self._quantization.activations
+        return asked if asked and device.type == "cuda" else FLOAT_ACTIVATIONS
 
     def add_slot(self, name: str, loader: Callable[..., Any], kind: type[Slot] = Slot) -> Slot:
         self._layer.register_parameter(name, slot := kind.calling(loader))

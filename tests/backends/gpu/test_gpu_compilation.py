@@ -11,7 +11,7 @@ import torch
 
 from moefuse import Activation, Routing, backends
 from moefuse.backends import Layout, gpu
-from moefuse.formats import Format
+from moefuse.formats import ActivationFormat, Format
 from tests.support.processes import slow
 
 INT4 = Format("int4", group_size=128, scale_type="bfloat16", has_zeros=True)
@@ -28,7 +28,9 @@ def test_triton_kernels_compile_for(architecture):
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     kernels = json.loads(finished.stdout)
-    names = {f"{name}_kernel" for name in ("route", "sort", "reorder", "gemm", "combine")}
+    names = {
+        f"{name}_kernel" for name in ("route", "sort", "reorder", "quantize", "gemm", "combine")
+    }
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["cubin_bytes"] > 0
@@ -43,6 +45,14 @@ def hopper():
     except ValueError as reason:
         pytest.skip(str(reason))
     return gpu.hopper
+
+
+def check_compiles(hopper, text):
+    code, remarks = hopper.compiler.compile_source(text, "--ptxas-options=-v")
+    assert code.startswith(b"\x7fELF")
+    # The compiler only remarks on these, and either can halve the speed.
+    assert "Potential Performance Loss" not in remarks
+    assert max(map(int, re.findall(r"(\d+) bytes spill stores", remarks))) <= 32
 
 
 @pytest.mark.parametrize(
@@ -74,11 +84,24 @@ def test_hopper_kernels_compile_without_a_slow_path(hopper, format, dtype, bias,
     )
     texts = {*sources.layer_kernels(layer).values(), *sources.dense_kernels(down).values()}
     for text in texts:
-        code, remarks = hopper.compiler.compile_source(text, "--ptxas-options=-v")
-        assert code.startswith(b"\x7fELF")
-        # The compiler only remarks on these, and either can halve the speed.
-        assert "Potential Performance Loss" not in remarks
-        assert max(map(int, re.findall(r"(\d+) bytes spill stores", remarks))) <= 32
+        check_compiles(hopper, text)
+
+
+@pytest.mark.parametrize(
+    "format", [Format("fp8", 128, "float32"), Format("int8", None, "float32")], ids=str
+)
+def test_w8a8_kernels_compile_without_a_slow_path(hopper, format):
+    options = {"activations": ActivationFormat(format.element), "block_scales": True}
+    gate_up, down = (
+        hopper.sources.Gemm(
+            Layout("hopper", format, parts, 256, 256, **options), torch.bfloat16, None
+        )
+        for parts in (2, 1)
+    )
+    layer = hopper.sources.Layer(gate_up, down, Activation(), hopper.sources.Given(2), None)
+    kernels = hopper.sources.layer_kernels(layer)
+    for name in "grouped", "quantize":
+        check_compiles(hopper, kernels[name])
 
 
 def test_the_cache_of_machine_code_survives_damage(hopper, tmp_path, monkeypatch):

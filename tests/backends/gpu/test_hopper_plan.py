@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -95,3 +96,22 @@ def test_dispatch_has_a_thread_for_each_expert_and_a_warp_for_each_routed_token(
         assert experts <= launch.threads <= 1024
         assert launch.cluster == launch.blocks <= 8
         assert not routes or launch.blocks * launch.threads >= 32 * tokens
+
+
+@pytest.mark.parametrize(("experts", "top_k", "hidden", "width"), LAYERS)
+def test_w8a8_plans_fit_the_kernel(experts, top_k, hidden, width):
+    format = Format("int8", 128, "float32", has_zeros=True)  # the largest K tiles
+    layer = [replace(shape, w8a8=True) for shape in shapes_of(format, format, hidden, width)]
+    assert plan.small_batch_tokens(layer, top_k, experts) == 0
+    for card, tokens in itertools.product(CARDS, TOKENS):
+        for shapes, k, count in (layer, top_k, experts), (layer[1:], 1, 1):
+            grouped = plan.plan_grouped(shapes, tokens, k, count, card)
+            assert grouped.tile_rule[0] == 128
+            assert grouped.stages >= 4
+            assert grouped.launch.shared_bytes <= card.shared_bytes
+            assert grouped.input_bytes >= 128 * (128 + 4)
+            assert grouped.input_bytes % 1024 == 0
+            for shape, partition in zip(shapes, grouped.partitions, strict=True):
+                assert partition.split_k == 1
+                # An item of gate and up makes whole groups of 128 hidden values.
+                assert partition.item_m_tiles % (2 * shape.parts) == 0

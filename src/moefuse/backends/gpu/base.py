@@ -63,7 +63,7 @@ class GpuBackend(Backend):
         expert_map: Tensor | None,
         out: Tensor,
     ) -> None:
-        size = ids.shape[1] * self._values_per_slot(bank, x.dtype)
+        size = self._values_per_token(bank, ids.shape[1], x.dtype)
         for rows, result, *chosen in _chunks(size, x, out, weights, ids):
             self._layer(rows, bank, Chosen(*chosen), expert_map, result)
 
@@ -77,7 +77,7 @@ class GpuBackend(Backend):
         expert_map: Tensor | None,
         out: Tensor,
     ) -> None:
-        size = routing.top_k * self._values_per_slot(bank, x.dtype)
+        size = self._values_per_token(bank, routing.top_k, x.dtype)
         for rows, result, scores in _chunks(size, x, out, logits):
             self._layer(rows, bank, Unrouted(scores, routing, bias), expert_map, result)
 
@@ -89,12 +89,13 @@ class GpuBackend(Backend):
         """What a slot's result is kept in, or a type of that size."""
         return token_type
 
-    def _values_per_slot(self, bank: Bank, token_type: torch.dtype) -> int:
-        """A slot is one token's choice of one expert; it keeps this many 16-bit values."""
-        copies = self._slot_type(token_type).itemsize // 2
-        copies += bank.gate_up.order is not None  # its input, reordered
-        down = bank.down.layout
-        return down.columns + copies * down.rows + 2 * gpu_layout.BLOCK_COLUMNS
+    def _values_per_token(self, bank: Bank, top_k: int, token_type: torch.dtype) -> int:
+        """Its scratch memory, in 16-bit values. A slot is one token's choice of one expert."""
+        down, reordered = bank.down.layout, bank.gate_up.order is not None
+        copies = top_k * (self._slot_type(token_type).itemsize // 2 + reordered)
+        if down.activations.is_quantized:  # at most this, for the input's codes and scales
+            copies += top_k if reordered else 1
+        return top_k * (down.columns + 2 * gpu_layout.BLOCK_COLUMNS) + copies * down.rows
 
     @abstractmethod
     def _layer(

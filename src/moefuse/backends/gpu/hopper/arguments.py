@@ -54,6 +54,9 @@ COMBINE = Record(
 REORDER = Record(
     "ReorderArguments", choices=_CHOICES, **_each("P", "orders x rows"), columns="i", places="i"
 )
+QUANTIZE = Record(
+    "QuantizeArguments", **_each("P", "x codes scales"), **_each("i", "rows vectors k_tiles")
+)
 SMALL_BATCH = Record(
     "SmallBatchArguments",
     choices=_CHOICES,
@@ -65,7 +68,7 @@ SMALL_BATCH = Record(
 GROUPED = Record(
     "GroupedArguments",
     schedule=_SCHEDULE,
-    **_each("P", "x hidden y"),
+    **_each("P", "x x_scales hidden y"),
     first=_PROBLEM,
     second=_PROBLEM,
     **_each("i", "tokens columns hidden_rows pitch stages input_bytes"),

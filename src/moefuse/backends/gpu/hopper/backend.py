@@ -4,6 +4,7 @@ import functools
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moefuse import backends
@@ -16,6 +17,7 @@ from moefuse.backends.gpu.hopper.launchers import (
     address,
 )
 from moefuse.backends.interface import Bank, Packed
+from moefuse.formats import ActivationFormat, Format
 from moefuse.spec import Routing
 
 
@@ -54,6 +56,8 @@ def _find_launcher(bank: Bank, call: tuple[Any, ...]) -> LayerLauncher:
     )
     reordered = bank.gate_up.order is not None
     layer = sources.Layer(gate_up, down, bank.activation, kind(*fields), map_type, reordered)
+    if gate_up.layout.activations != down.layout.activations:  # optional, and suits only one
+        layer = layer.with_floats()
     return _layer_launcher(layer, len(bank.down.data), bank.down.data.get_device())
 
 
@@ -64,6 +68,16 @@ class HopperBackend(GpuBackend):
     def __init__(self) -> None:
         # A bank is found by its identity, which saves describing it again on each call.
         self._known: weakref.WeakKeyDictionary[Bank, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+    def activation_elements(self, device: torch.device) -> tuple[str, ...]:
+        return "fp8", "int8", "float"
+
+    def choose_activations(
+        self, format: Format, wanted: ActivationFormat | None
+    ) -> ActivationFormat:
+        if wanted is not None and wanted.is_quantized and wanted.suits(format):
+            return wanted
+        return super().choose_activations(format, wanted)
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         rule = routing, logits.shape[1], logits.dtype, bias is not None

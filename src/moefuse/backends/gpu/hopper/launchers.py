@@ -16,6 +16,7 @@ from moefuse.backends.gpu.hopper.arguments import (
     COMBINE,
     DISPATCH,
     GROUPED,
+    QUANTIZE,
     REORDER,
     ROUTE,
     SMALL_BATCH,
@@ -25,6 +26,7 @@ from moefuse.backends.interface import Bank, Packed
 
 Choices = tuple[Any, ...]  # the fields of Choices in device/choices.cuh
 _Call = Callable[[Tensor, Tensor, Choices, Bank], None]
+_DenseCall = Callable[[Tensor, Tensor, Packed], None]
 _COUNTS_KEPT = 1024
 
 
@@ -48,6 +50,25 @@ def _sizes(shape: Shape) -> tuple[int, int, int]:
 def _stage_fields(grouped: plan.Grouped) -> tuple[int, ...]:
     cache = grouped.warm_m_tiles, grouped.warm_bytes, grouped.spares_cache
     return grouped.stages, grouped.input_bytes, *cache, grouped.head_start
+
+
+def _chooses_by_batch(gemm: sources.Gemm) -> bool:
+    return gemm.layout.activations.optional and not gemm.layout.batch_invariant
+
+
+class _Input:
+    """What the grouped GEMM gathers: x itself, or its codes and scales in scratch memory."""
+
+    def __init__(self, shape: Shape, rows: int, columns: int, card: plan.Card) -> None:
+        self.columns = shape.k_tiles * shape.tile_k if shape.w8a8 else columns
+        self.scratch_bytes = shape.w8a8 * rows * shape.k_tiles * plan.QUANTIZED_TOKEN_BYTES
+        self._launch = plan.plan_quantize(rows, shape.k_tiles, card)
+        self._code_bytes, self._sizes = rows * self.columns, (rows, columns // 8, shape.k_tiles)
+
+    def quantize(self, kernel: Any, x: int, codes: int) -> tuple[Any, int, int]:
+        """The step that does it, and the addresses of the codes and of the scales."""
+        scales = codes + self._code_bytes
+        return (kernel, self._launch, QUANTIZE.pack(x, codes, scales, *self._sizes)), codes, scales
 
 
 def _run_on_vectors(run: Callable[..., None], x: Tensor, out: Tensor, *rest: Any) -> None:
@@ -89,12 +110,19 @@ class LayerLauncher:
         self._routes = isinstance(layer.choices, sources.Rule)
         self._reordered = layer.reordered
         self._kernels = device.load(sources.layer_kernels(layer))
+        self._floats = None
+        if _chooses_by_batch(layer.gate_up):
+            self._floats = LayerLauncher(layer.with_floats(), experts, device)
         self._call_for = functools.lru_cache(_COUNTS_KEPT)(self._prepare)
 
     def __call__(self, x: Tensor, out: Tensor, choices: Choices, bank: Bank) -> None:
         _run_on_vectors(self._call_for(choices[-1]), x, out, choices, bank)
 
     def _prepare(self, tokens: int) -> _Call:
+        if self._floats and not plan.quantizing_pays(
+            self._shapes, tokens, self._top_k, self.experts
+        ):
+            return self._floats._prepare(tokens)
         small_batch = tokens <= plan.small_batch_tokens(self._shapes, self._top_k, self.experts)
         return self._small_batch(tokens) if small_batch else self._grouped(tokens)
 
@@ -136,12 +164,8 @@ class LayerLauncher:
 
     def _scratch_offsets(self, grouped: plan.Grouped, slots: int, hidden_rows: int) -> list[int]:
         """Of counters, spans, sorted tokens, positions, weights, ids, hidden, y and the end."""
-        tables = (
-            4 * (2 + grouped.tiles),
-            16 * grouped.tiles,
-            4 * grouped.padded_slots,
-            *[4 * slots] * 3,
-        )
+        schedule = 4 * (2 + grouped.tiles), 16 * grouped.tiles, 4 * grouped.padded_slots
+        tables = *schedule, *[4 * slots] * 3
         rows = (2 * grouped.padded_slots * length for length in (hidden_rows, self._columns))
         return list(
             itertools.accumulate((round_up(size, 256) for size in (*tables, *rows)), initial=0)
@@ -152,7 +176,9 @@ class LayerLauncher:
         grouped = plan.plan_grouped(self._shapes, tokens, top_k, self.experts, self._device.card)
         hidden_rows = self._shapes[1].k_tiles * self._shapes[1].tile_k
         *offsets, total = self._scratch_offsets(grouped, tokens * top_k, hidden_rows)
-        sizes = tokens, columns, hidden_rows, columns, *_stage_fields(grouped)
+        input_rows, tile_rule = tokens * top_k if self._reordered else tokens, grouped.tile_rule
+        input = _Input(self._shapes[0], input_rows, columns, self._device.card)
+        sizes = tokens, input.columns, hidden_rows, columns, *_stage_fields(grouped)
         first, second = (
             _sizes(shape) + partition
             for shape, partition in zip(self._shapes, grouped.partitions, strict=True)
@@ -167,10 +193,10 @@ class LayerLauncher:
         combine = kernels["combine"], plan.plan_combine(tokens, columns // 8)
 
         def call(x: Tensor, out: Tensor, choices: Choices, bank: Bank) -> None:
-            scratch = x.new_empty(total // 2)
+            scratch = x.new_empty((total + input.scratch_bytes) // 2)
             base = scratch.data_ptr()
             *tables, positions, weights, ids, hidden, y = [base + offset for offset in offsets]
-            rows, before = x.data_ptr(), []
+            rows, scales, before = x.data_ptr(), 0, []
             if not self._routes:
                 weights = choices[1]
             elif not fused:
@@ -181,19 +207,17 @@ class LayerLauncher:
                 reordered = x.new_empty(tokens * top_k * columns)
                 rows = reordered.data_ptr()
                 before.append(self._reorder(f"{prefix}reorder", x, bank, choices, rows))
+            if input.scratch_bytes:
+                step, rows, scales = input.quantize(kernels["quantize"], rows, base + total)
+                before.append(step)
             problems = *_pointers(bank.gate_up), *first, *_pointers(bank.down), *second
-            gemms = GROUPED.pack(*tables, *grouped.tile_rule, rows, hidden, y, *problems, *sizes)
+            gemms = GROUPED.pack(*tables, *tile_rule, rows, scales, hidden, y, *problems, *sizes)
+            sums = COMBINE.pack(y, positions, weights, out.data_ptr(), columns // 8, tokens)
             self._device.run(
                 *before,
-                (
-                    *dispatch,
-                    DISPATCH.pack(*choices, *tables, *grouped.tile_rule, positions, weights),
-                ),
+                (*dispatch, DISPATCH.pack(*choices, *tables, *tile_rule, positions, weights)),
                 (kernels["grouped"], grouped.launch, gemms),
-                (
-                    *combine,
-                    COMBINE.pack(y, positions, weights, out.data_ptr(), columns // 8, tokens),
-                ),
+                (*combine, sums),
             )
 
         return call
@@ -202,36 +226,51 @@ class LayerLauncher:
 class DenseLauncher:
     def __init__(self, gemm: sources.Gemm, device: driver.Device) -> None:
         self._device, self._shape = device, _shape(gemm)
-        self._columns, self._pitch = (
-            round_up(gemm.layout.columns, 8),
-            round_up(self._shape.rows, 8),
-        )
+        self._columns = round_up(gemm.layout.columns, 8)
+        self._pitch = round_up(self._shape.rows, 8)
         self._kernels = device.load(sources.dense_kernels(gemm))
-        self._plans = functools.lru_cache(_COUNTS_KEPT)(self._plan)
+        self._floats = (
+            DenseLauncher(gemm.with_floats(), device) if _chooses_by_batch(gemm) else None
+        )
+        self._call_for = functools.lru_cache(_COUNTS_KEPT)(self._prepare)
 
     def __call__(self, x: Tensor, out: Tensor, weight: Packed) -> None:
-        _run_on_vectors(self._run, x, out, weight)
+        _run_on_vectors(self._call_for(x.shape[0]), x, out, weight)
 
-    def _plan(self, tokens: int) -> plan.SmallBatch | plan.Grouped:
-        if tokens <= plan.small_batch_tokens((self._shape,), 1, 1):
-            return plan.plan_small_batch(self._shape, tokens, 1, self._device.card, leads=True)
-        return plan.plan_grouped((self._shape,), tokens, 1, 1, self._device.card)
+    def _prepare(self, tokens: int) -> _DenseCall:
+        if self._floats and not plan.quantizing_pays((self._shape,), tokens, 1, 1):
+            return self._floats._prepare(tokens)
+        small_batch = tokens <= plan.small_batch_tokens((self._shape,), 1, 1)
+        return self._small_batch(tokens) if small_batch else self._grouped(tokens)
 
-    def _run(self, x: Tensor, out: Tensor, weight: Packed) -> None:
-        tokens, matrix = x.shape[0], (*_pointers(weight), *_sizes(self._shape))
-        chosen = self._plans(tokens)
-        if isinstance(chosen, plan.SmallBatch):
-            name, choices = "dense", (0, 0, 0, 0, 0, 1, tokens)
-            sizes = self._columns, self._pitch, chosen.stages
-            values = SMALL_BATCH.pack(*choices, x.data_ptr(), out.data_ptr(), *matrix, *sizes)
-        else:
-            name, schedule, problem = (
-                "grouped",
-                (0, 0, 0, *chosen.tile_rule),
-                (*matrix, *chosen.partitions[0]),
-            )
-            rest = tokens, self._columns, 0, self._pitch, *_stage_fields(chosen)
-            values = GROUPED.pack(
-                *schedule, x.data_ptr(), 0, out.data_ptr(), *problem, *problem, *rest
-            )
-        self._device.run((self._kernels[name], chosen.launch, values))
+    def _small_batch(self, tokens: int) -> _DenseCall:
+        chosen = plan.plan_small_batch(self._shape, tokens, 1, self._device.card, leads=True)
+        choices = 0, 0, 0, 0, 0, 1, tokens
+        sizes = *_sizes(self._shape), self._columns, self._pitch, chosen.stages
+
+        def call(x: Tensor, out: Tensor, weight: Packed) -> None:
+            pointers = x.data_ptr(), out.data_ptr(), *_pointers(weight)
+            values = SMALL_BATCH.pack(*choices, *pointers, *sizes)
+            self._device.run((self._kernels["dense"], chosen.launch, values))
+
+        return call
+
+    def _grouped(self, tokens: int) -> _DenseCall:
+        shape, kernels = self._shape, self._kernels
+        chosen = plan.plan_grouped((shape,), tokens, 1, 1, self._device.card)
+        schedule, partition = (0, 0, 0, *chosen.tile_rule), _sizes(shape) + chosen.partitions[0]
+        input = _Input(shape, tokens, self._columns, self._device.card)
+        sizes = tokens, input.columns, 0, self._pitch, *_stage_fields(chosen)
+
+        def call(x: Tensor, out: Tensor, weight: Packed) -> None:
+            rows, scales, before = x.data_ptr(), 0, []
+            if input.scratch_bytes:
+                scratch = x.new_empty(input.scratch_bytes // 2)
+                step, rows, scales = input.quantize(kernels["quantize"], rows, scratch.data_ptr())
+                before.append(step)
+            problem = *_pointers(weight), *partition
+            pointers = rows, scales, 0, out.data_ptr()
+            values = GROUPED.pack(*schedule, *pointers, *problem, *problem, *sizes)
+            self._device.run(*before, (kernels["grouped"], chosen.launch, values))
+
+        return call

@@ -3,6 +3,7 @@
 Thresholds come from timing the five layers of docs/performance.md with one choice forced at a time.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from moefuse.backends.interface import Layout
 TILE_N_SIZES = (8, 16, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128, 136)
 SMALL_BATCH_TOKENS, SMALL_BATCH_WARPS = 8, 16
 GROUPED_THREADS, PIPELINE_BYTES = 640, 19456
+W8A8_THREADS, _W8A8_TILE_N = 384, 128
+QUANTIZED_TOKEN_BYTES = BLOCK_COLUMNS + 4  # in a K tile, with its scale
 MAX_FUSED_TOP_K = 32  # a lane for each choice
 _CONSUMERS, _MAX_STAGES, _MAX_CLUSTER, _REGISTER_TILE_N = 4, 8, 8, 128
 
@@ -60,6 +63,7 @@ class Shape:
     has_row_scales: bool
     from_shared: bool  # whether the tensor cores can read it as it is
     batch_invariant: bool  # then each sum is one warpgroup's, in the grouped GEMM
+    w8a8: bool  # whether the activations have 8 bits too
 
     @staticmethod
     def of(layout: Layout, input_type: str) -> "Shape":
@@ -78,6 +82,7 @@ class Shape:
             layout.format.has_global_scale,
             layout.format.element == input_type,
             layout.batch_invariant,
+            layout.activations.is_quantized,
         )
 
 
@@ -88,7 +93,7 @@ def _busy_experts(tokens: int, top_k: int, experts: int) -> float:
 
 def small_batch_tokens(shapes: tuple[Shape, ...], top_k: int, experts: int) -> int:
     """The most tokens that go to the small-batch GEMM."""
-    if top_k > MAX_FUSED_TOP_K or shapes[0].batch_invariant:
+    if top_k > MAX_FUSED_TOP_K or shapes[0].batch_invariant or shapes[0].w8a8:
         return 0
     weights = sum(TILE_M * shape.m_tiles * shape.k_tiles * shape.tile_k for shape in shapes)
     # 16-bit weights drew level at a third as many.
@@ -161,20 +166,28 @@ def choose_split_k(shape: Shape, waves: float, busiest: float, *, last: bool) ->
     return split_k
 
 
+def halves_items(waves: float) -> bool:
+    """With 8-bit activations there is no split-K, so this is what fills the device."""
+    return waves < 1.5
+
+
 def _partition(shape: Shape, tiles: float, busiest: float, card: Card, *, last: bool) -> Partition:
     # Down reads all of gate and up's padding, but nothing reads its own.
     m_tiles = math.ceil(shape.rows / TILE_M) if last else shape.m_tiles
     waves = tiles * m_tiles / _CONSUMERS / card.multiprocessors
-    split_k = 1 if shape.batch_invariant else choose_split_k(shape, waves, busiest, last=last)
+    may_split = not (shape.batch_invariant or shape.w8a8)
+    split_k = choose_split_k(shape, waves, busiest, last=last) if may_split else 1
     # An item takes several passes only while each CTA still gets 3 items, to end evenly.
     passes = max(1, min(_ITEM_STAGES * split_k // shape.k_tiles, int(waves * split_k / 3)))
     item_m_tiles = passes * _CONSUMERS // split_k
+    if shape.w8a8 and shape.parts == 1 and halves_items(waves):
+        item_m_tiles = _CONSUMERS // 2
     return Partition(m_tiles, split_k, item_m_tiles, math.ceil(m_tiles / item_m_tiles))
 
 
 def choose_cluster_size(shape: Shape, load: float) -> int:
-    """Long 16-bit GEMMs are bound by power, and multicasting their weights saves some."""
-    return 2 if shape.tile_k < BLOCK_COLUMNS and load >= 512 else 1
+    """Long GEMMs that dequantize nothing are bound by power, and multicasting saves some."""
+    return 2 if (shape.w8a8 or shape.tile_k < BLOCK_COLUMNS) and load >= 512 else 1
 
 
 def choose_head_start(shape: Shape, load: float, row_items: int, card: Card) -> int | None:
@@ -183,7 +196,7 @@ def choose_head_start(shape: Shape, load: float, row_items: int, card: Card) -> 
     Mixing them pays where gate and up are bound by multiplying, while down, which writes more, is
     bound by memory: for quantized experts between these loads.
     """
-    mixes = shape.tile_k == BLOCK_COLUMNS and 48 <= load <= 96
+    mixes = shape.tile_k == BLOCK_COLUMNS and not shape.w8a8 and 48 <= load <= 96
     return 3 * card.multiprocessors // row_items if mixes else None
 
 
@@ -201,58 +214,55 @@ def _dense_tile_n(shape: Shape, tokens: int, max_tile_n: int, card: Card) -> int
     return tile_n
 
 
+def _max_tile_n(shapes: tuple[Shape, ...], tokens: int, card: Card) -> int:
+    if shapes[0].w8a8:
+        return _W8A8_TILE_N
+    limit = TILE_N_SIZES[-1] if all(shape.from_shared for shape in shapes) else _REGISTER_TILE_N
+    # Not sized by the mean load: under skewed routing, busy experts need the largest tiles.
+    max_tile_n = min(limit, round_up(max(32, tokens), 16))
+    return max_tile_n if len(shapes) > 1 else _dense_tile_n(shapes[0], tokens, max_tile_n, card)
+
+
+def _input_bytes(shape: Shape, split_k: int, tile_n: int) -> int:
+    """In a stage. The swizzle repeats every 1024."""
+    token_bytes = QUANTIZED_TOKEN_BYTES if shape.w8a8 else 2 * shape.tile_k * split_k
+    return round_up(tile_n * token_bytes, 1024)
+
+
 def plan_grouped(
     shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, card: Card
 ) -> Grouped:
     slots = tokens * top_k
-    load = slots / experts
-    limit = TILE_N_SIZES[-1] if all(shape.from_shared for shape in shapes) else _REGISTER_TILE_N
-    # Not sized by the mean load: under skewed routing, busy experts need the largest tiles.
-    max_tile_n = min(limit, round_up(max(32, tokens), 16))
-    if len(shapes) == 1:
-        max_tile_n = _dense_tile_n(shapes[0], tokens, max_tile_n, card)
+    load, max_tile_n = slots / experts, _max_tile_n(shapes, tokens, card)
     likely_tiles = max(_busy_experts(tokens, top_k, experts), slots / max_tile_n)
+    busiest = min(tokens, max_tile_n, 1.5 * load)
     partitions = tuple(
-        _partition(
-            shape,
-            likely_tiles,
-            min(tokens, max_tile_n, 1.5 * load),
-            card,
-            last=index == len(shapes) - 1,
-        )
+        _partition(shape, likely_tiles, busiest, card, last=index == len(shapes) - 1)
         for index, shape in enumerate(shapes)
     )
-    max_tile_n = min(_split_tile_n(max_tile_n, partition.split_k) for partition in partitions)
-    tile_k = max(
-        shape.tile_k * partition.split_k
-        for shape, partition in zip(shapes, partitions, strict=True)
-    )
-    stage_bytes = 2 * max_tile_n * tile_k + _CONSUMERS * max(shape.k_tile_bytes for shape in shapes)
+    splits = [partition.split_k for partition in partitions]
+    max_tile_n = _split_tile_n(max_tile_n, max(splits))
+    input_bytes = max(map(_input_bytes, shapes, splits, itertools.repeat(max_tile_n)))
+    stage_bytes = input_bytes + _CONSUMERS * max(shape.k_tile_bytes for shape in shapes)
     stages = min(_MAX_STAGES, (card.shared_bytes - PIPELINE_BYTES) // stage_bytes)
     # A leader knows that its partner has read an item's number only from the partner's copies, so
     # no item may be a single M tile.
-    cluster_size = (
-        1
-        if any(partition.m_tiles % 2 for partition in partitions)
-        else choose_cluster_size(shapes[0], load)
-    )
+    has_single = any(partition.m_tiles % 2 for partition in partitions)
+    cluster_size = 1 if has_single else choose_cluster_size(shapes[0], load)
     cluster_tiles = slots // (max_tile_n * cluster_size) + min(experts, slots)
-    blocks = cluster_size * min(
-        card.multiprocessors // cluster_size,
-        cluster_tiles * sum(partition.row_items for partition in partitions),
-    )
+    items = cluster_tiles * sum(partition.row_items for partition in partitions)
+    blocks = cluster_size * min(card.multiprocessors // cluster_size, items)
 
     first, activation_bytes = shapes[0], 2 * slots * sum(shape.rows for shape in shapes)
-    warm_m_tiles = min(
-        experts * partitions[0].m_tiles, blocks * _CONSUMERS // partitions[0].split_k
-    )
+    threads = W8A8_THREADS if first.w8a8 else GROUPED_THREADS
+    warm_m_tiles = min(experts * partitions[0].m_tiles, blocks * _CONSUMERS // splits[0])
     warm_k_tiles = min(first.k_tiles, _WARM_BYTES // (warm_m_tiles * first.k_tile_bytes))
     return Grouped(
-        launch=Launch(blocks, GROUPED_THREADS, PIPELINE_BYTES + stages * stage_bytes, cluster_size),
+        launch=Launch(blocks, threads, PIPELINE_BYTES + stages * stage_bytes, cluster_size),
         partitions=partitions,
         tile_rule=(max_tile_n, cluster_size),
         stages=stages,
-        input_bytes=2 * max_tile_n * tile_k,
+        input_bytes=input_bytes,
         warm_m_tiles=warm_m_tiles if warm_k_tiles and load >= 0.5 else 0,  # else most would be idle
         warm_bytes=warm_k_tiles * first.k_tile_bytes,
         spares_cache=first.tile_k == BLOCK_COLUMNS or activation_bytes < _CACHED_ACTIVATION_BYTES,
@@ -260,6 +270,16 @@ def plan_grouped(
         tiles=cluster_tiles * cluster_size,
         padded_slots=slots + 32 * cluster_size * min(experts, slots),
     )
+
+
+def quantizing_pays(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int) -> bool:
+    """Whether 8-bit activations are faster than 16-bit ones."""
+    return tokens * top_k >= 96 * experts
+
+
+def plan_quantize(rows: int, k_tiles: int, card: Card) -> Launch:
+    """One wave, which leaves room for the dispatch kernel."""
+    return Launch(min(math.ceil(rows * k_tiles / 32), 6 * card.multiprocessors), 256)
 
 
 def routes_in_dispatch(tokens: int, top_k: int) -> bool:

@@ -3,13 +3,14 @@
 Sizes of matrices and batches are left to run time, so they never cause a compilation.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from moefuse.backends.gpu.hopper import arguments, plan
 from moefuse.backends.gpu.layout import geometry
 from moefuse.backends.interface import Layout
+from moefuse.formats import FLOAT_ACTIVATIONS
 from moefuse.spec import Activation, Routing, drops_groups
 
 _TYPES = {
@@ -24,6 +25,7 @@ _TYPES = {
 }
 # What the grouped GEMM keeps a slot's result in, for each type of token.
 _SLOT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "StretchedFloat16"}
+_QUANTIZED_TYPES = {"float": "Absent", "fp8": "Fp8", "int8": "Int8"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,14 @@ class Gemm:
     token_type: torch.dtype
     bias_type: torch.dtype | None
 
+    @property
+    def is_w8a8(self) -> bool:
+        return self.layout.activations.is_quantized
+
+    def with_floats(self) -> "Gemm":
+        layout = replace(self.layout, activations=FLOAT_ACTIVATIONS, block_scales=False)
+        return replace(self, layout=layout)
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -71,6 +81,9 @@ class Layer:
     def given(self) -> Given:
         """The choices as they are once routing has run."""
         return self.choices if isinstance(self.choices, Given) else Given(self.top_k)
+
+    def with_floats(self) -> "Layer":
+        return replace(self, gate_up=self.gate_up.with_floats(), down=self.down.with_floats())
 
 
 def _constants(name: str, **values: object) -> str:
@@ -118,10 +131,12 @@ def _gemm(role: str, gemm: Gemm, activation: str = "Absent", output: str = "") -
     stored = _TYPES[getattr(torch, format.scale_type or format.element)]
     element = "float16" if format.bits == 16 else format.element
     extras = f"{int(format.has_zeros)}, {int(format.has_global_scale)}"
-    decoding = f"Format<Element::{element}, {geometry(layout).groups}, {stored}, {extras}>"
+    weights = f"Format<Element::{element}, {geometry(layout).groups}, {stored}, {extras}>"
     types = f"{output or _TYPES[gemm.token_type]}, {_TYPES[gemm.bias_type]}"
     options = f"{activation}, {layout.parts}, {int(layout.batch_invariant)}"
-    return f"Gemm<Role::{role}, {decoding}, {types}, {options}>"
+    scaling = "rows" if format.group_size is None else "blocks" if layout.block_scales else "groups"
+    quantized = f"{_QUANTIZED_TYPES[layout.activations.element]}, Scaling::{scaling}"
+    return f"Gemm<Role::{role}, {weights}, {types}, {options}, {quantized}>"
 
 
 def _gemms(layer: Layer, output: str = "") -> str:
@@ -155,13 +170,20 @@ def _small_batch_kernel(name: str, gemm: str, source: str, follows: bool) -> str
     return _kernel(name, function, arguments.SMALL_BATCH, f"{32 * plan.SMALL_BATCH_WARPS}, 2")
 
 
-def _grouped_kernel(first: str, second: str) -> str:
-    function = f"grouped_gemm<{first}, {second}>"
-    sizes = (
-        f"sizeof(Pipeline) == {plan.PIPELINE_BYTES} && GROUPED_THREADS == {plan.GROUPED_THREADS}"
+def _grouped_kernel(first: str, second: str, w8a8: bool) -> str:
+    threads = plan.W8A8_THREADS if w8a8 else plan.GROUPED_THREADS
+    kernel = _kernel(
+        "grouped", f"grouped_gemm<{first}, {second}>", arguments.GROUPED, f"{threads}, 1"
     )
-    kernel = _kernel("grouped", function, arguments.GROUPED, "GROUPED_THREADS, 1")
-    return f"static_assert({sizes});\n{kernel}"
+    return f"""static_assert(sizeof(Pipeline) == {plan.PIPELINE_BYTES});
+static_assert(128 * (CONSUMERS_OF<{first}> + 1) == {threads});
+{kernel}"""
+
+
+def _quantize(gemm: Gemm) -> str:
+    types = f"{_TYPES[gemm.token_type]}, {_QUANTIZED_TYPES[gemm.layout.activations.element]}"
+    kernel = _kernel("quantize", f"quantize_rows<{types}>", arguments.QUANTIZE, "256, 8")
+    return _unit("quantize", kernel)
 
 
 def route(rule: Rule) -> str:
@@ -169,11 +191,12 @@ def route(rule: Rule) -> str:
     return _unit("routing", _rule(rule), kernel)
 
 
-def _slot_kernels(prefix: str, source: str, reordered: bool) -> dict[str, str]:
+def _slot_kernels(prefix: str, source: str, layer: Layer) -> dict[str, str]:
     """Those before the grouped GEMM. `source` defines Source."""
-    function = f"dispatch<Source, {int(reordered)}>"
+    overlaps = layer.reordered or layer.gate_up.is_w8a8
+    function = f"dispatch<Source, {int(layer.reordered)}, {int(overlaps)}>"
     texts = {"dispatch": _kernel(f"{prefix}dispatch", function, arguments.DISPATCH, "1024")}
-    if reordered:
+    if layer.reordered:
         function = "reorder_slots<Source>"
         texts["reorder"] = _kernel(f"{prefix}reorder", function, arguments.REORDER, "1024")
     unit = _unit("dispatch reorder", source, *texts.values())
@@ -197,26 +220,30 @@ def layer_kernels(layer: Layer) -> dict[str, str]:
     given, token_type = layer.given, layer.down.token_type
     slot = _SLOT_TYPES[token_type]
     combine = f"combine<{given.top_k}, {_TYPES[given.weight_type]}, {slot}, {_TYPES[token_type]}>"
+    w8a8 = layer.gate_up.is_w8a8
     kernels = {
-        "grouped": _unit("grouped_gemm", _gemms(layer, slot), _grouped_kernel("GateUp", "Down")),
+        "grouped": _unit(
+            "grouped_gemm", _gemms(layer, slot), _grouped_kernel("GateUp", "Down", w8a8)
+        ),
         "combine": _unit("combine", _kernel("combine", combine, arguments.COMBINE, "256")),
-        **_slot_kernels("", f"using Source = {_given(given, layer.map_type)};", layer.reordered),
+        **_slot_kernels("", f"using Source = {_given(given, layer.map_type)};", layer),
     }
     if isinstance(layer.choices, Rule):
         kernels["route"] = route(layer.choices)
+    if w8a8:
+        kernels["quantize"] = _quantize(layer.gate_up)
     if layer.top_k <= plan.MAX_FUSED_TOP_K:
-        if not layer.down.layout.batch_invariant:
+        if not (w8a8 or layer.down.layout.batch_invariant):
             kernels |= _small_batch_kernels(layer)
         if isinstance(layer.choices, Rule):
-            kernels |= _slot_kernels("route_", _source(layer), layer.reordered)
+            kernels |= _slot_kernels("route_", _source(layer), layer)
     return kernels
 
 
 def dense_kernels(gemm: Gemm) -> dict[str, str]:
     dense = f"using Dense = {_gemm('dense', gemm)};"
-    return {
-        "dense": _unit(
-            "small_batch_gemm", dense, _small_batch_kernel("dense", "Dense", "Absent", False)
-        ),
-        "grouped": _unit("grouped_gemm", dense, _grouped_kernel("Dense", "Dense")),
-    }
+    grouped = _unit("grouped_gemm", dense, _grouped_kernel("Dense", "Dense", gemm.is_w8a8))
+    if gemm.is_w8a8:
+        return {"grouped": grouped, "quantize": _quantize(gemm)}
+    small_batch = _small_batch_kernel("dense", "Dense", "Absent", False)
+    return {"grouped": grouped, "dense": _unit("small_batch_gemm", dense, small_batch)}

@@ -122,13 +122,11 @@ def _load_values(
         )
         values = tl.join(near, far).permute(1, 6, 2, 0, 4, 7, 3, 5)
     elif MATRIX.bits == 8:
-        words = words.reshape(CHUNKS, WARPS, 8, 4, 2, 2)
-        upper = tl.join(words & 255, words >> 16 & 255)
-        lower = tl.join(words >> 8 & 255, words >> 24 & 255)
-        values = tl.join(upper, lower).permute(1, 7, 2, 0, 4, 5, 3, 6)
-        if (
-            MATRIX.element == "fp8"
-        ):  # the scales take the 256, to stay clear of float16's subnormals
+        words = words.reshape(CHUNKS, WARPS, 2, 2, 8, 4)
+        near = tl.join(words & 255, words >> 8 & 255)
+        far = tl.join(words >> 16 & 255, words >> 24 & 255)
+        values = tl.join(near, far).permute(1, 2, 4, 0, 3, 7, 5, 6)
+        if MATRIX.element == "fp8":  # the scales take the 256, clear of float16's subnormals
             values = _small_floats(values, 4, 3) * (1 / 256)
         else:
             values = values.to(tl.float32)
@@ -202,3 +200,33 @@ def load_weights(
             values -= SHIFT + (1 << MATRIX.bits - 1)
         values *= _per_value(operand(scales, TYPE, ARCHITECTURE), TILES)
     return values
+
+
+@triton.jit
+def multiply_codes(
+    block_at: tl.tensor,
+    x: tl.tensor,
+    MATRIX: tl.constexpr,
+    TILES: tl.constexpr,
+    ARCHITECTURE: tl.constexpr,
+) -> tl.tensor:
+    """A block of 8-bit weights times 8-bit x [128, n]. Only the sums are dequantized."""
+    row, k = tl.arange(0, TILES.m), tl.arange(0, 128)
+    block_at += row // 64 * (MATRIX.blocks * MATRIX.block_size)
+    codes_at = block_at.to(tl.pointer_type(x.dtype)) + row % 64 // 8 * 256 + row % 8 * 16
+    codes = tl.load(codes_at[:, None] + (k // 32 * 2048 + k // 16 % 2 * 128 + k % 16)[None, :])
+    pair, half = row % 64 // 16 * 8 + row % 8, row // 8 % 2
+    if MATRIX.element == "fp8":
+        sums = tl.dot(codes, x)
+    else:
+        sums = tl.dot(codes ^ -128, x, out_dtype=tl.int32)
+        if MATRIX.has_zeros:
+            zeros = tl.load(block_at + MATRIX.zeros_offset + pair // 2) >> pair % 2 * 16 + half * 8
+            sums -= ((zeros & 255) - 128)[:, None] * tl.sum(x.to(tl.int32), 0)[None, :]
+    scales_at = block_at + MATRIX.scales_offset
+    if MATRIX.float_type == "float32":
+        scales = tl.load(scales_at + 2 * pair + half).to(tl.float32, bitcast=True)
+    else:
+        first, second = _stored_floats(tl.load(scales_at + pair), MATRIX, ARCHITECTURE).split()
+        scales = tl.where(half == 0, first.to(tl.float32), second.to(tl.float32))
+    return sums.to(tl.float32) * scales[:, None]

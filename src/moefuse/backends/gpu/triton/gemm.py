@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from moefuse.backends.gpu.triton.dequantize import load_row_scales, load_weights
+from moefuse.backends.gpu.triton.dequantize import load_row_scales, load_weights, multiply_codes
+from moefuse.backends.gpu.triton.quantize import store_quantized
 from moefuse.backends.gpu.triton.slots import local_experts
 from moefuse.backends.gpu.triton.targets import (
     follow_previous_kernel,
@@ -68,9 +69,11 @@ def _bias(bias_at: tl.tensor, part: tl.tensor, rows: tl.tensor, ROWS: tl.constex
 @triton.jit(do_not_specialize=["slot_count", "raster_group"])
 def gemm_kernel(
     x_at: tl.tensor,
+    x_scales_at: tl.tensor,
     data_at: tl.tensor,
     bias_at: tl.tensor,
     y_at: tl.tensor,
+    y_scales_at: tl.tensor,
     ids_at: tl.tensor,
     map_at: tl.tensor,
     spans_at: tl.tensor,
@@ -83,7 +86,10 @@ def gemm_kernel(
     TILES: tl.constexpr,
     ARCHITECTURE: tl.constexpr,
 ) -> None:
-    """Write y [slots, splits, rows of a part]. The weight is the MMA's wide, register operand."""
+    """Write y [slots, splits, rows of a part]. The weight is the MMA's wide, register operand.
+
+    With scales, x or y has 8 bits and whole groups in each row. A program then writes one of y's.
+    """
     ROWS: tl.constexpr = TILES.m
     TILE_N: tl.constexpr = TILES.n
     M_PROGRAMS: tl.constexpr = MATRIX.m_tiles * 64 // ROWS
@@ -110,18 +116,25 @@ def gemm_kernel(
     k = tl.arange(0, TILES.k)[:, None]
     # The first GEMM reads tokens; the second reads what the first wrote for each slot.
     x_rows = slots if ACTIVATION is None else slots // CHOICES.top_k
-    x_at += (x_rows * MATRIX.columns)[None, :] + k
+    PITCH: tl.constexpr = MATRIX.columns if x_scales_at is None else MATRIX.blocks * 128
+    x_at += (x_rows * PITCH)[None, :] + k
     total = tl.zeros([ROWS, TILE_N], tl.float32)
     STEPS: tl.constexpr = (MATRIX.columns + TILES.k - 1) // TILES.k
     for step in range(split * STEPS // splits, (split + 1) * STEPS // splits):
         column = step * TILES.k
-        weights = load_weights(m_tile_at, column, MATRIX, TILES, TYPE, ARCHITECTURE)
         present = live[None, :]
-        if MATRIX.columns % TILES.k:
-            present &= column + k < MATRIX.columns
-        x = operand(tl.load(x_at + column, present, 0.0), TYPE, ARCHITECTURE)
-        total = tl.dot(weights, x, total)
-        wait_for_product(ARCHITECTURE)
+        if x_scales_at is None:
+            weights = load_weights(m_tile_at, column, MATRIX, TILES, TYPE, ARCHITECTURE)
+            if MATRIX.columns % TILES.k:
+                present &= column + k < MATRIX.columns
+            x = operand(tl.load(x_at + column, present, 0.0), TYPE, ARCHITECTURE)
+            total = tl.dot(weights, x, total)
+            wait_for_product(ARCHITECTURE)
+        else:
+            x = tl.load(x_at + column, present, 0.0)
+            block_at = m_tile_at + step * MATRIX.block_size
+            scales = tl.load(x_scales_at + x_rows * MATRIX.blocks + step, live, 0.0)
+            total += multiply_codes(block_at, x, MATRIX, TILES, ARCHITECTURE) * scales[None, :]
 
     if MATRIX.has_row_scales:
         total *= load_row_scales(expert_at, m_index * ROWS + tl.arange(0, ROWS), MATRIX)[:, None]
@@ -138,5 +151,9 @@ def gemm_kernel(
         total += tl.where(split == 0, _bias(bias_at, expert * MATRIX.parts, rows, MATRIX.rows), 0.0)
     if ACTIVATION is not None:
         total = activated(total, up, ACTIVATION)
-    y_at += ((slots * splits + split) * MATRIX.rows)[None, :] + rows[:, None]
-    store_rounded(y_at, total, live[None, :] & (rows < MATRIX.rows)[:, None], ARCHITECTURE)
+    if y_scales_at is None:
+        y_at += ((slots * splits + split) * MATRIX.rows)[None, :] + rows[:, None]
+        store_rounded(y_at, total, live[None, :] & (rows < MATRIX.rows)[:, None], ARCHITECTURE)
+    else:
+        groups = slots * M_PROGRAMS + m_index
+        store_quantized(y_at, y_scales_at, groups, live, total.trans(), ARCHITECTURE)

@@ -30,6 +30,7 @@ class Tiles:
     n: int
     k: int
     stages: int
+    warps: int
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,17 @@ def plan_sort(slots: int, experts: int) -> tuple[int, int] | None:
 
 
 def plan_gemm(
-    sizes: Geometry, slots: int, experts: int, target: Target, *, may_split: bool
+    sizes: Geometry, slots: int, experts: int, target: Target, *, may_split: bool, w8a8: bool
 ) -> Plan:
     load = slots / experts
     # Twice the mean load holds nearly every expert's tokens in one tile.
     tokens = next((size for size in (16, 32, 64) if 2 * load <= size), 64 if load <= 64 else 128)
-    rows, tile_k = 2 * TILE_M, BLOCK_COLUMNS // 2
+    rows, tile_k, input_bytes = 2 * TILE_M, BLOCK_COLUMNS // 2, 2
+    if w8a8:
+        # A program makes whole groups of hidden values, and keeps a second set of sums.
+        rows, tile_k, input_bytes, tokens = rows * sizes.parts, BLOCK_COLUMNS, 1, min(tokens, 64)
     stage_bytes = rows // TILE_M * sizes.block_bytes * tile_k // BLOCK_COLUMNS
-    stages = min(4, target.shared_bytes // (stage_bytes + 2 * tokens * tile_k + 1024))
+    stages = min(4, target.shared_bytes // (stage_bytes + input_bytes * tokens * tile_k + 1024))
 
     splits, is_small = 1, may_split and tokens <= 32
     if is_small:  # too few programs to fill the device
@@ -65,7 +69,7 @@ def plan_gemm(
         most = sizes.blocks // _SPLIT_BLOCKS
         splits = max(1, min(int(6 * target.multiprocessors / programs), most))
     return Plan(
-        tiles=Tiles(rows, tokens, tile_k, stages),
+        tiles=Tiles(rows, tokens, tile_k, stages, warps=rows // 32),
         n_tiles=min(slots, math.ceil(slots / tokens) + experts - 1),
         raster_group=8 if load >= 2 * tokens else 1,
         splits=splits,

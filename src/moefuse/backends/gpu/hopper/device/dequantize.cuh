@@ -30,7 +30,7 @@ struct Dequantizer : decltype(dequantizer_for<Format, Type>()) {
   void read(uint32 (&operand)[4], const Weights& weights, int chunk_bytes, int step) {
     if (step % Format::CHUNK_STEPS == 0) {
       const Shared at = weights.codes + step / Format::CHUNK_STEPS * chunk_bytes;
-      if constexpr (Format::BITS == 16) {
+      if constexpr (Format::BITS >= 8) {
         ldmatrix(words, at);
       } else {
         const uint4 chunk = load_vector(at);

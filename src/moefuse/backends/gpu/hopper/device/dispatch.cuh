@@ -72,8 +72,9 @@ inline int list_tiles(const int* counts, int experts, const Schedule& schedule) 
   return start + in_earlier_blocks;
 }
 
-// When REORDERED, it runs beside the kernel that gives each slot a row, and lists those rows.
-template <class Source, bool REORDERED>
+// When REORDERED, each slot has a row of its own, and it lists those. When it OVERLAPS, it runs
+// beside the kernel that reorders or quantizes the input, which has waited for all else.
+template <class Source, bool REORDERED, bool OVERLAPS>
 inline void dispatch(const DispatchArguments& arguments) {
   __shared__ int counts[MAX_EXPERTS], starts[MAX_EXPERTS];
   const Choices& choices = arguments.choices;
@@ -81,7 +82,7 @@ inline void dispatch(const DispatchArguments& arguments) {
   pdl_launch_dependents();
   counts[threadIdx.x] = 0;
   __syncthreads();
-  if constexpr (!REORDERED) pdl_wait();
+  if constexpr (!OVERLAPS) pdl_wait();
 
   // A claim is an expert, and a rank among this CTA's slots of it.
   const auto claim = [&](int expert) {
@@ -133,5 +134,5 @@ inline void dispatch(const DispatchArguments& arguments) {
     settle(slot, arguments.positions[slot]);
   }
   cluster_wait();
-  if constexpr (REORDERED) pdl_wait();
+  if constexpr (OVERLAPS) pdl_wait();
 }

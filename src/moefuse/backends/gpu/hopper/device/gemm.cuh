@@ -3,8 +3,12 @@
 
 #include "activation.cuh"
 #include "dequantize.cuh"
+#include "quantize.cuh"
 
 enum class Role { gate_up, down, dense };
+
+// What one of a weight's scales covers: a row, all of a part's rows in a K tile, or one of those.
+enum class Scaling { rows, blocks, groups };
 
 struct Matrix {
   const uint8* data;
@@ -14,14 +18,18 @@ struct Matrix {
   int k_tiles;  // in an M tile
 };
 
+// `Quantized` is the 8-bit type of the activations, if they have one. Only then is SCALING used.
 template <Role ROLE_, class Format_, class Token, class Bias, class Activation, int PARTS_,
-          bool BATCH_INVARIANT_>
+          bool BATCH_INVARIANT_, class Quantized_, Scaling SCALING_>
 struct Gemm {
   static constexpr Role ROLE = ROLE_;
   static constexpr int PARTS = PARTS_;
   static constexpr bool BATCH_INVARIANT = BATCH_INVARIANT_;
   static constexpr bool HAS_BIAS = !same_type<Bias, Absent>;
   using Format = Format_;
+  using Quantized = Quantized_;
+  static constexpr bool W8A8 = !same_type<Quantized, Absent>;
+  static constexpr Scaling SCALING = SCALING_;
 
   template <bool HIDDEN, class = void>
   struct Choose {
@@ -50,18 +58,23 @@ struct Gemm {
     return reinterpret_cast<const float2*>(end) - 8 * (warp_tiles - warp_tile);
   }
 
-  static float bias(const Matrix& matrix, int expert, int warp_tile, int half) {
+  static float bias_of_row(const Matrix& matrix, int expert, int part, int row) {
     if constexpr (HAS_BIAS) {
-      const int row = output_row(warp_tile, half), part = expert * PARTS + (PARTS == 2 ? half : 0);
-      if (row < matrix.rows) return load_float<Bias>(matrix.bias, int64(part) * matrix.rows + row);
+      const int64 first = int64(expert * PARTS + part) * matrix.rows;
+      if (row < matrix.rows) return load_float<Bias>(matrix.bias, first + row);
     }
     return 0;
   }
+  static float bias(const Matrix& matrix, int expert, int warp_tile, int half) {
+    return bias_of_row(matrix, expert, PARTS == 2 ? half : 0, output_row(warp_tile, half));
+  }
+
+  static float hidden(float gate, float up) { return activate<Activation>(gate, up); }
 
   // `sums` is one 16-by-8 tile; the result is for this half's row and the thread's token 0 or 1.
   static float output(const float* sums, int half, int token) {
     if constexpr (ROLE == Role::gate_up) {
-      return activate<Activation>(sums[2 * half + token], sums[2 + token]);
+      return hidden(sums[2 * half + token], sums[2 + token]);
     } else {
       return sums[2 * half + token];
     }

@@ -6,8 +6,8 @@
 #include "grouped_mainloop.cuh"
 
 template <class Gemm, int SLOT_BYTES, int TILE_N>
-inline void multiply_item(Pipeline& pipeline, const GroupedArguments& arguments,
-                          const WorkItem& item, PipelineState& state) {
+__forceinline__ void multiply_item(Pipeline& pipeline, const GroupedArguments& arguments,
+                                   const WorkItem& item, PipelineState& state) {
   const Problem& problem = Gemm::ROLE == Role::down ? arguments.second : arguments.first;
   const int consumer = consumer_index(),
             split_k = 2 * TILE_N > REGISTER_TILE_N ? 1 : problem.split_k;
@@ -59,8 +59,8 @@ inline void multiply_item(Pipeline& pipeline, const GroupedArguments& arguments,
 
 // N is part of the wgmma instruction, so each size has its own copy of the mainloop.
 template <class Gemm, int SLOT_BYTES, int LARGEST_N, int TILE_N = 8>
-inline void multiply_any_item(Pipeline& pipeline, const GroupedArguments& arguments,
-                              const WorkItem& item, int tile_n, PipelineState& state) {
+__forceinline__ void multiply_any_item(Pipeline& pipeline, const GroupedArguments& arguments,
+                                       const WorkItem& item, int tile_n, PipelineState& state) {
   if (TILE_N == LARGEST_N || tile_n == TILE_N) {
     multiply_item<Gemm, SLOT_BYTES, TILE_N>(pipeline, arguments, item, state);
   } else if constexpr (TILE_N < LARGEST_N) {

@@ -45,7 +45,8 @@ inline uint32 output_pair(const float* tile, int half) {
   return Gemm::Output::pair(Gemm::output(tile, half, 0), Gemm::output(tile, half, 1));
 }
 
-// A warp's 8 rows by 8 tokens are already one of the core matrices that down's wgmma reads.
+// An N tile is [row / 8][token / 8][8 rows][8 tokens]. A warp's 8 rows by 8 tokens are thus already
+// one of the core matrices that down's wgmma reads.
 template <class Gemm, int TILE_N>
 inline void store_hidden(const float (&sums)[TILE_N / 2], const GroupedArguments& arguments,
                          const WorkItem& item, int warp_tile) {

@@ -8,8 +8,20 @@
 #include "grouped_consumers.cuh"
 #include "grouped_producers.cuh"
 #include "grouped_scheduler.cuh"
+#include "w8a8_consumers.cuh"
 
-constexpr int GROUPED_THREADS = 128 * (CONSUMERS + 1);
+template <class Gemm>
+constexpr int CONSUMERS_OF = Gemm::W8A8 ? W8A8_CONSUMERS : CONSUMERS;
+
+template <class Gemm, int SLOT_BYTES, int LARGEST_N>
+__forceinline__ void consume(Pipeline& pipeline, const GroupedArguments& arguments,
+                             const WorkItem& item, int tile_n, PipelineState& state) {
+  if constexpr (Gemm::W8A8) {
+    multiply_w8a8_item<Gemm, SLOT_BYTES>(pipeline, arguments, item, state);
+  } else {
+    multiply_any_item<Gemm, SLOT_BYTES, LARGEST_N>(pipeline, arguments, item, tile_n, state);
+  }
+}
 
 // Routing takes a few microseconds, in which the first experts' weights can be on their way.
 template <class Format>
@@ -29,7 +41,8 @@ template <class First, class Second>
 __forceinline__ void grouped_gemm(const GroupedArguments& arguments) {
   using FirstFormat = typename First::Format;
   using SecondFormat = typename Second::Format;
-  constexpr bool DENSE = First::ROLE == Role::dense;
+  constexpr bool DENSE = First::ROLE == Role::dense, W8A8 = First::W8A8;
+  constexpr int CONSUMER_WARPS = 4 * CONSUMERS_OF<First>;
   constexpr int SLOT_BYTES = larger(FirstFormat::K_TILE_BYTES, SecondFormat::K_TILE_BYTES);
   constexpr int LARGEST_N =
       First::FROM_SHARED && Second::FROM_SHARED ? MAX_TILE_N : REGISTER_TILE_N;
@@ -37,28 +50,29 @@ __forceinline__ void grouped_gemm(const GroupedArguments& arguments) {
   Pipeline& pipeline = dynamic_shared[0];
   const int warp = warp_index();
   if (warp == 1) warm_cache<FirstFormat>(arguments);
-  pipeline.initialize(arguments.schedule.cluster_size);
+  pipeline.initialize(CONSUMERS_OF<First>, arguments.schedule.cluster_size);
   pdl_wait();
   pdl_launch_dependents();
 
   PipelineState state;
-  if (warp < 4 * CONSUMERS) {
-    claim_registers<104>();
-    pipeline.for_each_item(pipeline.posted, [&](const WorkItem& item, int) {
-      const int tile_n = __shfl_sync(ALL_LANES, item.tile_n, 0);
-      if (DENSE || __shfl_sync(ALL_LANES, item.problem, 0) == 0) {
-        multiply_any_item<First, SLOT_BYTES, LARGEST_N>(pipeline, arguments, item, tile_n, state);
-      } else if constexpr (!DENSE) {
-        multiply_any_item<Second, SLOT_BYTES, LARGEST_N>(pipeline, arguments, item, tile_n, state);
-      }
-    });
+  if (warp < CONSUMER_WARPS) {
+    claim_registers<W8A8 ? 224 : 104>();
+    pipeline.for_each_item(
+        pipeline.posted, [&](const WorkItem& item, int) __attribute__((always_inline)) {
+          const int tile_n = __shfl_sync(ALL_LANES, item.tile_n, 0);
+          if (DENSE || __shfl_sync(ALL_LANES, item.problem, 0) == 0) {
+            consume<First, SLOT_BYTES, LARGEST_N>(pipeline, arguments, item, tile_n, state);
+          } else if constexpr (!DENSE) {
+            consume<Second, SLOT_BYTES, LARGEST_N>(pipeline, arguments, item, tile_n, state);
+          }
+        });
     // The partner's consumers may still be signalling this CTA's barriers.
     if (arguments.schedule.cluster_size == 2) cluster_arrive(), cluster_wait();
   } else {
-    release_registers<64>();
-    if (warp == 4 * CONSUMERS) {
-      schedule_items<DENSE>(pipeline, arguments);
-    } else if (warp == 4 * CONSUMERS + 1) {
+    release_registers<W8A8 ? 56 : 64>();
+    if (warp == CONSUMER_WARPS) {
+      schedule_items<DENSE, W8A8>(pipeline, arguments);
+    } else if (warp == CONSUMER_WARPS + 1) {
       pipeline.for_each_item(pipeline.posted, [&](const WorkItem& item, int) {
         if (DENSE || item.problem == 0) {
           load_weights<FirstFormat, SLOT_BYTES>(pipeline, arguments, arguments.first, item, state);
@@ -69,11 +83,14 @@ __forceinline__ void grouped_gemm(const GroupedArguments& arguments) {
       });
     } else {
       pipeline.for_each_item(pipeline.unlocked, [&](const WorkItem& item, int slot) {
-        if (DENSE || item.problem == 0) {
-          gather_tokens<FirstFormat, LARGEST_N>(pipeline, arguments, item,
-                                                pipeline.row_offsets[slot], state);
+        const uint32* rows = pipeline.row_offsets[slot];
+        if (!DENSE && item.problem) {
+          constexpr int TOKEN_BYTES = W8A8 ? QUANTIZED_TOKEN_BYTES : 2 * SecondFormat::TILE_K;
+          load_hidden<TOKEN_BYTES>(pipeline, arguments, item, state);
+        } else if constexpr (W8A8) {
+          gather_quantized(pipeline, arguments, item, rows, state);
         } else {
-          load_hidden<SecondFormat>(pipeline, arguments, item, state);
+          gather_tokens<FirstFormat, LARGEST_N>(pipeline, arguments, item, rows, state);
         }
       });
     }

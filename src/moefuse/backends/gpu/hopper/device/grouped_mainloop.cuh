@@ -6,27 +6,12 @@
 #include "warp_mma.cuh"
 #include "wgmma.cuh"
 
-// wgmma's description of an operand: core matrices, so many bytes apart along K and across it.
-inline uint64 matrix_descriptor(Shared base, int offset, int k_stride, int row_stride) {
-  base %= 1 << 18;  // the higher bits name a CTA of the cluster
-  return uint64(row_stride / 16) << 32 | ((k_stride / 16 << 16 | base / 16) + offset / 16);
-}
-
 template <Role ROLE, int TILE_N>
 inline uint64 input_descriptor(Shared k_tile, int step) {
   constexpr uint64 SWIZZLED = 1ull << 62;
   if constexpr (ROLE == Role::down)
     return matrix_descriptor(k_tile, step * 32 * TILE_N, 16 * TILE_N, 128);
   return SWIZZLED | matrix_descriptor(k_tile, step / 4 * TILE_N * 128 + step % 4 * 32, 16, 1024);
-}
-
-inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-template <int COUNT>
-inline void wgmma_commit_and_wait(float (&sums)[COUNT]) {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum));  // they are valid only from here
 }
 
 // Weights of the input's type never pass through registers.
@@ -39,7 +24,8 @@ inline void wgmma_from_shared(float (&sums)[TILE_N / 2], Shared k_tile, Shared i
                                     matrix_descriptor(k_tile, step * 2048, 128, 256),
                                     input_descriptor<Gemm::ROLE, TILE_N>(input, step));
   }
-  wgmma_commit_and_wait(sums);
+  wgmma_commit();
+  wgmma_wait<0>(sums);
 }
 
 template <class Gemm, int TILE_N>
@@ -71,7 +57,8 @@ inline void wgmma_from_registers(float (&sums)[TILE_N / 2], const Weights& weigh
       wgmma<Gemm::ROLE == Role::down>(Type{}, sums, operands[each],
                                       input_descriptor<Gemm::ROLE, TILE_N>(input, first + each));
     }
-    wgmma_commit_and_wait(sums);
+    wgmma_commit();
+    wgmma_wait<0>(sums);
   }
 }
 

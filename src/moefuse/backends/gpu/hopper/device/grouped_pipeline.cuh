@@ -4,7 +4,7 @@
 #include "gemm.cuh"
 #include "tiles.cuh"
 
-constexpr int CONSUMERS = 4;        // warpgroups; a stage holds one K tile for each
+constexpr int CONSUMERS = 4;  // warpgroups, at most; a stage holds this many K tiles of weights
 constexpr int GATHER_THREADS = 64;  // which load the input
 constexpr int MAX_STAGES = 8;
 constexpr int QUEUED_ITEMS = 4;
@@ -23,7 +23,8 @@ struct Problem {
 struct GroupedArguments {
   Schedule schedule;
   const uint8* x;
-  uint8* hidden;          // for each N tile, [row / 8][token / 8][8 rows][8 tokens]
+  const uint8* x_scales;  // where x has 8 bits
+  uint8* hidden;          // each N tile as down's mainloop reads it, in room for 16-bit values
   uint8* y;               // [sorted slots, pitch]
   Problem first, second;  // a dense layer has only the first
   int tokens;
@@ -76,17 +77,17 @@ struct alignas(1024) Pipeline {
   uint32 row_offsets[QUEUED_ITEMS][ceil_divide(MAX_TILE_N, 32) * 32];  // of an item's tokens in x
 
   // For the whole CTA.
-  void initialize(int cluster_size) {
+  void initialize(int consumers, int cluster_size) {
     const int index = threadIdx.x;
     if (index < MAX_STAGES) {
       full[index].initialize(1 + GATHER_THREADS);
-      empty[index].initialize(128 * CONSUMERS * cluster_size);
+      empty[index].initialize(128 * consumers * cluster_size);
     }
     if (index < QUEUED_ITEMS) {
       posted[index].initialize(1);
       number_sent[index].initialize(1);
       unlocked[index].initialize(32);
-      retired[index].initialize(128 * CONSUMERS + 32 + GATHER_THREADS);
+      retired[index].initialize(128 * consumers + 32 + GATHER_THREADS);
     }
     if (index < 2) pair_reductions[index].initialize(256);
     if (index == 0) running_out.initialize(1), quad_reduction.initialize(128 * CONSUMERS);
@@ -112,7 +113,7 @@ struct alignas(1024) Pipeline {
 
   // Runs `work(item, slot)` in a warp for each item, once `ready` says so.
   template <class Work>
-  void for_each_item(Barrier (&ready)[QUEUED_ITEMS], Work work) {
+  __forceinline__ void for_each_item(Barrier (&ready)[QUEUED_ITEMS], Work work) {
     for (PipelineState state;; state.advance(QUEUED_ITEMS)) {
       ready[state.index].wait(state.parity);
       if (items[state.index].tile_n == 0) return;

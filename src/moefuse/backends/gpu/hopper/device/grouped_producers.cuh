@@ -87,12 +87,51 @@ inline void gather_tokens(Pipeline& pipeline, const GroupedArguments& arguments,
   }
 }
 
-// Gate and up wrote each N tile as wgmma reads it, so a stage's input is one TMA load.
-template <class Format>
+// The same for 8-bit rows, which are padded to whole K tiles. The tokens' scales follow their slab.
+inline void gather_quantized(Pipeline& pipeline, const GroupedArguments& arguments,
+                             const WorkItem& item, const uint32* row_offsets,
+                             PipelineState& state) {
+  constexpr int STRIDE = GATHER_THREADS / 8, ROWS = W8A8_TILE_N / STRIDE;
+  const int thread = threadIdx.x % GATHER_THREADS, first_row = thread / 8, vector = thread % 8;
+  const int tile_n = __shfl_sync(ALL_LANES, item.tile_n, 0), tokens = item.tokens;
+  for (int m_tile = item.first_m_tile; m_tile < item.end_m_tile; m_tile += CONSUMERS) {
+    const uint8* from[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      from[row] = arguments.x + (row_offsets[first_row + row * STRIDE] + vector * 16);
+    }
+    const uint32 scale_offsets[2] = {row_offsets[thread] / 32,
+                                     row_offsets[thread + GATHER_THREADS] / 32};
+    for (int k_tile = 0; k_tile < arguments.first.matrix.k_tiles;
+         ++k_tile, state.advance(arguments.stages)) {
+      pipeline.empty[state.index].wait(state.parity ^ 1);
+      const Shared input = pipeline.input(arguments, state.index);
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        if ((row == 2 || row == 8) && row * STRIDE >= tile_n) break;
+        if (first_row + row * STRIDE < tokens) {
+          cp_async(input + swizzled(first_row, vector) + row * STRIDE * 128, from[row]);
+        }
+        from[row] += QUANTIZED_TILE_K;
+        asm("" : "+l"(from[row]));
+      }
+#pragma unroll
+      for (int each = 0, token = thread; each < 2; ++each, token += GATHER_THREADS) {
+        if (token >= tokens) continue;
+        cp_async_word(input + tile_n * QUANTIZED_TILE_K + 4 * token,
+                      arguments.x_scales + (scale_offsets[each] + 4 * k_tile));
+      }
+      pipeline.full[state.index].arrive_after_cp_async();
+    }
+  }
+}
+
+// Gate and up wrote each N tile as down reads it, so a stage's input is one TMA load.
+template <int TOKEN_BYTES>
 inline void load_hidden(Pipeline& pipeline, const GroupedArguments& arguments, const WorkItem& item,
                         PipelineState& state) {
   const Problem& problem = arguments.second;
-  const int k_tile_bytes = 2 * Format::TILE_K * item.tile_n, k_tiles = problem.matrix.k_tiles;
+  const int k_tile_bytes = TOKEN_BYTES * item.tile_n, k_tiles = problem.matrix.k_tiles;
   const uint8* tile = arguments.hidden + 2 * int64(item.start) * arguments.hidden_rows;
   const bool copies = threadIdx.x % GATHER_THREADS == 0;
   if (copies) fence_async_proxy();

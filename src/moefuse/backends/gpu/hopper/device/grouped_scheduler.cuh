@@ -24,7 +24,7 @@ inline Numbered find_problem(const GroupedArguments& arguments, int number, int 
 }
 
 // This CTA's part of the item with this number.
-template <bool DENSE>
+template <bool DENSE, bool W8A8>
 inline WorkItem find_item(const GroupedArguments& arguments, int drawn, int cluster_tiles) {
   const auto [which, number] =
       DENSE ? Numbered{0, drawn} : find_problem(arguments, drawn, cluster_tiles);
@@ -39,13 +39,14 @@ inline WorkItem find_item(const GroupedArguments& arguments, int drawn, int clus
     const int before = (cluster_tile - span.first_cluster_tile) / RASTER_GROUP * RASTER_GROUP;
     const uint32 raster_group = min(RASTER_GROUP, int(span.cluster_tiles) - before);
     const uint32 within = number - (span.first_cluster_tile + before) * problem.row_items;
-    cluster_tile = span.first_cluster_tile + before + within % raster_group,
+    cluster_tile = span.first_cluster_tile + before + within % raster_group;
     row_item = within / raster_group;
   }
-  const int index = cluster_tile * cluster_size + (blockIdx.x & (cluster_size - 1)),
-            m_tile = row_item * problem.item_m_tiles;
-  const Tile tile = Tiling{span.tokens, int(span.cluster_tiles) * cluster_size}.tile(
-      index - span.first_cluster_tile * cluster_size);
+  const int index = cluster_tile * cluster_size + (blockIdx.x & (cluster_size - 1));
+  const int m_tile = row_item * problem.item_m_tiles;
+  const Tiling tiling = {span.tokens, int(span.cluster_tiles) * cluster_size};
+  const int own = index - span.first_cluster_tile * cluster_size;
+  const Tile tile = W8A8 ? tiling.w8a8_tile(own) : tiling.tile(own);
   return {.tile_n = tile.tile_n,
           .problem = which,
           .expert = int(span.expert),
@@ -100,7 +101,7 @@ struct OpenItems {
   }
 };
 
-template <bool DENSE>
+template <bool DENSE, bool W8A8>
 inline void schedule_items(Pipeline& pipeline, const GroupedArguments& arguments) {
   const Schedule& schedule = arguments.schedule;
   const int lane = lane_index();
@@ -112,7 +113,7 @@ inline void schedule_items(Pipeline& pipeline, const GroupedArguments& arguments
     open.close_until(QUEUED_ITEMS - 1);  // so the partner's mailbox is free too
     const int number = DENSE ? (blockIdx.x + round * gridDim.x) >> (schedule.cluster_size - 1)
                              : draw_number(pipeline, schedule, state);
-    const WorkItem item = find_item<DENSE>(arguments, number, cluster_tiles);
+    const WorkItem item = find_item<DENSE, W8A8>(arguments, number, cluster_tiles);
     if (lane == 0) pipeline.items[state.index] = item, pipeline.posted[state.index].arrive();
 
     if (item.problem == 0) {
@@ -125,7 +126,8 @@ inline void schedule_items(Pipeline& pipeline, const GroupedArguments& arguments
       }
 #pragma unroll
       for (int each = 0; each < ceil_divide(MAX_TILE_N, 32); ++each) {
-        pipeline.row_offsets[state.index][32 * each + lane] = 2 * tokens[each] * arguments.columns;
+        pipeline.row_offsets[state.index][32 * each + lane] =
+            (W8A8 ? 1 : 2) * tokens[each] * arguments.columns;
       }
     } else {
       const int* finished = open.finished_m_tiles + item.tile;

@@ -62,6 +62,12 @@ inline void ldmatrix_transposed(uint32 (&m)[4], Shared row) {
                : "r"(row));
 }
 
+inline void stmatrix(Shared row, const uint32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
 inline void stmatrix_transposed(Shared row, uint32 first, uint32 second) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row),
                "r"(first), "r"(second)
@@ -126,6 +132,10 @@ struct Barrier {
 
 inline void cp_async(Shared to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+inline void cp_async_word(Shared to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 inline void cp_async_or_zero(Shared to, const void* from, bool present) {
@@ -220,6 +230,28 @@ inline void send_to_cta(int* local, int value, Barrier& done, int block) {
                    in_cta(local, block)),
                "r"(value), "r"(in_cta(&done, block))
                : "memory");
+}
+
+// Ordering wgmma, which runs asynchronously. wgmma.py writes the instructions themselves.
+
+// An operand in shared memory: core matrices, so many bytes apart along K and across it.
+inline uint64 matrix_descriptor(Shared base, int offset, int k_stride, int row_stride) {
+  base %= 1 << 18;  // the higher bits name a CTA of the cluster
+  return uint64(row_stride / 16) << 32 | ((k_stride / 16 << 16 | base / 16) + offset / 16);
+}
+
+// Stops the compiler from moving a register's arithmetic across this point.
+inline void keep_here(float& value) { asm volatile("" : "+f"(value)); }
+inline void keep_here(int& value) { asm volatile("" : "+r"(value)); }
+
+inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING, class Sum, int COUNT>
+inline void wgmma_wait(Sum (&sums)[COUNT]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+#pragma unroll
+  for (Sum& sum : sums) keep_here(sum);  // they are valid only from here
 }
 
 // Moving registers between warpgroups.

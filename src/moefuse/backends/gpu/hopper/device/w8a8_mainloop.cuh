@@ -1,0 +1,154 @@
+// One K tile of the grouped GEMM's mainloop, where weights and activations both have 8 bits.
+//
+// Here the operands swap places: a warpgroup's 64 tokens are wgmma's A, in registers, and each M
+// tile of the weight is a B, read from shared memory as it is stored. So a thread has two tokens,
+// and needs only their two scales. Its sums are [M tile][8 rows: 8][token: 2][row: 2].
+//
+// The tensor cores keep only about 14 bits of an FP8 sum, so each K tile's is made apart and then
+// *promoted*: scaled and added in float32. One M tile is promoted while the next is multiplied.
+#pragma once
+
+#include "gemm.cuh"
+#include "warp_mma.cuh"
+#include "wgmma.cuh"
+
+constexpr int TILE_SUMS = 32;  // a thread's, for one M tile
+
+// Calls `use(index, token, scale, zero)` for each of a thread's sums in the M tile at `weights`.
+template <class Format, class Use>
+inline void for_each_row_scale(Shared weights, Use use) {
+#pragma unroll
+  for (int warp_tile = 0; warp_tile < 4; ++warp_tile) {
+    const int first = 16 * warp_tile + lane_index() % 4 * 4;
+    const Weights at = {.scales = weights + Format::CODE_BYTES + first * Format::SCALE_SIZE,
+                        .zeros = weights + Format::CODE_BYTES + Format::SCALE_BYTES + first};
+    const uint32 zeros = Format::HAS_ZEROS ? load_word(at.zeros) : 0x80808080;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float2 scales = load_scales<typename Format::Stored>(at, row, 1);
+#pragma unroll
+      for (int each = 0; each < 4; ++each) {
+        const int half = each / 2, token = each % 2;
+        use(8 * warp_tile + 2 * each + row, token, half ? scales.y : scales.x,
+            float(zeros >> 8 * (2 * row + half) & 255));
+      }
+    }
+  }
+}
+
+template <class Gemm, int M_TILES, int SLOT_BYTES>
+class W8A8Mainloop {
+  using Format = typename Gemm::Format;
+  using Quantized = typename Gemm::Quantized;
+  using Sum = typename Quantized::Sum;
+  static constexpr int STEPS = QUANTIZED_TILE_K / 32;
+  static constexpr bool GATHERED = Gemm::ROLE != Role::down;
+  // int8 codes are unsigned, so a row's sum holds its zero point times the sum of the activations.
+  static constexpr bool UNSIGNED = Format::ELEMENT == Element::int8;
+
+  int codes_offset_, scales_offset_;  // of this thread's, in a stage's input
+  float scaled_totals_[2] = {};       // of each token's activations, over all K tiles
+
+  struct Tokens {
+    uint32 codes[STEPS][4];
+    float scales[2], totals[2];
+  };
+
+  static void add_up_codes(Tokens& tokens) {
+#pragma unroll
+    for (int token = 0; token < 2; ++token) {
+      int total = 0;
+#pragma unroll
+      for (int each = 0; each < 2 * STEPS; ++each) {
+        total = __dp4a(int(tokens.codes[each / 2][each % 2 * 2 + token]), 0x01010101, total);
+      }
+      total += __shfl_xor_sync(ALL_LANES, total, 1);
+      tokens.totals[token] = total + __shfl_xor_sync(ALL_LANES, total, 2);
+    }
+  }
+
+  static void start(Sum (&partial)[TILE_SUMS], const Tokens& tokens, Shared weights) {
+    wgmma_fence();
+    wgmma<false>(partial, tokens.codes[0], matrix_descriptor(weights, 0, 128, 256));
+#pragma unroll
+    for (int step = 1; step < STEPS; ++step) {
+      wgmma<true>(partial, tokens.codes[step], matrix_descriptor(weights, step * 2048, 128, 256));
+    }
+    wgmma_commit();
+  }
+
+  // Waits for `partial`, which `LATER` M tiles follow.
+  template <int LATER>
+  static void promote(float* sums, Sum (&partial)[TILE_SUMS], const Tokens& tokens,
+                      Shared weights) {
+    if constexpr (Gemm::SCALING == Scaling::groups) {
+      wgmma_wait<LATER>(partial);
+      for_each_row_scale<Format>(weights, [&](int index, int token, float scale, float zero) {
+        const float sum = UNSIGNED ? partial[index] - zero * tokens.totals[token] : partial[index];
+        sums[index] += sum * (scale * tokens.scales[token]);
+      });
+    } else {
+      float2 scales = {1, 1};  // of the even and the odd runs of 8 rows: gate's and up's
+      if constexpr (Gemm::SCALING == Scaling::blocks) {
+        scales =
+            load_scales<typename Format::Stored>({.scales = weights + Format::CODE_BYTES}, 0, 1);
+      }
+      wgmma_wait<LATER>(partial);
+#pragma unroll
+      for (int index = 0; index < TILE_SUMS; ++index) {
+        const float scale = Gemm::PARTS == 2 && index / 4 % 2 ? scales.y : scales.x;
+        sums[index] += partial[index] * (scale * tokens.scales[index / 2 % 2]);
+      }
+    }
+#pragma unroll
+    for (int index = 0; index < TILE_SUMS; ++index) keep_here(sums[index]);
+  }
+
+ public:
+  float sums[M_TILES * TILE_SUMS] = {};
+
+  // A stage's input is `tile_n` tokens' codes, and then their scales.
+  W8A8Mainloop(int tile_n, int first_token) {
+    const int lane = lane_index(), row = first_token + lane % 16;
+    codes_offset_ =
+        GATHERED ? swizzled(row, lane / 16) : row / 8 * 1024 + lane / 16 * 128 + row % 8 * 16;
+    scales_offset_ = tile_n * QUANTIZED_TILE_K + 4 * (first_token + lane / 4);
+    keep_here(codes_offset_), keep_here(scales_offset_);  // or each K tile would work them out anew
+  }
+
+  void multiply(Shared weights, Shared input) {
+    const Shared codes = input + codes_offset_, scales = input + scales_offset_;
+    Tokens tokens;
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      ldmatrix(tokens.codes[step], GATHERED ? codes ^ 32 * step : codes + 256 * step);
+    }
+    tokens.scales[0] = __uint_as_float(load_word(scales));
+    tokens.scales[1] = __uint_as_float(load_word(scales + 32));
+
+    Sum partials[2][TILE_SUMS];
+    start(partials[0], tokens, weights);
+    if constexpr (UNSIGNED) {
+      add_up_codes(tokens);
+      scaled_totals_[0] += tokens.totals[0] * tokens.scales[0];
+      scaled_totals_[1] += tokens.totals[1] * tokens.scales[1];
+    }
+#pragma unroll
+    for (int tile = 0; tile < M_TILES - 1; ++tile, weights += SLOT_BYTES) {
+      start(partials[(tile + 1) % 2], tokens, weights + SLOT_BYTES);
+      promote<1>(sums + tile * TILE_SUMS, partials[tile % 2], tokens, weights);
+    }
+    promote<0>(sums + (M_TILES - 1) * TILE_SUMS, partials[(M_TILES - 1) % 2], tokens, weights);
+  }
+
+  // With the last K tile. Scales of whole rows are repeated in each, and applied only here.
+  void scale_rows(Shared weights) {
+#pragma unroll
+    for (int tile = 0; tile < M_TILES; ++tile, weights += SLOT_BYTES) {
+      for_each_row_scale<Format>(weights, [&](int index, int token, float scale, float zero) {
+        float& sum = sums[tile * TILE_SUMS + index];
+        sum = (UNSIGNED ? sum - zero * scaled_totals_[token] : sum) * scale;
+      });
+    }
+  }
+};
