@@ -7,6 +7,7 @@ import torch
 
 import moefuse
 from moefuse.checkpoints import config
+from moefuse.formats import Format
 from moefuse.loading.loader import describe_kernels
 from tests.support import stored_formats as stored
 from tests.support.layout_cases import FLOAT8, INT4, INT8_ROWS
@@ -30,7 +31,8 @@ def groups(*pairs, **others):
         (groups((FLOAT8, FLOAT8), (INT4, None)), "fp8", False),
         (groups((FLOAT8, FLOAT8), kv_cache_scheme=FLOAT8), "fp8", True),
         (groups((INT8_ROWS, INT8_ROWS)), "int8", False),
-        (groups((INT4, FLOAT8)), None, True),
+        (groups((INT4, FLOAT8)), "fp8", False),
+        (groups((INT4, INT8_ROWS), (FLOAT8, FLOAT8)), "fp8", True),
         (stored.MODELOPT, None, True),
         (stored.MODELOPT | {"quant_algo": "FP8"}, "fp8", False),
         (stored.MODELOPT | {"quant_algo": "fp8_pb_wo"}, None, False),
@@ -41,6 +43,12 @@ def test_what_a_config_asks_for(fields, element, more):
     asked = quantization.activations
     assert (asked and asked.element, quantization.quantizes_more) == (element, more)
     assert asked is None or asked.optional
+
+
+def test_weights_that_ask_for_nothing_keep_floats():
+    asked = config.parse(groups((FLOAT8, FLOAT8), (INT4, None))).activations
+    assert asked.suits(Format("fp8", None, "float32"))
+    assert not asked.suits(Format("int4", 128, "float16"))
 
 
 @pytest.fixture

@@ -45,6 +45,7 @@ def exercise(architecture):
         (Kind("bfloat16"), torch.bfloat16, 1000, {}),
         (ACT_ORDER, torch.float16, 40, {}),
         (w8a8, torch.bfloat16, 1000, {"activation_dtype": w8a8.element}),
+        (INT4, torch.bfloat16, 40, {"activation_dtype": w8a8.element}),
     ]:
         experts = Layer(kind, (8, 1024, 200), "cpu", **options).experts
         layer = moefuse.FusedMoE(routing, experts, bias=torch.zeros(8))

@@ -3,12 +3,28 @@
 import torch
 from torch.nn import functional
 
-from tests.support.cases import FP8, Kind, activate, worst_row_error
+from tests.support.cases import FP8, INT4, MXFP4, Kind, activate, worst_row_error
 
 FP8_BLOCKS = Kind("fp8", 128, scale_type=torch.float32, blocks=True)
 FP8_ROWS = Kind("fp8", None, scale_type=torch.bfloat16)
 INT8_ROWS = Kind("int8", None, scale_type=torch.float32)
-W8A8_KINDS = [FP8_BLOCKS, FP8_ROWS, FP8, INT8_ROWS, Kind("int8", 256, zeros=True)]
+# Kinds of weights, with the activations' element: one for each way to multiply, and then the rest.
+MAIN_PAIRS = [
+    (FP8_BLOCKS, "fp8"),
+    (INT8_ROWS, "int8"),
+    (INT4, "fp8"),
+    (INT4, "int8"),
+    (MXFP4, "fp8"),
+]
+PAIRS = [
+    *MAIN_PAIRS,
+    (FP8_ROWS, "fp8"),
+    (FP8, "fp8"),
+    (Kind("int8", 256, zeros=True), "int8"),
+    (Kind("int4", None), "int8"),
+    (Kind("int4", 32, scale_type=torch.float32), "fp8"),
+    (Kind("int4", 64, zeros=True), "int8"),
+]
 TOLERANCE = 1e-2
 # FP8 tensor cores keep about 14 bits of a sum, so a hidden value this near a tie may go either way.
 _NEAR_A_TIE = 2e-3

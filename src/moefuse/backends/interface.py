@@ -78,9 +78,11 @@ class Backend(ABC):
         if wanted is None or wanted.optional or not wanted.is_quantized:
             return FLOAT_ACTIVATIONS
         if not wanted.suits(format):
+            narrow = "int4, MXFP4" if wanted.element == "fp8" else "int4"
             raise ValueError(
-                f"activation_dtype={wanted.element!r} needs {wanted.element} weights whose scales "
-                f"span 128 columns or more, but these are {format}; use 'float' or leave it out"
+                f"activation_dtype={wanted.element!r} needs {narrow} or {wanted.element} weights, "
+                f"the last with scales that span 128 columns or more, but these are {format}; "
+                "use 'float' or leave it out"
             )
         return wanted
 

@@ -10,6 +10,7 @@ from moefuse.choices import check_activation_dtype
 from moefuse.formats.format import Format
 
 GROUP_SIZE = 128  # of a token's values, which share a float32 scale
+WEIGHT_ELEMENTS = {"fp8": ("fp8", "int4", "fp4"), "int8": ("int8", "int4")}  # that each can meet
 LARGEST_CODES = {"fp8": 448.0, "int8": 127.0}
 LEAST_MAGNITUDE = 2.0**-100  # taken as a group's largest, so that zeros have a finite inverse
 
@@ -20,14 +21,19 @@ class ActivationFormat:
 
     element: str = "float"  # the input's own type, "fp8" (E4M3) or "int8"
     optional: bool = False  # then a backend may keep floats, for some weights or token counts
+    weight_elements: frozenset[str] | None = None  # of the weights that it is for, if not for all
 
     @property
     def is_quantized(self) -> bool:
         return self.element != "float"
 
     def suits(self, weights: Format) -> bool:
-        """Whether tensor cores can multiply the codes of both, and leave the scales to the sums."""
-        return weights.element == self.element and (weights.group_size or 0) % GROUP_SIZE == 0
+        """Whether tensor cores can multiply the two without rounding a weight."""
+        if weights.element not in (self.weight_elements or WEIGHT_ELEMENTS[self.element]):
+            return False
+        if weights.element == "fp4":  # whose scales must be powers of two
+            return weights.scale_type == "float8_e8m0fnu"
+        return (weights.group_size or 0) % (32 if weights.bits == 4 else GROUP_SIZE) == 0
 
 
 FLOAT_ACTIVATIONS = ActivationFormat()

@@ -88,10 +88,17 @@ def test_hopper_kernels_compile_without_a_slow_path(hopper, format, dtype, bias,
 
 
 @pytest.mark.parametrize(
-    "format", [Format("fp8", 128, "float32"), Format("int8", None, "float32")], ids=str
+    ("format", "element"),
+    [
+        (Format("fp8", 128, "float32"), "fp8"),
+        (INT4, "int8"),
+        pytest.param(Format("int8", None, "float32"), "int8", marks=slow),
+        pytest.param(Format("fp4", 32, "float8_e8m0fnu"), "fp8", marks=slow),
+    ],
+    ids=str,
 )
-def test_w8a8_kernels_compile_without_a_slow_path(hopper, format):
-    options = {"activations": ActivationFormat(format.element), "block_scales": True}
+def test_8_bit_kernels_compile_without_a_slow_path(hopper, format, element):
+    options = {"activations": ActivationFormat(element), "block_scales": True}
     gate_up, down = (
         hopper.sources.Gemm(
             Layout("hopper", format, parts, 256, 256, **options), torch.bfloat16, None

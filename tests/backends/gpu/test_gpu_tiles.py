@@ -19,7 +19,7 @@ from tests.support.cases import (
     tolerance,
     worst_row_error,
 )
-from tests.support.rounding import FP8_BLOCKS, INT8_ROWS, TOLERANCE, W8A8_KINDS, rounding_error
+from tests.support.rounding import MAIN_PAIRS, PAIRS, TOLERANCE, rounding_error
 
 pytestmark = pytest.mark.gpu
 
@@ -83,10 +83,10 @@ def test_few_blocks_reuse_every_stage(force_backend, monkeypatch, kind):
     backend._layer_launcher.cache_clear()
 
 
-def check_w8a8_choices(monkeypatch, kind, counts, sizes, choices):
+def check_8_bit_choices(monkeypatch, kind, element, counts, sizes, choices):
     from moefuse.backends.gpu.hopper import backend, plan
 
-    layer = Layer(kind, (len(counts), *sizes), "cuda", activation_dtype=kind.element)
+    layer = Layer(kind, (len(counts), *sizes), "cuda", activation_dtype=element)
     x, weights, ids = uneven_call(layer, counts)
     results = []
     for halves, cluster_size, lead in choices:
@@ -96,37 +96,39 @@ def check_w8a8_choices(monkeypatch, kind, counts, sizes, choices):
         backend._layer_launcher.cache_clear()
         results.append(moefuse.fused_experts(x, copy.deepcopy(layer.experts), weights, ids))
     backend._layer_launcher.cache_clear()
-    assert rounding_error(layer, results[0], x, weights, ids, kind.element) < TOLERANCE
+    assert rounding_error(layer, results[0], x, weights, ids, element) < TOLERANCE
     assert all(torch.equal(y, results[0]) for y in results)
 
 
-@pytest.mark.parametrize("kind", W8A8_KINDS, ids=str)
+@pytest.mark.parametrize(("kind", "element"), PAIRS, ids=str)
 @pytest.mark.parametrize("sizes", [(1100, 600), (1160, 200)], ids=str)  # 18 and 19 M tiles for down
-def test_each_hopper_tile_in_8_bits(force_backend, monkeypatch, kind, sizes):
+def test_each_hopper_tile_in_8_bits(force_backend, monkeypatch, kind, element, sizes):
     force_backend("hopper")
     choices = itertools.product((False, True), (1, 2), (None, 1))
-    check_w8a8_choices(monkeypatch, kind, COUNTS, sizes, choices)
+    check_8_bit_choices(monkeypatch, kind, element, COUNTS, sizes, choices)
 
 
-@pytest.mark.parametrize("kind", [FP8_BLOCKS, INT8_ROWS], ids=str)
-def test_few_blocks_reuse_every_stage_in_8_bits(force_backend, monkeypatch, kind):
+@pytest.mark.parametrize(("kind", "element"), MAIN_PAIRS, ids=str)
+def test_few_blocks_reuse_every_stage_in_8_bits(force_backend, monkeypatch, kind, element):
     force_backend("hopper")
     from moefuse.backends.gpu.hopper import driver
 
     device = driver.device(0)
     monkeypatch.setattr(device, "card", device.card._replace(multiprocessors=8))
     counts = [1, 9, 65, 0, 137, *[3] * 13]
-    check_w8a8_choices(monkeypatch, kind, counts, (328, 392), [(False, 1, 1), (True, 2, None)])
+    check_8_bit_choices(
+        monkeypatch, kind, element, counts, (328, 392), [(False, 1, 1), (True, 2, None)]
+    )
 
 
-@pytest.mark.parametrize("kind", [FP8_BLOCKS, INT8_ROWS], ids=str)
+@pytest.mark.parametrize(("kind", "element"), MAIN_PAIRS, ids=str)
 @pytest.mark.parametrize("tokens", [8, 30, 200])  # one count for each N
-def test_each_triton_tile_in_8_bits(force_backend, kind, tokens):
+def test_each_triton_tile_in_8_bits(force_backend, kind, element, tokens):
     force_backend("triton")
-    layer = Layer(kind, (4, 1152, 2176), "cuda", activation_dtype=kind.element)
+    layer = Layer(kind, (4, 1152, 2176), "cuda", activation_dtype=element)
     x, weights, ids = layer.inputs(tokens, 2, torch.bfloat16)
     y = moefuse.fused_experts(x, layer.experts, weights, ids)
-    assert rounding_error(layer, y, x, weights, ids, kind.element) < TOLERANCE
+    assert rounding_error(layer, y, x, weights, ids, element) < TOLERANCE
 
 
 @pytest.mark.parametrize("kind", [INT4, NVFP4, Kind("bfloat16")], ids=str)
@@ -135,8 +137,10 @@ def test_each_triton_tile(force_backend, monkeypatch, kind, tokens):
     force_backend("triton")
     from moefuse.backends.gpu.triton import backend, plan
 
-    def forced(sizes, slots, experts, target, *, may_split, w8a8):
-        chosen = plan.plan_gemm(sizes, slots, experts, target, may_split=may_split, w8a8=w8a8)
+    def forced(sizes, slots, experts, target, *, may_split, quantizes):
+        chosen = plan.plan_gemm(
+            sizes, slots, experts, target, may_split=may_split, quantizes=quantizes
+        )
         tiles = dataclasses.replace(chosen.tiles, n=tokens)
         is_small = may_split and tokens <= 32
         fields = {"n_tiles": slots // tokens + experts, "splits": 3 if is_small else 1}

@@ -101,7 +101,7 @@ def test_dispatch_has_a_thread_for_each_expert_and_a_warp_for_each_routed_token(
 @pytest.mark.parametrize(("experts", "top_k", "hidden", "width"), LAYERS)
 def test_w8a8_plans_fit_the_kernel(experts, top_k, hidden, width):
     format = Format("int8", 128, "float32", has_zeros=True)  # the largest K tiles
-    layer = [replace(shape, w8a8=True) for shape in shapes_of(format, format, hidden, width)]
+    layer = [replace(shape, quantizes=True) for shape in shapes_of(format, format, hidden, width)]
     assert plan.small_batch_tokens(layer, top_k, experts) == 0
     for card, tokens in itertools.product(CARDS, TOKENS):
         for shapes, k, count in (layer, top_k, experts), (layer[1:], 1, 1):

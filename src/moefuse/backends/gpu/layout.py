@@ -14,8 +14,8 @@ An expert with a global scale ends in one float32 for each row, in pairs too.
 
 Hopper's tensor cores can read 8-bit and 16-bit elements straight from shared memory. So for those,
 a warp's 512 bytes are instead four core matrices of 8 rows by 16 bytes, [row / 8][bytes / 16], and
-`ldmatrix` gives each lane its word of each. In 8 bits that word is the lane's four columns, so
-8-bit activations are written in the same order.
+`ldmatrix` gives each lane its word of each. In 8 bits that word is the lane's four columns, in the
+order 0, 8, 1, 9 as in 4 bits, and 8-bit activations are written in that order too.
 """
 
 import dataclasses
@@ -109,7 +109,7 @@ def _shuffles(sizes: Geometry, bits: int) -> tuple[_Shuffle, _Shuffle]:
     # Rows are (warp, half, lane / 4); columns are (chunk, step, +8, lane % 4, neighbour).
     steps = 16 // bits
     shape = (4, 2, 8, sizes.blocks * 8 // steps, steps, 2, 4, 2)
-    within_warp = {4: (3, 7, 5, 8, 6, 2), 8: (2, 5, 3, 7, 6, 8), 16: (5, 2, 6, 3, 7, 8)}[bits]
+    within_warp = {4: (3, 7, 5, 8, 6, 2), 8: (2, 5, 3, 7, 8, 6), 16: (5, 2, 6, 3, 7, 8)}[bits]
     values = _Shuffle(shape, (4, 1, *within_warp))
     groups = _Shuffle((4, 2, 8, sizes.blocks, sizes.groups), (4, 1, 3, 5, 2))
     return values, groups

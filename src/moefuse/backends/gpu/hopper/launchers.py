@@ -60,8 +60,8 @@ class _Input:
     """What the grouped GEMM gathers: x itself, or its codes and scales in scratch memory."""
 
     def __init__(self, shape: Shape, rows: int, columns: int, card: plan.Card) -> None:
-        self.columns = shape.k_tiles * shape.tile_k if shape.w8a8 else columns
-        self.scratch_bytes = shape.w8a8 * rows * shape.k_tiles * plan.QUANTIZED_TOKEN_BYTES
+        self.columns = shape.k_tiles * shape.tile_k if shape.quantizes else columns
+        self.scratch_bytes = shape.quantizes * rows * shape.k_tiles * plan.QUANTIZED_TOKEN_BYTES
         self._launch = plan.plan_quantize(rows, shape.k_tiles, card)
         self._code_bytes, self._sizes = rows * self.columns, (rows, columns // 8, shape.k_tiles)
 

@@ -15,7 +15,7 @@ from moefuse.backends.interface import Layout
 TILE_N_SIZES = (8, 16, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128, 136)
 SMALL_BATCH_TOKENS, SMALL_BATCH_WARPS = 8, 16
 GROUPED_THREADS, PIPELINE_BYTES = 640, 19456
-W8A8_THREADS, _W8A8_TILE_N = 384, 128
+QUANTIZED_THREADS = 384
 QUANTIZED_TOKEN_BYTES = BLOCK_COLUMNS + 4  # in a K tile, with its scale
 MAX_FUSED_TOP_K = 32  # a lane for each choice
 _CONSUMERS, _MAX_STAGES, _MAX_CLUSTER, _REGISTER_TILE_N = 4, 8, 8, 128
@@ -63,7 +63,7 @@ class Shape:
     has_row_scales: bool
     from_shared: bool  # whether the tensor cores can read it as it is
     batch_invariant: bool  # then each sum is one warpgroup's, in the grouped GEMM
-    w8a8: bool  # whether the activations have 8 bits too
+    quantizes: bool  # its input, to 8 bits
 
     @staticmethod
     def of(layout: Layout, input_type: str) -> "Shape":
@@ -93,7 +93,7 @@ def _busy_experts(tokens: int, top_k: int, experts: int) -> float:
 
 def small_batch_tokens(shapes: tuple[Shape, ...], top_k: int, experts: int) -> int:
     """The most tokens that go to the small-batch GEMM."""
-    if top_k > MAX_FUSED_TOP_K or shapes[0].batch_invariant or shapes[0].w8a8:
+    if top_k > MAX_FUSED_TOP_K or shapes[0].batch_invariant or shapes[0].quantizes:
         return 0
     weights = sum(TILE_M * shape.m_tiles * shape.k_tiles * shape.tile_k for shape in shapes)
     # 16-bit weights drew level at a third as many.
@@ -175,19 +175,19 @@ def _partition(shape: Shape, tiles: float, busiest: float, card: Card, *, last: 
     # Down reads all of gate and up's padding, but nothing reads its own.
     m_tiles = math.ceil(shape.rows / TILE_M) if last else shape.m_tiles
     waves = tiles * m_tiles / _CONSUMERS / card.multiprocessors
-    may_split = not (shape.batch_invariant or shape.w8a8)
+    may_split = not (shape.batch_invariant or shape.quantizes)
     split_k = choose_split_k(shape, waves, busiest, last=last) if may_split else 1
     # An item takes several passes only while each CTA still gets 3 items, to end evenly.
     passes = max(1, min(_ITEM_STAGES * split_k // shape.k_tiles, int(waves * split_k / 3)))
     item_m_tiles = passes * _CONSUMERS // split_k
-    if shape.w8a8 and shape.parts == 1 and halves_items(waves):
+    if shape.quantizes and shape.parts == 1 and halves_items(waves):
         item_m_tiles = _CONSUMERS // 2
     return Partition(m_tiles, split_k, item_m_tiles, math.ceil(m_tiles / item_m_tiles))
 
 
 def choose_cluster_size(shape: Shape, load: float) -> int:
     """Long GEMMs that dequantize nothing are bound by power, and multicasting saves some."""
-    return 2 if (shape.w8a8 or shape.tile_k < BLOCK_COLUMNS) and load >= 512 else 1
+    return 2 if (shape.quantizes or shape.tile_k < BLOCK_COLUMNS) and load >= 512 else 1
 
 
 def choose_head_start(shape: Shape, load: float, row_items: int, card: Card) -> int | None:
@@ -196,7 +196,7 @@ def choose_head_start(shape: Shape, load: float, row_items: int, card: Card) -> 
     Mixing them pays where gate and up are bound by multiplying, while down, which writes more, is
     bound by memory: for quantized experts between these loads.
     """
-    mixes = shape.tile_k == BLOCK_COLUMNS and not shape.w8a8 and 48 <= load <= 96
+    mixes = shape.tile_k == BLOCK_COLUMNS and not shape.quantizes and 48 <= load <= 96
     return 3 * card.multiprocessors // row_items if mixes else None
 
 
@@ -215,8 +215,8 @@ def _dense_tile_n(shape: Shape, tokens: int, max_tile_n: int, card: Card) -> int
 
 
 def _max_tile_n(shapes: tuple[Shape, ...], tokens: int, card: Card) -> int:
-    if shapes[0].w8a8:
-        return _W8A8_TILE_N
+    if shapes[0].quantizes:
+        return _REGISTER_TILE_N
     limit = TILE_N_SIZES[-1] if all(shape.from_shared for shape in shapes) else _REGISTER_TILE_N
     # Not sized by the mean load: under skewed routing, busy experts need the largest tiles.
     max_tile_n = min(limit, round_up(max(32, tokens), 16))
@@ -225,7 +225,7 @@ def _max_tile_n(shapes: tuple[Shape, ...], tokens: int, card: Card) -> int:
 
 def _input_bytes(shape: Shape, split_k: int, tile_n: int) -> int:
     """In a stage. The swizzle repeats every 1024."""
-    token_bytes = QUANTIZED_TOKEN_BYTES if shape.w8a8 else 2 * shape.tile_k * split_k
+    token_bytes = QUANTIZED_TOKEN_BYTES if shape.quantizes else 2 * shape.tile_k * split_k
     return round_up(tile_n * token_bytes, 1024)
 
 
@@ -254,7 +254,7 @@ def plan_grouped(
     blocks = cluster_size * min(card.multiprocessors // cluster_size, items)
 
     first, activation_bytes = shapes[0], 2 * slots * sum(shape.rows for shape in shapes)
-    threads = W8A8_THREADS if first.w8a8 else GROUPED_THREADS
+    threads = QUANTIZED_THREADS if first.quantizes else GROUPED_THREADS
     warm_m_tiles = min(experts * partitions[0].m_tiles, blocks * _CONSUMERS // splits[0])
     warm_k_tiles = min(first.k_tiles, _WARM_BYTES // (warm_m_tiles * first.k_tile_bytes))
     return Grouped(

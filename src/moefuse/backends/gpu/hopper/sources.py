@@ -56,7 +56,7 @@ class Gemm:
     bias_type: torch.dtype | None
 
     @property
-    def is_w8a8(self) -> bool:
+    def quantizes(self) -> bool:
         return self.layout.activations.is_quantized
 
     def with_floats(self) -> "Gemm":
@@ -170,8 +170,8 @@ def _small_batch_kernel(name: str, gemm: str, source: str, follows: bool) -> str
     return _kernel(name, function, arguments.SMALL_BATCH, f"{32 * plan.SMALL_BATCH_WARPS}, 2")
 
 
-def _grouped_kernel(first: str, second: str, w8a8: bool) -> str:
-    threads = plan.W8A8_THREADS if w8a8 else plan.GROUPED_THREADS
+def _grouped_kernel(first: str, second: str, quantizes: bool) -> str:
+    threads = plan.QUANTIZED_THREADS if quantizes else plan.GROUPED_THREADS
     kernel = _kernel(
         "grouped", f"grouped_gemm<{first}, {second}>", arguments.GROUPED, f"{threads}, 1"
     )
@@ -193,7 +193,7 @@ def route(rule: Rule) -> str:
 
 def _slot_kernels(prefix: str, source: str, layer: Layer) -> dict[str, str]:
     """Those before the grouped GEMM. `source` defines Source."""
-    overlaps = layer.reordered or layer.gate_up.is_w8a8
+    overlaps = layer.reordered or layer.gate_up.quantizes
     function = f"dispatch<Source, {int(layer.reordered)}, {int(overlaps)}>"
     texts = {"dispatch": _kernel(f"{prefix}dispatch", function, arguments.DISPATCH, "1024")}
     if layer.reordered:
@@ -220,20 +220,20 @@ def layer_kernels(layer: Layer) -> dict[str, str]:
     given, token_type = layer.given, layer.down.token_type
     slot = _SLOT_TYPES[token_type]
     combine = f"combine<{given.top_k}, {_TYPES[given.weight_type]}, {slot}, {_TYPES[token_type]}>"
-    w8a8 = layer.gate_up.is_w8a8
+    quantizes = layer.gate_up.quantizes
     kernels = {
         "grouped": _unit(
-            "grouped_gemm", _gemms(layer, slot), _grouped_kernel("GateUp", "Down", w8a8)
+            "grouped_gemm", _gemms(layer, slot), _grouped_kernel("GateUp", "Down", quantizes)
         ),
         "combine": _unit("combine", _kernel("combine", combine, arguments.COMBINE, "256")),
         **_slot_kernels("", f"using Source = {_given(given, layer.map_type)};", layer),
     }
     if isinstance(layer.choices, Rule):
         kernels["route"] = route(layer.choices)
-    if w8a8:
+    if quantizes:
         kernels["quantize"] = _quantize(layer.gate_up)
     if layer.top_k <= plan.MAX_FUSED_TOP_K:
-        if not (w8a8 or layer.down.layout.batch_invariant):
+        if not (quantizes or layer.down.layout.batch_invariant):
             kernels |= _small_batch_kernels(layer)
         if isinstance(layer.choices, Rule):
             kernels |= _slot_kernels("route_", _source(layer), layer)
@@ -242,8 +242,8 @@ def layer_kernels(layer: Layer) -> dict[str, str]:
 
 def dense_kernels(gemm: Gemm) -> dict[str, str]:
     dense = f"using Dense = {_gemm('dense', gemm)};"
-    grouped = _unit("grouped_gemm", dense, _grouped_kernel("Dense", "Dense", gemm.is_w8a8))
-    if gemm.is_w8a8:
+    grouped = _unit("grouped_gemm", dense, _grouped_kernel("Dense", "Dense", gemm.quantizes))
+    if gemm.quantizes:
         return {"grouped": grouped, "quantize": _quantize(gemm)}
     small_batch = _small_batch_kernel("dense", "Dense", "Absent", False)
     return {"grouped": grouped, "dense": _unit("small_batch_gemm", dense, small_batch)}

@@ -181,7 +181,7 @@ def _multiply(
     target = target_of(weight.data.device)
     may_split = activation is None and not weight.layout.batch_invariant
     plan = plan_gemm(
-        sizes, slots.count, experts, target, may_split=may_split, w8a8=x.scales is not None
+        sizes, slots.count, experts, target, may_split=may_split, quantizes=x.scales is not None
     )
     if isinstance(into, _Rows) and plan.splits == 1:
         y = into

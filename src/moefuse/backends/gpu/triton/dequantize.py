@@ -123,8 +123,8 @@ def _load_values(
         values = tl.join(near, far).permute(1, 6, 2, 0, 4, 7, 3, 5)
     elif MATRIX.bits == 8:
         words = words.reshape(CHUNKS, WARPS, 2, 2, 8, 4)
-        near = tl.join(words & 255, words >> 8 & 255)
-        far = tl.join(words >> 16 & 255, words >> 24 & 255)
+        near = tl.join(words & 255, words >> 16 & 255)
+        far = tl.join(words >> 8 & 255, words >> 24 & 255)
         values = tl.join(near, far).permute(1, 2, 4, 0, 3, 7, 5, 6)
         if MATRIX.element == "fp8":  # the scales take the 256, clear of float16's subnormals
             values = _small_floats(values, 4, 3) * (1 / 256)
@@ -155,6 +155,23 @@ def _load_byte_pairs(at: tl.tensor, entry: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_scales(
+    scales_at: tl.tensor, entry: tl.tensor, MATRIX: tl.constexpr, ARCHITECTURE: tl.constexpr
+) -> tl.tensor:
+    """A last axis is added, for the two rows of a pair."""
+    if MATRIX.float_type == "float32":
+        words = tl.join(tl.load(scales_at + 2 * entry), tl.load(scales_at + 2 * entry + 1))
+        scales = words.to(tl.float32, bitcast=True)
+    elif MATRIX.float_type == "float8_e4m3fn":
+        scales = _small_floats(_load_byte_pairs(scales_at, entry), 4, 3)
+    elif MATRIX.float_type == "float8_e8m0fnu":
+        scales = (_load_byte_pairs(scales_at, entry) << 23).to(tl.float32, bitcast=True)
+    else:
+        scales = _stored_floats(tl.load(scales_at + entry), MATRIX, ARCHITECTURE)
+    return scales
+
+
+@triton.jit
 def load_row_scales(expert_at: tl.tensor, rows: tl.tensor, MATRIX: tl.constexpr) -> tl.tensor:
     """The global scale of each of these stored rows."""
     in_pairs = rows // 16 * 16 + rows % 8 * 2 + rows // 8 % 2
@@ -179,16 +196,7 @@ def load_weights(
         pair = tl.arange(0, TILES.m // 2)[:, None]
         entry = pair % 32 * MATRIX.groups + column * MATRIX.groups // 128 + tl.arange(0, GROUPS)
         block_at += pair // 32 * (MATRIX.blocks * MATRIX.block_size)
-        scales_at = block_at + MATRIX.scales_offset
-        if MATRIX.float_type == "float32":
-            words = tl.join(tl.load(scales_at + 2 * entry), tl.load(scales_at + 2 * entry + 1))
-            scales = words.to(tl.float32, bitcast=True)
-        elif MATRIX.float_type == "float8_e4m3fn":
-            scales = _small_floats(_load_byte_pairs(scales_at, entry), 4, 3)
-        elif MATRIX.float_type == "float8_e8m0fnu":
-            scales = (_load_byte_pairs(scales_at, entry) << 23).to(tl.float32, bitcast=True)
-        else:
-            scales = _stored_floats(tl.load(scales_at + entry), MATRIX, ARCHITECTURE)
+        scales = _load_scales(block_at + MATRIX.scales_offset, entry, MATRIX, ARCHITECTURE)
         if MATRIX.element == "fp8":
             scales = scales.to(tl.float32) * 256
 
@@ -203,30 +211,56 @@ def load_weights(
 
 
 @triton.jit
+def _of_rows(per_pair: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Each row's own, from its pair's [rows, 2]."""
+    first, second = per_pair.split()
+    return tl.where(row // 8 % 2 == 0, first, second)
+
+
+@triton.jit
+def _nibbles(
+    block_at: tl.tensor, row: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """[rows, COUNT] 4-bit codes from column FIRST on, in the order of 8-bit activations."""
+    step, lane = tl.arange(0, COUNT // 4) // 4 + FIRST // 16, tl.arange(0, COUNT // 4) % 4
+    words_at = block_at + row % 64 // 16 * 128 + row % 8 * 16
+    words = tl.load(words_at[:, None] + (step // 4 * 512 + lane * 4 + step % 4)[None, :])
+    words >>= (row // 8 % 2 * 4)[:, None]
+    codes = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)) & 15
+    return codes.reshape(row.shape[0], COUNT)
+
+
+@triton.jit
 def multiply_codes(
     block_at: tl.tensor,
     x: tl.tensor,
+    GROUP: tl.constexpr,
     MATRIX: tl.constexpr,
     TILES: tl.constexpr,
     ARCHITECTURE: tl.constexpr,
 ) -> tl.tensor:
-    """A block of 8-bit weights times 8-bit x [128, n]. Only the sums are dequantized."""
+    """One of a block's groups times 8-bit x [its columns, n]. Only the sums are dequantized."""
     row, k = tl.arange(0, TILES.m), tl.arange(0, 128)
     block_at += row // 64 * (MATRIX.blocks * MATRIX.block_size)
-    codes_at = block_at.to(tl.pointer_type(x.dtype)) + row % 64 // 8 * 256 + row % 8 * 16
-    codes = tl.load(codes_at[:, None] + (k // 32 * 2048 + k // 16 % 2 * 128 + k % 16)[None, :])
-    pair, half = row % 64 // 16 * 8 + row % 8, row // 8 % 2
-    if MATRIX.element == "fp8":
-        sums = tl.dot(codes, x)
+    entry = (row % 64 // 16 * 8 + row % 8) * MATRIX.groups + GROUP
+    zeros = tl.full([TILES.m], 1 << MATRIX.bits - 1, tl.int32)
+    if MATRIX.has_zeros:
+        zeros = _of_rows(_load_byte_pairs(block_at + MATRIX.zeros_offset, entry), row)
+    if MATRIX.bits == 4:
+        codes = _nibbles(block_at, row, GROUP * x.shape[0], x.shape[0])
+        values = _small_floats(codes, 2, 1) if MATRIX.element == "fp4" else codes - zeros[:, None]
+        if x.dtype == tl.int8:
+            sums = tl.dot(values.to(tl.int8), x, out_dtype=tl.int32)
+        else:
+            sums = tl.dot(values.to(tl.float32).to(x.dtype), x)
     else:
-        sums = tl.dot(codes ^ -128, x, out_dtype=tl.int32)
-        if MATRIX.has_zeros:
-            zeros = tl.load(block_at + MATRIX.zeros_offset + pair // 2) >> pair % 2 * 16 + half * 8
-            sums -= ((zeros & 255) - 128)[:, None] * tl.sum(x.to(tl.int32), 0)[None, :]
-    scales_at = block_at + MATRIX.scales_offset
-    if MATRIX.float_type == "float32":
-        scales = tl.load(scales_at + 2 * pair + half).to(tl.float32, bitcast=True)
-    else:
-        first, second = _stored_floats(tl.load(scales_at + pair), MATRIX, ARCHITECTURE).split()
-        scales = tl.where(half == 0, first.to(tl.float32), second.to(tl.float32))
-    return sums.to(tl.float32) * scales[:, None]
+        codes_at = block_at.to(tl.pointer_type(x.dtype)) + row % 64 // 8 * 256 + row % 8 * 16
+        codes = tl.load(codes_at[:, None] + (k // 32 * 2048 + k // 16 % 2 * 128 + k % 16)[None, :])
+        if MATRIX.element == "fp8":
+            sums = tl.dot(codes, x)
+        else:
+            sums = tl.dot(codes ^ -128, x, out_dtype=tl.int32)
+            if MATRIX.has_zeros:
+                sums -= (zeros - 128)[:, None] * tl.sum(x.to(tl.int32), 0)[None, :]
+    scales = _load_scales(block_at + MATRIX.scales_offset, entry, MATRIX, ARCHITECTURE)
+    return sums.to(tl.float32) * _of_rows(scales.to(tl.float32), row)[:, None]

@@ -113,7 +113,8 @@ def gemm_kernel(
     expert_at = data_at.to(tl.pointer_type(tl.int32)) + expert.to(tl.int64) * MATRIX.expert_size
     m_tile = (m_index * (ROWS // 64)).to(tl.int64)
     m_tile_at = expert_at + m_tile * (MATRIX.blocks * MATRIX.block_size)
-    k = tl.arange(0, TILES.k)[:, None]
+    SPAN: tl.constexpr = TILES.k if x_scales_at is None else 128 // MATRIX.groups
+    k = tl.arange(0, SPAN)[:, None]
     # The first GEMM reads tokens; the second reads what the first wrote for each slot.
     x_rows = slots if ACTIVATION is None else slots // CHOICES.top_k
     PITCH: tl.constexpr = MATRIX.columns if x_scales_at is None else MATRIX.blocks * 128
@@ -131,10 +132,12 @@ def gemm_kernel(
             total = tl.dot(weights, x, total)
             wait_for_product(ARCHITECTURE)
         else:
-            x = tl.load(x_at + column, present, 0.0)
             block_at = m_tile_at + step * MATRIX.block_size
             scales = tl.load(x_scales_at + x_rows * MATRIX.blocks + step, live, 0.0)
-            total += multiply_codes(block_at, x, MATRIX, TILES, ARCHITECTURE) * scales[None, :]
+            for group in tl.static_range(MATRIX.groups):
+                x = tl.load(x_at + column + group * SPAN, present, 0.0)
+                sums = multiply_codes(block_at, x, group, MATRIX, TILES, ARCHITECTURE)
+                total += sums * scales[None, :]
 
     if MATRIX.has_row_scales:
         total *= load_row_scales(expert_at, m_index * ROWS + tl.arange(0, ROWS), MATRIX)[:, None]

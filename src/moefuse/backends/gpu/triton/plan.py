@@ -50,13 +50,13 @@ def plan_sort(slots: int, experts: int) -> tuple[int, int] | None:
 
 
 def plan_gemm(
-    sizes: Geometry, slots: int, experts: int, target: Target, *, may_split: bool, w8a8: bool
+    sizes: Geometry, slots: int, experts: int, target: Target, *, may_split: bool, quantizes: bool
 ) -> Plan:
     load = slots / experts
     # Twice the mean load holds nearly every expert's tokens in one tile.
     tokens = next((size for size in (16, 32, 64) if 2 * load <= size), 64 if load <= 64 else 128)
     rows, tile_k, input_bytes = 2 * TILE_M, BLOCK_COLUMNS // 2, 2
-    if w8a8:
+    if quantizes:
         # A program makes whole groups of hidden values, and keeps a second set of sums.
         rows, tile_k, input_bytes, tokens = rows * sizes.parts, BLOCK_COLUMNS, 1, min(tokens, 64)
     stage_bytes = rows // TILE_M * sizes.block_bytes * tile_k // BLOCK_COLUMNS

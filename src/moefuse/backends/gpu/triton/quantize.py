@@ -39,7 +39,7 @@ def store_quantized(
     elif not ARCHITECTURE:  # the interpreter's own conversion rounds wrongly
         power = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         values = _to_multiple(values, tl.maximum(power, 1 / 64) / 8)
-    codes = values.reshape(COUNT, 8, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(COUNT, 128)
+    codes = values.reshape(COUNT, 8, 2, 4, 2).permute(0, 1, 3, 4, 2).reshape(COUNT, 128)
     tl.store(codes_at + groups[:, None] * 128 + tl.arange(0, 128), codes, live[:, None])
     tl.store(scales_at + groups, largest / LARGEST, live)
 

@@ -39,7 +39,7 @@ struct Fp8Dequantizer {
   }
   uint32 dequantize(const uint32 (&words)[4], int step, int row, int far) const {
     const uint32 word = words[2 * row + step];
-    const uint32 moved = far ? move_e4m3<Type, 0xb3a2>(word) : move_e4m3<Type, 0x9180>(word);
+    const uint32 moved = far ? move_e4m3<Type, 0xb391>(word) : move_e4m3<Type, 0xa280>(word);
     return BRAIN ? Type::multiply(moved, 0x7b807b80) : moved;  // 2^120
   }
 };

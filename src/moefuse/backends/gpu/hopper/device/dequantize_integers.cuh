@@ -56,7 +56,7 @@ struct IntegerDequantizer {
                  : Type::multiply_add(field<0x000f000f>(word), Centre::FACTOR, offsets[0]);
     } else {
       const uint32 code =
-          __byte_perm(words[2 * row + step], Centre::EXPONENT, far ? 0x5352 : 0x5150);
+          __byte_perm(words[2 * row + step], Centre::EXPONENT, far ? 0x5351 : 0x5250);
       return Type::multiply_add(code, Centre::FACTOR, offsets[row]);
     }
   }

@@ -39,6 +39,14 @@ struct Weights {
   Shared codes, scales, zeros;
 };
 
+// In a warpgroup that has this K tile of one M tile.
+template <class Format>
+inline Weights weights_of_thread(Shared k_tile) {
+  const int thread = threadIdx.x % 128, groups = thread / 4 * 2 * Format::GROUPS;
+  return {k_tile + thread * 16, k_tile + Format::CODE_BYTES + groups * Format::SCALE_SIZE,
+          k_tile + Format::CODE_BYTES + Format::SCALE_BYTES + groups};
+}
+
 // The float scales of one group, for the thread's two rows.
 template <class Stored>
 inline float2 load_scales(const Weights& weights, int group, float factor) {

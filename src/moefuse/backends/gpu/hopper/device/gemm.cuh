@@ -28,20 +28,13 @@ struct Gemm {
   static constexpr bool HAS_BIAS = !same_type<Bias, Absent>;
   using Format = Format_;
   using Quantized = Quantized_;
-  static constexpr bool W8A8 = !same_type<Quantized, Absent>;
+  static constexpr bool QUANTIZED = !same_type<Quantized, Absent>;
+  static constexpr bool W8A8 = QUANTIZED && Format::BITS == 8;
   static constexpr Scaling SCALING = SCALING_;
 
-  template <bool HIDDEN, class = void>
-  struct Choose {
-    using Type = Token;
-  };
-  // Even for float16 tokens: gate times up can pass 65504 while the layer's result fits.
-  template <class Unused>
-  struct Choose<true, Unused> {
-    using Type = BFloat16;
-  };
-  using Input = typename Choose<ROLE == Role::down>::Type;
-  using Output = typename Choose<ROLE == Role::gate_up>::Type;
+  // Hidden values are bfloat16 even for float16 tokens: they can pass 65504 while the result fits.
+  using Input = Conditional<ROLE == Role::down, BFloat16, Token>;
+  using Output = Conditional<ROLE == Role::gate_up, BFloat16, Token>;
   static constexpr bool FROM_SHARED =
       Format::BITS == 16 && same_type<typename Format::Stored, Input>;
   static constexpr float RESULT_UNIT = Dequantizer<Format, Input>::RESULT_UNIT;

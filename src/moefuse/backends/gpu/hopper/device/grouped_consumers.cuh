@@ -37,18 +37,7 @@ __forceinline__ void multiply_item(Pipeline& pipeline, const GroupedArguments& a
     if (own_k_tile) continue;
 
     row_scales = {row_scales.x * Gemm::RESULT_UNIT, row_scales.y * Gemm::RESULT_UNIT};
-#pragma unroll
-    for (int index = 0; index < TILE_N / 2; ++index)
-      sums[index] *= index % 4 < 2 ? row_scales.x : row_scales.y;
-    if constexpr (Gemm::HAS_BIAS) {
-      const float biases[2] = {Gemm::bias(problem.matrix, item.expert, warp_tile, 0),
-                               Gemm::bias(problem.matrix, item.expert, warp_tile, 1)};
-#pragma unroll
-      for (int index = 0; index < TILE_N / 2; ++index) sums[index] += biases[index / 2 % 2];
-    }
-    if constexpr (same_type<typename Gemm::Output, StretchedFloat16>) {
-      StretchedFloat16::squeeze(sums);
-    }
+    finish_sums<Gemm>(sums, row_scales, problem.matrix, item.expert, warp_tile);
     if constexpr (Gemm::ROLE == Role::gate_up) {
       store_hidden<Gemm, TILE_N>(sums, arguments, item, warp_tile);
     } else {

@@ -40,6 +40,23 @@ inline void reduce_split_k(float (&sums)[TILE_N / 2], Pipeline& pipeline, int co
   }
 }
 
+// Scales a thread's two rows and adds their biases.
+template <class Gemm, int COUNT>
+inline void finish_sums(float (&sums)[COUNT], float2 scales, const Matrix& matrix, int expert,
+                        int warp_tile) {
+#pragma unroll
+  for (int index = 0; index < COUNT; ++index) sums[index] *= index % 4 < 2 ? scales.x : scales.y;
+  if constexpr (Gemm::HAS_BIAS) {
+    const float biases[2] = {Gemm::bias(matrix, expert, warp_tile, 0),
+                             Gemm::bias(matrix, expert, warp_tile, 1)};
+#pragma unroll
+    for (int index = 0; index < COUNT; ++index) sums[index] += biases[index / 2 % 2];
+  }
+  if constexpr (same_type<typename Gemm::Output, StretchedFloat16>) {
+    StretchedFloat16::squeeze(sums);
+  }
+}
+
 template <class Gemm>
 inline uint32 output_pair(const float* tile, int half) {
   return Gemm::Output::pair(Gemm::output(tile, half, 0), Gemm::output(tile, half, 1));
@@ -61,6 +78,19 @@ inline void store_hidden(const float (&sums)[TILE_N / 2], const GroupedArguments
     }
   }
 }
+
+// In 8 bits, an N tile's K tile is codes [token / 8][column / 16][8 tokens][16], and then scales.
+struct HiddenTile {
+  uint8* first;
+  float* scales;
+
+  HiddenTile(const GroupedArguments& arguments, const WorkItem& item, int k_tile) {
+    first = arguments.hidden + 2 * int64(item.start) * arguments.hidden_rows +
+            k_tile * item.tile_n * QUANTIZED_TOKEN_BYTES;
+    scales = reinterpret_cast<float*>(first + item.tile_n * QUANTIZED_TILE_K);
+  }
+  uint8* codes(int token) const { return first + token / 8 * 1024 + token % 8 * 16; }
+};
 
 // Transposes through shared memory, 32 tokens at a time, so that each token gets a whole line.
 template <class Gemm, int TILE_N>

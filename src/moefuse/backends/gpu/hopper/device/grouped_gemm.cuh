@@ -8,16 +8,19 @@
 #include "grouped_consumers.cuh"
 #include "grouped_producers.cuh"
 #include "grouped_scheduler.cuh"
+#include "w4a8_consumers.cuh"
 #include "w8a8_consumers.cuh"
 
 template <class Gemm>
-constexpr int CONSUMERS_OF = Gemm::W8A8 ? W8A8_CONSUMERS : CONSUMERS;
+constexpr int CONSUMERS_OF = Gemm::QUANTIZED ? PROMOTING_CONSUMERS : CONSUMERS;
 
 template <class Gemm, int SLOT_BYTES, int LARGEST_N>
 __forceinline__ void consume(Pipeline& pipeline, const GroupedArguments& arguments,
                              const WorkItem& item, int tile_n, PipelineState& state) {
   if constexpr (Gemm::W8A8) {
     multiply_w8a8_item<Gemm, SLOT_BYTES>(pipeline, arguments, item, state);
+  } else if constexpr (Gemm::QUANTIZED) {
+    multiply_any_w4a8_item<Gemm, SLOT_BYTES>(pipeline, arguments, item, tile_n, state);
   } else {
     multiply_any_item<Gemm, SLOT_BYTES, LARGEST_N>(pipeline, arguments, item, tile_n, state);
   }
@@ -41,7 +44,7 @@ template <class First, class Second>
 __forceinline__ void grouped_gemm(const GroupedArguments& arguments) {
   using FirstFormat = typename First::Format;
   using SecondFormat = typename Second::Format;
-  constexpr bool DENSE = First::ROLE == Role::dense, W8A8 = First::W8A8;
+  constexpr bool DENSE = First::ROLE == Role::dense, QUANTIZED = First::QUANTIZED;
   constexpr int CONSUMER_WARPS = 4 * CONSUMERS_OF<First>;
   constexpr int SLOT_BYTES = larger(FirstFormat::K_TILE_BYTES, SecondFormat::K_TILE_BYTES);
   constexpr int LARGEST_N =
@@ -56,7 +59,7 @@ __forceinline__ void grouped_gemm(const GroupedArguments& arguments) {
 
   PipelineState state;
   if (warp < CONSUMER_WARPS) {
-    claim_registers<W8A8 ? 224 : 104>();
+    claim_registers<QUANTIZED ? 224 : 104>();
     pipeline.for_each_item(
         pipeline.posted, [&](const WorkItem& item, int) __attribute__((always_inline)) {
           const int tile_n = __shfl_sync(ALL_LANES, item.tile_n, 0);
@@ -69,9 +72,9 @@ __forceinline__ void grouped_gemm(const GroupedArguments& arguments) {
     // The partner's consumers may still be signalling this CTA's barriers.
     if (arguments.schedule.cluster_size == 2) cluster_arrive(), cluster_wait();
   } else {
-    release_registers<W8A8 ? 56 : 64>();
+    release_registers<QUANTIZED ? 56 : 64>();
     if (warp == CONSUMER_WARPS) {
-      schedule_items<DENSE, W8A8>(pipeline, arguments);
+      schedule_items<First>(pipeline, arguments);
     } else if (warp == CONSUMER_WARPS + 1) {
       pipeline.for_each_item(pipeline.posted, [&](const WorkItem& item, int) {
         if (DENSE || item.problem == 0) {
@@ -85,9 +88,9 @@ __forceinline__ void grouped_gemm(const GroupedArguments& arguments) {
       pipeline.for_each_item(pipeline.unlocked, [&](const WorkItem& item, int slot) {
         const uint32* rows = pipeline.row_offsets[slot];
         if (!DENSE && item.problem) {
-          constexpr int TOKEN_BYTES = W8A8 ? QUANTIZED_TOKEN_BYTES : 2 * SecondFormat::TILE_K;
+          constexpr int TOKEN_BYTES = QUANTIZED ? QUANTIZED_TOKEN_BYTES : 2 * SecondFormat::TILE_K;
           load_hidden<TOKEN_BYTES>(pipeline, arguments, item, state);
-        } else if constexpr (W8A8) {
+        } else if constexpr (QUANTIZED) {
           gather_quantized(pipeline, arguments, item, rows, state);
         } else {
           gather_tokens<FirstFormat, LARGEST_N>(pipeline, arguments, item, rows, state);

@@ -8,7 +8,6 @@
 
 template <Role ROLE, int TILE_N>
 inline uint64 input_descriptor(Shared k_tile, int step) {
-  constexpr uint64 SWIZZLED = 1ull << 62;
   if constexpr (ROLE == Role::down)
     return matrix_descriptor(k_tile, step * 32 * TILE_N, 16 * TILE_N, 128);
   return SWIZZLED | matrix_descriptor(k_tile, step / 4 * TILE_N * 128 + step % 4 * 32, 16, 1024);
@@ -48,7 +47,7 @@ inline void wgmma_from_registers(float (&sums)[TILE_N / 2], const Weights& weigh
           const float scale = index % 2 ? dequantizer.scales.y : dequantizer.scales.x;
           operand = Type::multiply(operand, Type::pair(scale, scale));
         }
-        asm volatile("" : "+r"(operand));  // or it would sink below the fence
+        keep_here(operand);  // or it would sink below the fence
       }
     }
     wgmma_fence();
@@ -65,11 +64,8 @@ inline void wgmma_from_registers(float (&sums)[TILE_N / 2], const Weights& weigh
 template <class Gemm, int TILE_N>
 inline void multiply_k_tile(float (&sums)[TILE_N / 2], Shared k_tile, Shared input) {
   using Format = typename Gemm::Format;
-  const int thread = threadIdx.x % 128, lane = lane_index(),
-            groups = thread / 4 * 2 * Format::GROUPS;
-  const Weights weights = {k_tile + thread * 16,
-                           k_tile + Format::CODE_BYTES + groups * Format::SCALE_SIZE,
-                           k_tile + Format::CODE_BYTES + Format::SCALE_BYTES + groups};
+  const int lane = lane_index();
+  const Weights weights = weights_of_thread<Format>(k_tile);
   // A warp scales each group's sum and a warpgroup each weight, which rounds differently.
   if constexpr (Format::GROUPS && TILE_N <= 16 && !Gemm::BATCH_INVARIANT) {
     const auto load_input = [&](uint32(&right)[4], int step, int tile) {

@@ -5,6 +5,8 @@
 #include "tiles.cuh"
 
 constexpr int CONSUMERS = 4;  // warpgroups, at most; a stage holds this many K tiles of weights
+constexpr int PROMOTING_CONSUMERS =
+    2;                              // with 8-bit activations, whose sums take twice the registers
 constexpr int GATHER_THREADS = 64;  // which load the input
 constexpr int MAX_STAGES = 8;
 constexpr int QUEUED_ITEMS = 4;
@@ -64,7 +66,7 @@ struct PipelineState {
 // Every thread that read a stage arrives for itself: compute-sanitizer can follow neither one
 // arrival for each warp nor named barriers among several warpgroups.
 struct alignas(1024) Pipeline {
-  uint4 staging[CONSUMERS][256];
+  uint4 staging[CONSUMERS][256];  // of two consumers, each owns every other one
   Barrier full[MAX_STAGES], empty[MAX_STAGES];
   Barrier posted[QUEUED_ITEMS];    // the item is known, so its weights can be copied
   Barrier unlocked[QUEUED_ITEMS];  // and so can its input

@@ -91,7 +91,7 @@ inline void gather_tokens(Pipeline& pipeline, const GroupedArguments& arguments,
 inline void gather_quantized(Pipeline& pipeline, const GroupedArguments& arguments,
                              const WorkItem& item, const uint32* row_offsets,
                              PipelineState& state) {
-  constexpr int STRIDE = GATHER_THREADS / 8, ROWS = W8A8_TILE_N / STRIDE;
+  constexpr int STRIDE = GATHER_THREADS / 8, ROWS = REGISTER_TILE_N / STRIDE;
   const int thread = threadIdx.x % GATHER_THREADS, first_row = thread / 8, vector = thread % 8;
   const int tile_n = __shfl_sync(ALL_LANES, item.tile_n, 0), tokens = item.tokens;
   for (int m_tile = item.first_m_tile; m_tile < item.end_m_tile; m_tile += CONSUMERS) {

@@ -101,8 +101,9 @@ struct OpenItems {
   }
 };
 
-template <bool DENSE, bool W8A8>
+template <class First>
 inline void schedule_items(Pipeline& pipeline, const GroupedArguments& arguments) {
+  constexpr bool DENSE = First::ROLE == Role::dense;
   const Schedule& schedule = arguments.schedule;
   const int lane = lane_index();
   const int cluster_tiles =
@@ -113,7 +114,7 @@ inline void schedule_items(Pipeline& pipeline, const GroupedArguments& arguments
     open.close_until(QUEUED_ITEMS - 1);  // so the partner's mailbox is free too
     const int number = DENSE ? (blockIdx.x + round * gridDim.x) >> (schedule.cluster_size - 1)
                              : draw_number(pipeline, schedule, state);
-    const WorkItem item = find_item<DENSE, W8A8>(arguments, number, cluster_tiles);
+    const WorkItem item = find_item<DENSE, First::W8A8>(arguments, number, cluster_tiles);
     if (lane == 0) pipeline.items[state.index] = item, pipeline.posted[state.index].arrive();
 
     if (item.problem == 0) {
@@ -127,7 +128,7 @@ inline void schedule_items(Pipeline& pipeline, const GroupedArguments& arguments
 #pragma unroll
       for (int each = 0; each < ceil_divide(MAX_TILE_N, 32); ++each) {
         pipeline.row_offsets[state.index][32 * each + lane] =
-            (W8A8 ? 1 : 2) * tokens[each] * arguments.columns;
+            (First::QUANTIZED ? 1 : 2) * tokens[each] * arguments.columns;
       }
     } else {
       const int* finished = open.finished_m_tiles + item.tile;

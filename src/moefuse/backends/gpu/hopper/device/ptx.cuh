@@ -15,6 +15,17 @@ constexpr bool same_type = false;
 template <class A>
 constexpr bool same_type<A, A> = true;
 
+template <bool FIRST, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Conditional = typename Choice<FIRST, A, B>::Type;
+
 constexpr int ceil_divide(int a, int b) { return (a + b - 1) / b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
 
@@ -22,6 +33,12 @@ inline int lane_index() { return threadIdx.x % 32; }
 // The shuffle shows the compiler that the value is uniform, which frees vector registers.
 inline int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 inline Shared shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Unlike __byte_perm, it spends no instruction on clearing each selector's top bit.
+inline uint32 pick_bytes(uint32 low, uint32 high, uint32 selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
 
 // Programmatic dependent launch (PDL).
 
@@ -40,6 +57,12 @@ inline uint32 load_word(Shared at) {
   uint32 value;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(at));
   return value;
+}
+
+inline uint2 load_two_words(Shared at) {
+  uint2 v;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(at));
+  return v;
 }
 
 inline uint4 load_vector(Shared at) {
@@ -234,6 +257,8 @@ inline void send_to_cta(int* local, int value, Barrier& done, int block) {
 
 // Ordering wgmma, which runs asynchronously. wgmma.py writes the instructions themselves.
 
+constexpr uint64 SWIZZLED = 1ull << 62;  // in a descriptor: rows of 128 bytes
+
 // An operand in shared memory: core matrices, so many bytes apart along K and across it.
 inline uint64 matrix_descriptor(Shared base, int offset, int k_stride, int row_stride) {
   base %= 1 << 18;  // the higher bits name a CTA of the cluster
@@ -242,6 +267,7 @@ inline uint64 matrix_descriptor(Shared base, int offset, int k_stride, int row_s
 
 // Stops the compiler from moving a register's arithmetic across this point.
 inline void keep_here(float& value) { asm volatile("" : "+f"(value)); }
+inline void keep_here(uint32& value) { asm volatile("" : "+r"(value)); }
 inline void keep_here(int& value) { asm volatile("" : "+r"(value)); }
 
 inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

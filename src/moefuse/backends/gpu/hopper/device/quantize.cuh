@@ -1,7 +1,7 @@
 // Activations in 8 bits; see formats/activations.py. Each token has a scale for every K tile.
 //
-// The weights' columns lie in the order in which a 16-bit MMA gives them to threads, so these do
-// too: of each 16 columns, word t holds those at 2 t plus 0, 1, 8 and 9.
+// The weights' columns lie in the order that suits a 16-bit MMA's threads, so these do
+// too: of each 16 columns, word t holds those at 2 t plus 0, 8, 1 and 9.
 #pragma once
 
 #include "numbers.cuh"
@@ -22,6 +22,10 @@ struct Fp8 {
     return word;
   }
 };
+
+// Operands that only weights have.
+struct E5M2 {};
+struct Uint8 {};
 
 struct Int8 {
   using Sum = int;
@@ -60,8 +64,12 @@ struct GroupQuantizer {
 
   // Two neighbouring columns, and the two that are 8 further on.
   uint32 word(const float* near, const float* far) const {
-    return Quantized::pack(near[0] * inverse, near[1] * inverse, far[0] * inverse,
+    return Quantized::pack(near[0] * inverse, far[0] * inverse, near[1] * inverse,
                            far[1] * inverse);
+  }
+  uint4 vector(const float (&values)[16]) const {
+    return {word(values, values + 8), word(values + 2, values + 10), word(values + 4, values + 12),
+            word(values + 6, values + 14)};
   }
 };
 
@@ -97,8 +105,7 @@ inline void quantize_rows(const QuantizeArguments& arguments) {
     }
     const GroupQuantizer<Quantized, 8> quantizer(values);
     if (index >= count) continue;
-    const auto word = [&](int at) { return quantizer.word(values + at, values + at + 8); };
-    arguments.codes[index] = {word(0), word(2), word(4), word(6)};
+    arguments.codes[index] = quantizer.vector(values);
     if (index % 8 == 0) arguments.scales[index / 8] = quantizer.scale;
   }
 }

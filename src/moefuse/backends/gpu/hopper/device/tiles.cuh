@@ -14,8 +14,6 @@ constexpr int tile_n_for(int tokens) {
   return fine ? (larger(tokens, 1) + 7) / 8 * 8 : (tokens + 15) / 16 * 16;
 }
 
-constexpr int W8A8_TILE_N = 128;
-
 struct Tile {
   int start, tokens, tile_n;
 };
@@ -41,8 +39,9 @@ struct Tiling {
     return {start, max(0, min(tile_n, tokens - start)), tile_n};
   }
 
-  // With 8-bit activations a warpgroup multiplies 64 tokens or none, so those are dealt out evenly.
-  // These tiles fit in `padded_tokens` too. An empty one, in a cluster, only helps to load weights.
+  // With 8 bits on both sides a warpgroup multiplies 64 tokens or none, so those are dealt out
+  // evenly. These tiles fit in `padded_tokens` too. An empty one, in a cluster, only helps to load
+  // weights.
   Tile w8a8_tile(int index) const {
     const uint32 units = ceil_divide(tokens, 64), least = units / tiles;
     const int wider = units - least * tiles, start = 64 * (index * least + min(index, wider));

@@ -5,10 +5,8 @@
 // tile of down, so four lanes hold all of a token's values in it, and quantize them at once.
 #pragma once
 
-#include "grouped_pipeline.cuh"
+#include "grouped_epilogue.cuh"
 #include "w8a8_mainloop.cuh"
-
-constexpr int W8A8_CONSUMERS = 2;
 
 template <class Gemm, int COUNT>
 inline void add_biases(float (&sums)[COUNT], const Matrix& matrix, int expert, int m_tile) {
@@ -23,16 +21,15 @@ inline void add_biases(float (&sums)[COUNT], const Matrix& matrix, int expert, i
   }
 }
 
-// An N tile's K tile is codes [token / 8][column / 16][8 tokens][16], and then the tokens' scales.
 template <class Gemm, int COUNT>
 inline void store_quantized_hidden(const float (&sums)[COUNT], const GroupedArguments& arguments,
                                    const WorkItem& item, int m_tile, int first_token) {
   constexpr int PARTS = Gemm::PARTS, VALUES = QUANTIZED_TILE_K / 4;
-  const int lane = lane_index(), k_tile_bytes = item.tile_n * QUANTIZED_TOKEN_BYTES;
-  uint8* tile = arguments.hidden + 2 * int64(item.start) * arguments.hidden_rows +
-                m_tile / (2 * PARTS) * k_tile_bytes;
+  const int lane = lane_index();
 #pragma unroll
-  for (int first = 0; first < COUNT; first += 2 * PARTS * VALUES, tile += k_tile_bytes) {
+  for (int group = 0; group < COUNT / (2 * PARTS * VALUES); ++group) {
+    const int first = group * 2 * PARTS * VALUES;
+    const HiddenTile tile(arguments, item, m_tile / (2 * PARTS) + group);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const int run = first_token + 8 * side;
@@ -44,13 +41,12 @@ inline void store_quantized_hidden(const float (&sums)[COUNT], const GroupedArgu
         values[each] = Gemm::hidden(gate[0], gate[4 * (PARTS - 1)]);
       }
       const GroupQuantizer<typename Gemm::Quantized, 4> quantizer(values);
-      uint32* codes = reinterpret_cast<uint32*>(tile + run * QUANTIZED_TILE_K) + lane;
+      uint32* codes = reinterpret_cast<uint32*>(tile.codes(run)) + lane;
 #pragma unroll
       for (int word = 0; word < VALUES / 4; ++word) {
         codes[32 * word] = quantizer.word(values + 4 * word, values + 4 * word + 2);
       }
-      float* scales = reinterpret_cast<float*>(tile + item.tile_n * QUANTIZED_TILE_K);
-      if (lane % 4 == 0) scales[run + lane / 4] = quantizer.scale;
+      if (lane % 4 == 0) tile.scales[run + lane / 4] = quantizer.scale;
     }
   }
 }
@@ -62,7 +58,8 @@ inline void store_results(const float (&sums)[COUNT], Pipeline& pipeline,
                           int first_token) {
   const int lane = lane_index(), token = first_token + lane / 8;
   const int column = 64 * m_tile + lane % 8 * 8, tokens = item.tokens - token;
-  const Shared staging = shared_address(pipeline.staging) + first_token * 128;
+  const int warp = first_token / 16;
+  const Shared staging = shared_address(pipeline.staging[warp / 4 + (warp & 2)]) + warp % 2 * 2048;
   uint8* to = arguments.y + 2 * (int64(item.start + token) * arguments.pitch + column);
 #pragma unroll
   for (int tile = 0; tile < COUNT / TILE_SUMS; ++tile) {

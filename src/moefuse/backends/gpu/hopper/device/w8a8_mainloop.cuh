@@ -46,6 +46,8 @@ class W8A8Mainloop {
   // int8 codes are unsigned, so a row's sum holds its zero point times the sum of the activations.
   static constexpr bool UNSIGNED = Format::ELEMENT == Element::int8;
 
+  using Operands = Conditional<UNSIGNED, Uint8, Fp8>;
+
   int codes_offset_, scales_offset_;  // of this thread's, in a stage's input
   float scaled_totals_[2] = {};       // of each token's activations, over all K tiles
 
@@ -69,10 +71,11 @@ class W8A8Mainloop {
 
   static void start(Sum (&partial)[TILE_SUMS], const Tokens& tokens, Shared weights) {
     wgmma_fence();
-    wgmma<false>(partial, tokens.codes[0], matrix_descriptor(weights, 0, 128, 256));
+    wgmma<false>(Operands{}, partial, tokens.codes[0], matrix_descriptor(weights, 0, 128, 256));
 #pragma unroll
     for (int step = 1; step < STEPS; ++step) {
-      wgmma<true>(partial, tokens.codes[step], matrix_descriptor(weights, step * 2048, 128, 256));
+      wgmma<true>(Operands{}, partial, tokens.codes[step],
+                  matrix_descriptor(weights, step * 2048, 128, 256));
     }
     wgmma_commit();
   }
