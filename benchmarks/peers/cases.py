@@ -12,8 +12,14 @@ from moefuse.spec import LayerShape
 
 GROUP_SIZE = 128
 TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
-# Each group of int4 codes has a 16-bit scale and a 4-bit zero point.
-BYTES_PER_VALUE = {"int4": (4 + 20 / GROUP_SIZE) / 8, "bf16": 2.0, "fp8": 1.0, "fp8-channel": 1.0}
+_INT4_BYTES = (4 + 20 / GROUP_SIZE) / 8  # each group has a 16-bit scale and a 4-bit zero point
+BYTES_PER_VALUE = {
+    "int4": _INT4_BYTES,
+    "bf16": 2.0,
+    "fp8": 1.0,
+    "fp8-channel": 1.0,
+    "int4-int8": _INT4_BYTES,
+}
 
 _DEEPSEEK_V3_RULE = Routing(
     8, scoring="sigmoid", groups=8, top_groups=4, group_score="top2_sum", routed_scale=2.5
@@ -39,6 +45,7 @@ class Case:
     tokens: tuple[int, ...]
 
 
+Scaled = tuple[Tensor, Tensor | None]  # values, and their scales if they have 8 bits
 Forward = Callable[[Tensor, Tensor], Tensor]  # from x [T, H] and logits [T, E] to y [T, H]
 Builder = Callable[[Case], Forward]  # each call makes another copy of the weights
 Router = Callable[[Tensor, Routing, Tensor], tuple[Tensor, Tensor]]  # logits, rule, bias
@@ -58,6 +65,12 @@ def random_case(
     )
     bias = random_bias(shape, device) if shape.has_selection_bias else None
     return Case(shape, gate_up, down, bias, tokens)
+
+
+def fp8_tensors(weight: QuantizedWeight) -> Scaled:
+    """A copy as a checkpoint has it, with a scale for each row or for each square block."""
+    scales = weight.scales[:, :: weight.group_size or 1]
+    return weight.codes.view(torch.float8_e4m3fn).clone(), scales.contiguous()
 
 
 def to_bfloat16(weight: QuantizedWeight) -> Tensor:

@@ -64,7 +64,7 @@ def _plan(
     for weights in arguments.weights:
         builders = adapters.layer_builders(weights, vllm)
         own = sweep
-        if weights.startswith("fp8"):
+        if weights in rows.ACTIVATIONS:
             own = replace(sweep, machine=in_eight_bits(sweep.machine, sweep.device))
         for name in arguments.shapes:
             cells = measure.measure_layers(cases.SHAPES[name], weights, builders, own)
@@ -88,7 +88,8 @@ def _publish(row: Row, path: Path | None) -> None:
 @torch.inference_mode()
 def compare(arguments: argparse.Namespace, device: torch.device) -> bool:
     """Whether every cell was measured, and every result correct."""
-    sys.path.append(str(arguments.wheels))  # for Humming, which is imported as usual
+    # For Humming and DeepGEMM, which are imported as usual.
+    sys.path += [str(arguments.wheels), str(arguments.wheels / "vllm/third_party")]
     vllm = VllmKernels(arguments.wheels)
     machine = measure_machine(device)
     print(

@@ -22,9 +22,12 @@ _PACKAGES = {
         "vllm==0.33.0",
         (
             "vllm/_moe_C*.so",
+            "vllm/third_party/deep_gemm/*",
             f"{_LAYERS}/fused_moe/configs/*device_name=NVIDIA_H200.json",
             f"{_LAYERS}/fused_moe/configs/*device_name=NVIDIA_H[12]00*,dtype=fp8_w8a8*.json",
             f"{_LAYERS}/fused_moe/utils.py",
+            f"{_LAYERS}/fused_moe/deep_gemm_utils.py",
+            f"{_LAYERS}/quantization/utils/fp8_utils.py",
             f"{_LAYERS}/fused_moe/fused_moe.py",
             f"{_LAYERS}/fused_moe/moe_align_block_size.py",
             f"{_LAYERS}/fused_moe/moe_fused_mul_sum.py",

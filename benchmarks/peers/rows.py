@@ -12,14 +12,22 @@ from typing import Any
 Row = dict[str, Any]
 
 OURS = "moefuse"
+OURS_IN_8_BITS = "moefuse_8_bits"  # at every token count, and not only where that is faster
 ROUTING = "routing"  # the "weights" of a row that times routing alone
+ACTIVATIONS = {"fp8": "fp8", "fp8-channel": "fp8", "int4-int8": "int8"}  # by a row's "weights"
 
+# Shown, but never the fastest peer: the last two change the weights.
+_ASIDE = OURS_IN_8_BITS, "humming_indexed_rounded", "humming_grouped_rounded"
 _CELL = "card", "weights", "skew", "shape", "tokens"
 _ALIASES = {"candidate": OURS}
 _LABELS = {
     "marlin": "Marlin",
     "humming_indexed": "Humming, indexed",
     "humming_grouped": "Humming, grouped",
+    "humming_indexed_rounded": "Humming, indexed, rounded scales",
+    "humming_grouped_rounded": "Humming, grouped, rounded scales",
+    "deep_gemm": "DeepGEMM",
+    OURS_IN_8_BITS: "moefuse, always 8 bits",
     "vllm_triton_bf16": "vLLM Triton",
     "vllm_triton_fp8": "vLLM Triton",
     "cutlass_bf16": "CUTLASS",
@@ -29,8 +37,8 @@ _LABELS = {
 
 
 def largest_error(weights: str) -> float:
-    """Relative, of the worst token. Rounding gives about 0.006 in bfloat16, and 0.06 in FP8."""
-    return 0.12 if weights.startswith("fp8") else 0.02
+    """Relative, of the worst token. Rounding gives about 0.006, 0.03 in int8, and 0.06 in FP8."""
+    return {"fp8": 0.12, "int8": 0.08}.get(ACTIVATIONS.get(weights, ""), 0.02)
 
 
 def label(contender: str) -> str:
@@ -52,7 +60,8 @@ def speedup(row: Row, peer: str | None = None) -> float | None:
     """A peer's time over ours, by default the fastest peer's. Wrong results have no time."""
     times = correct_times(row)
     ours = times.pop(OURS, None)
-    theirs = times.get(peer) if peer else min(times.values(), default=None)
+    rivals = (time for name, time in times.items() if name not in _ASIDE)
+    theirs = times.get(peer) if peer else min(rivals, default=None)
     return theirs / ours if ours and theirs else None
 
 

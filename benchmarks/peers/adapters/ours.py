@@ -1,32 +1,27 @@
-"""moefuse, through its public interface."""
-
-from dataclasses import replace
+"""moefuse, with its layers made as the loader makes them."""
 
 from torch import Tensor
 
 import moefuse
 from benchmarks.peers.cases import Case, Forward, to_bfloat16
+from moefuse import formats, layers
+from moefuse.formats import ActivationFormat, Weight
 
 
-def _build_quantized(case: Case, activation_dtype: str | None) -> Forward:
-    both, width = case.gate_up, case.shape.width
+def build_quantized(case: Case, activations: ActivationFormat | None = None) -> Forward:
+    """Optional activations are those of a checkpoint that asks for them: used where faster."""
+    width = case.shape.width
 
-    def part(rows: slice) -> moefuse.QuantizedWeight:
-        zeros = None if both.zeros is None else both.zeros[:, rows]
-        return replace(both, codes=both.codes[:, rows], scales=both.scales[:, rows], zeros=zeros)
+    def read(run: slice) -> tuple[Weight, Weight, Weight]:
+        def part(weight: Weight, rows: slice) -> Weight:
+            return formats.map_tensors(weight, lambda tensor: tensor[run, rows])
 
-    weights = part(slice(width)), part(slice(width, None)), case.down
-    experts = moefuse.Experts.from_quantized(*weights, activation_dtype=activation_dtype)
+        gate, up = part(case.gate_up, slice(width)), part(case.gate_up, slice(width, None))
+        return gate, up, part(case.down, slice(None))
+
+    device = case.down.codes.device
+    experts = layers.pack_experts(read, case.shape.experts, device, activations=activations)
     return moefuse.FusedMoE(case.shape.routing, experts, bias=case.bias)
-
-
-def build_int4(case: Case) -> Forward:
-    return _build_quantized(case, None)
-
-
-def build_fp8(case: Case) -> Forward:
-    """FP8 activations at every token count, like the peers'."""
-    return _build_quantized(case, "fp8")
 
 
 def build_bf16(case: Case) -> Forward:

@@ -5,6 +5,7 @@ import __future__
 import ast
 import functools
 import json
+import math
 import typing
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from benchmarks.peers.cases import GROUP_SIZE
 from moefuse import Routing
 from moefuse.spec import LayerShape
 
@@ -34,10 +36,25 @@ _FUNCTIONS = {
         "invoke_fused_moe_triton_kernel",
         "write_zeros_to_output",
     },
-    "fused_moe/utils.py": {"enable_swap_ab"},
+    "fused_moe/utils.py": {"_count_expert_num_tokens", "count_expert_num_tokens", "enable_swap_ab"},
+    "fused_moe/deep_gemm_utils.py": {
+        "_fwd_kernel_ep_gather",
+        "_fwd_kernel_ep_scatter_1",
+        "_fwd_kernel_ep_scatter_2",
+        "apply_expert_map",
+        "compute_aligned_M_and_alignment",
+        "deepgemm_moe_permute",
+        "ep_gather",
+        "ep_scatter",
+    },
+    "quantization/utils/fp8_utils.py": {
+        "_silu_mul_per_token_group_quant_fp8_colmajor",
+        "silu_mul_per_token_group_quant_fp8_colmajor",
+    },
     "quantization/utils/marlin_utils.py": {"get_scale_perms"},
     "quantization/utils/marlin_utils_test.py": {"get_weight_perm"},
 }
+DEEP_GEMM_ROWS = 128  # to which it pads each expert's
 _SIGMOID = 1  # as `grouped_topk` numbers its scoring functions
 
 
@@ -46,6 +63,8 @@ def _surroundings(operators: Any) -> dict[str, Any]:
     platform = SimpleNamespace(
         is_cuda=lambda: True,
         is_rocm=lambda: False,
+        is_fp8_fnuz=lambda: False,
+        fp8_dtype=lambda: torch.float8_e4m3fn,
         is_device_capability=lambda wanted: (
             torch.cuda.get_device_capability() == divmod(wanted, 10)
         ),
@@ -55,6 +74,9 @@ def _surroundings(operators: Any) -> dict[str, Any]:
     return modules | {
         "__name__": __name__,  # Triton wants its kernels to belong to a module
         "Any": Any,
+        "math": math,
+        "round_up": lambda value, step: -(-value // step) * step,
+        "get_mk_alignment_for_contiguous_layout": lambda: [DEEP_GEMM_ROWS, GROUP_SIZE],
         "overload": typing.overload,
         "FakeTensor": FakeTensor,
         "ops": operators,

@@ -8,10 +8,7 @@ from torch import Tensor
 
 from benchmarks.peers.adapters.activation import activate, quantize
 from benchmarks.peers.adapters.vllm_kernels import VllmKernels
-from benchmarks.peers.cases import Case, Forward, to_bfloat16
-from moefuse import QuantizedWeight
-
-_Scaled = tuple[Tensor, Tensor | None]  # values, and their scales if they are FP8
+from benchmarks.peers.cases import Case, Forward, Scaled, fp8_tensors, to_bfloat16
 
 
 def build_bf16(vllm: VllmKernels, case: Case) -> Forward:
@@ -19,14 +16,10 @@ def build_bf16(vllm: VllmKernels, case: Case) -> Forward:
 
 
 def build_fp8(vllm: VllmKernels, case: Case) -> Forward:
-    def scaled(weight: QuantizedWeight) -> _Scaled:
-        scales = weight.scales[:, :: weight.group_size or 1]  # blocks are square
-        return weight.codes.view(torch.float8_e4m3fn).clone(), scales.contiguous()
-
-    return _build(vllm, case, scaled(case.gate_up), scaled(case.down))
+    return _build(vllm, case, fp8_tensors(case.gate_up), fp8_tensors(case.down))
 
 
-def _build(vllm: VllmKernels, case: Case, gate_up: _Scaled, down: _Scaled) -> Forward:
+def _build(vllm: VllmKernels, case: Case, gate_up: Scaled, down: Scaled) -> Forward:
     shape, is_fp8, group_size = case.shape, down[1] is not None, case.down.group_size
     block = [group_size, group_size] if is_fp8 and group_size else None
     formats: dict[str, Any] = {
@@ -46,7 +39,7 @@ def _build(vllm: VllmKernels, case: Case, gate_up: _Scaled, down: _Scaled) -> Fo
         else:  # so few slots seldom share an expert, and vLLM gives each a block of its own
             slots, experts, count = None, ids.view(-1), unlimited
 
-        def multiply(inputs: _Scaled, matrices: _Scaled, top_k: int, *, weighted: bool) -> Tensor:
+        def multiply(inputs: Scaled, matrices: Scaled, top_k: int, *, weighted: bool) -> Tensor:
             outputs = x.new_empty(*ids.shape, matrices[0].shape[1])
             vllm.functions.invoke_fused_moe_triton_kernel(
                 inputs[0],

@@ -113,7 +113,8 @@ def gemm_kernel(
     expert_at = data_at.to(tl.pointer_type(tl.int32)) + expert.to(tl.int64) * MATRIX.expert_size
     m_tile = (m_index * (ROWS // 64)).to(tl.int64)
     m_tile_at = expert_at + m_tile * (MATRIX.blocks * MATRIX.block_size)
-    SPAN: tl.constexpr = TILES.k if x_scales_at is None else 128 // MATRIX.groups
+    GROUPS: tl.constexpr = 1 if x_scales_at is None else MATRIX.groups
+    SPAN: tl.constexpr = TILES.k // GROUPS
     k = tl.arange(0, SPAN)[:, None]
     # The first GEMM reads tokens; the second reads what the first wrote for each slot.
     x_rows = slots if ACTIVATION is None else slots // CHOICES.top_k
@@ -134,7 +135,7 @@ def gemm_kernel(
         else:
             block_at = m_tile_at + step * MATRIX.block_size
             scales = tl.load(x_scales_at + x_rows * MATRIX.blocks + step, live, 0.0)
-            for group in tl.static_range(MATRIX.groups):
+            for group in tl.static_range(GROUPS):
                 x = tl.load(x_at + column + group * SPAN, present, 0.0)
                 sums = multiply_codes(block_at, x, group, MATRIX, TILES, ARCHITECTURE)
                 total += sums * scales[None, :]
