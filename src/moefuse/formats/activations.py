@@ -29,7 +29,8 @@ class ActivationFormat:
 
     def suits(self, weights: Format) -> bool:
         """Whether tensor cores can multiply the two without rounding a weight."""
-        if weights.element not in (self.weight_elements or WEIGHT_ELEMENTS[self.element]):
+        elements = self.weight_elements or WEIGHT_ELEMENTS[self.element]
+        if weights.element not in elements or weights.has_global_scale:
             return False
         if weights.element == "fp4":  # whose scales must be powers of two
             return weights.scale_type == "float8_e8m0fnu"
