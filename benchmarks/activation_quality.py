@@ -32,6 +32,7 @@ WEIGHTS = {
     "mxfp4": ("fp8",),
 }
 ACTIVATIONS = "float", "fp8", "int8"
+WINDOWS = 8
 
 
 def to_fp8(weight: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
@@ -84,7 +85,7 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
     arguments = parser.parse_args()
     text, tokenizer = arguments.text.read_text("utf-8"), AutoTokenizer.from_pretrained(GRANITE)
-    windows = windows_at(text, 0, tokenizer)
+    windows = windows_at(text, 0, WINDOWS, tokenizer)
     print("| Weights | Float activations | FP8 | int8 |\n| --- | ---: | ---: | ---: |")
     for weights in arguments.weights:
         with tempfile.TemporaryDirectory() as folder:

@@ -28,6 +28,7 @@ PAIRS = [
 TOLERANCE = 1e-2
 # FP8 tensor cores keep about 14 bits of a sum, so a hidden value this near a tie may go either way.
 _NEAR_A_TIE = 2e-3
+_ROUNDS = 4
 
 
 def rounded(rows, element, nudge=0.0):
@@ -67,14 +68,21 @@ def rounding_error(layer, y, x, weights, ids, element):
         gate = None if layer.gate is None else _project(layer, "gate", expert, x[used], element)
         hidden = activate(layer.activation, *((up, None) if gate is None else (gate, up)))
         expected[used] += share * _project(layer, "down", expert, hidden, element)
-        visits.append((expert, used, share, hidden))
-    for expert, used, share, hidden in visits:
         below, at, above = (
             _in_groups(hidden, layer.stored[2], expert, element, nudge)
             for nudge in (-_NEAR_A_TIE, 0, _NEAR_A_TIE)
         )
-        other_way, down = share * (below + above - 2 * at), layer.down[expert]
-        gain = 2 * other_way * ((y[used] - expected[used]) @ down)
-        taken = gain > other_way**2 * down.square().sum(0)
-        expected[used] += other_way.where(taken, 0) @ down.T
+        visits.append((used, layer.down[expert], share * (below + above - 2 * at)))
+    # One value at a time, and free to go back. Zero points make down's columns much alike, so
+    # distances are measured where its columns are about orthogonal.
+    spread = sum(down @ down.T for _, down, _ in visits)
+    metric = (spread + spread.diagonal().mean() * torch.eye(len(spread)).to(x) / 4).inverse()
+    for used, down, other_way in visits * _ROUNDS:
+        dual = metric @ down
+        for _ in range(_ROUNDS):
+            gain = 2 * other_way * ((y[used] - expected[used]) @ dual)
+            best, place = (gain - other_way**2 * (down * dual).sum(0)).max(1, keepdim=True)
+            step = torch.zeros_like(gain).scatter(1, place, other_way.gather(1, place) * (best > 0))
+            expected[used] += step @ down.T
+            other_way -= 2 * step
     return worst_row_error(y, expected)

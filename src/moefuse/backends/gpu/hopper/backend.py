@@ -75,8 +75,8 @@ class HopperBackend(GpuBackend):
     def choose_activations(
         self, format: Format, wanted: ActivationFormat | None
     ) -> ActivationFormat:
-        if wanted is not None and wanted.is_quantized and wanted.suits(format):
-            return wanted
+        if wanted is not None and wanted.optional and wanted.suits(format) and format.bits == 8:
+            return ActivationFormat(wanted.element, optional=True)
         return super().choose_activations(format, wanted)
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:

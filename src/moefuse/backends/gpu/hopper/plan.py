@@ -64,6 +64,7 @@ class Shape:
     from_shared: bool  # whether the tensor cores can read it as it is
     batch_invariant: bool  # then each sum is one warpgroup's, in the grouped GEMM
     quantizes: bool  # its input, to 8 bits
+    element: str
 
     @staticmethod
     def of(layout: Layout, input_type: str) -> "Shape":
@@ -83,6 +84,7 @@ class Shape:
             layout.format.element == input_type,
             layout.batch_invariant,
             layout.activations.is_quantized,
+            layout.format.element,
         )
 
 
@@ -186,8 +188,8 @@ def _partition(shape: Shape, tiles: float, busiest: float, card: Card, *, last: 
 
 
 def choose_cluster_size(shape: Shape, load: float) -> int:
-    """Long GEMMs that dequantize nothing are bound by power, and multicasting saves some."""
-    return 2 if (shape.quantizes or shape.tile_k < BLOCK_COLUMNS) and load >= 512 else 1
+    """Long GEMMs of 16-bit weights are bound by power, and multicasting saves some."""
+    return 2 if shape.tile_k < BLOCK_COLUMNS and load >= 512 else 1
 
 
 def choose_head_start(shape: Shape, load: float, row_items: int, card: Card) -> int | None:
@@ -274,7 +276,8 @@ def plan_grouped(
 
 def quantizing_pays(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int) -> bool:
     """Whether 8-bit activations are faster than 16-bit ones."""
-    return tokens * top_k >= 96 * experts
+    least_load = 24 if shapes[0].element == "fp8" else 192
+    return len(shapes) > 1 and tokens * top_k >= least_load * experts
 
 
 def plan_quantize(rows: int, k_tiles: int, card: Card) -> Launch:
