@@ -1,15 +1,19 @@
 """Which activations a checkpoint asks for, and which it gets."""
 
+import dataclasses
+import json
 import warnings
 
 import pytest
 import torch
 
 import moefuse
+from moefuse import backends, formats
 from moefuse.checkpoints import config
 from moefuse.formats import Format
 from moefuse.loading.loader import describe_kernels
 from tests.support import stored_formats as stored
+from tests.support.cases import FP8, random_weight
 from tests.support.layout_cases import FLOAT8, INT4, INT8_ROWS
 from tests.support.models import relative_error
 from tests.support.stored_experts import IDS, quantize_model, where
@@ -49,6 +53,14 @@ def test_weights_that_ask_for_nothing_keep_floats():
     asked = config.parse(groups((FLOAT8, FLOAT8), (INT4, None))).activations
     assert asked.suits(Format("fp8", None, "float32"))
     assert not asked.suits(Format("int4", 128, "float16"))
+
+
+def test_hopper_can_describe_what_a_checkpoint_asks_for(force_backend):
+    force_backend("hopper")
+    weight, asked = random_weight(FP8, (8, 128), "cpu")[0], config.parse(stored.FP8).activations
+    chosen = backends.named("hopper").choose_activations(formats.format_of(weight), asked)
+    assert json.loads(json.dumps(dataclasses.asdict(chosen))) == vars(chosen)
+    assert (chosen.element, chosen.optional) == ("fp8", True)
 
 
 @pytest.fixture
