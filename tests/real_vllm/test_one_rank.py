@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import save_file
 from vllm.forward_context import set_forward_context
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 import moefuse
 from moefuse import CheckpointError
@@ -119,6 +121,24 @@ def test_what_quantize_does_for_transformers_sake(tmp_path, family, mark):
     assert mark in (folder / "config.json").read_text()
     with started(folder) as llm:
         check_same_as_load(llm, folder)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8-g32-sym"])
+def test_what_quantize_writes_for_gpt_oss(tmp_path, scheme):
+    """vLLM's model reads only stacks of experts, and builds its head without the config."""
+    folder = quantized_model(tmp_path, "gpt_oss", scheme, head_dim=32)
+    with started(folder) as llm:
+        assert (methods_of(llm)["lm_head"] == DENSE) == (scheme == "int4")
+        assert llm.apply_model(lambda model: type(model.lm_head)) == [ParallelLMHead]
+        check_same_as_load(llm, folder)
+    assert not op_registry_oot
+
+
+def test_another_plugins_head_is_not_displaced(tmp_path, monkeypatch):
+    monkeypatch.setitem(op_registry_oot, "ParallelLMHead", ParallelLMHead)
+    folder = quantized_model(tmp_path, "gpt_oss", "int4", head_dim=32)
+    with pytest.raises(ValueError, match="another plugin replaces ParallelLMHead"), started(folder):
+        pass
 
 
 def test_packed_latent_attention_and_head(tmp_path):
@@ -233,6 +253,10 @@ def test_rows_that_pad_a_batch_reach_no_expert(tmp_path):
 
     with started(served_copy("ct_deepseek_v3_w4a16_g32", tmp_path)) as llm:
         config = llm.llm_engine.vllm_config
+        config.compilation_config.max_cudagraph_capture_size = 4
+        ((too_long_for_a_graph, all_routed),) = llm.apply_model(outputs)
+        config.compilation_config.max_cudagraph_capture_size = 5
         ((masked, as_vllm_routes),) = llm.apply_model(outputs)
+    assert relative_error(too_long_for_a_graph, all_routed) < 1e-5
     assert relative_error(masked[:3], as_vllm_routes[:3]) < 1e-5
     assert as_vllm_routes[3:].all() and not masked[3:].any()

@@ -51,6 +51,13 @@ def test_more_ranks_than_groups_or_heads(tmp_path, by_expert):
         check_same_as_load(llm, folder)
 
 
+@each_split
+def test_what_quantize_writes_for_gpt_oss(tmp_path, by_expert):
+    folder = quantized_model(tmp_path, "gpt_oss", "int4", head_dim=32)
+    with started(folder, tensor_parallel_size=2, enable_expert_parallel=by_expert) as llm:
+        check_same_as_load(llm, folder)
+
+
 def test_mamba_with_one_group_for_both_ranks(tmp_path):
     """The model puts a loader of its own on in_proj, by which both ranks take that group."""
     folder = quantized_model(tmp_path, "granitemoehybrid", "int4", mamba_n_groups=1)

@@ -35,10 +35,12 @@ VARIABLES = {
         "engine": "VllmConfig",
         "engine.aux_output_config": "AuxOutputConfig",
         "engine.compilation_config": "CompilationConfig",
+        "self._engine.compilation_config": "CompilationConfig",
         "runner": "MoERunner",
         "context": "ForwardContext",
         "envs": "envs",
     },
+    "head": {"engine": "VllmConfig", "engine.model_config": "ModelConfig"},
     "linear": {
         "layer": "QKVParallelLinear ParallelLMHead",
         "shard": "VocabParallelEmbeddingShardIndices",

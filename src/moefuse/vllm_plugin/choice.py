@@ -18,8 +18,8 @@ from moefuse import backends
 from moefuse.checkpoints.layouts import FLOAT_TYPES
 from moefuse.layers.placement import choose_device, choose_dtype
 from moefuse.spec import check_choice
-from moefuse.vllm_plugin import log, stock, support
-from moefuse.vllm_plugin.experts import MoefuseExpertsMethod
+from moefuse.vllm_plugin import head, log, stock, support
+from moefuse.vllm_plugin.experts import MoefuseExpertsMethod, one_by_one
 from moefuse.vllm_plugin.linear import DequantizingLinearMethod, MoefuseLinearMethod
 from moefuse.vllm_plugin.stored import Source, Stored, read_stored
 
@@ -32,6 +32,8 @@ class Choice:
         """`why_not_stock` is given if vLLM has no config of its own for the checkpoint."""
         self._source, self._why_not_stock = source, why_not_stock
         self._renamings = _RENAMINGS.get(model_type, {})
+        self._loads_only_stacks = model_type == "gpt_oss"
+        self._experts = 0
         self._stored: Stored | None = None
         self._mappers: list[Any] = []  # those that the stored names have yet to go through
 
@@ -43,6 +45,8 @@ class Choice:
         """From vLLM's own, which drops every g_idx."""
         kept = {old: new for old, new in mapper.orig_to_new_suffix.items() if old != ".g_idx"}
         ours = WeightsMapper(orig_to_new_substr=self._renamings)
+        if self._loads_only_stacks:
+            ours |= one_by_one(self._experts)
         return dataclasses.replace(mapper, orig_to_new_suffix=kept) | ours
 
     def method(
@@ -55,7 +59,7 @@ class Choice:
         engine = get_current_vllm_config()
         if isinstance(layer, RoutedExperts):
             support.check_lora(engine.lora_config, prefix)
-            device = _device(engine)
+            device, self._experts = _device(engine), layer.global_num_experts
             return MoefuseExpertsMethod(layer, self._read(engine).quantization, device, engine)
         if isinstance(layer, (LinearBase, ParallelLMHead)):
             parent, dot, name = prefix.rpartition(".")
@@ -67,6 +71,8 @@ class Choice:
         """Only while it builds a model does vLLM say where the files are to come from."""
         if self._stored is None:
             self._stored = read_stored(self._source, engine.load_config)
+            if self._stored.types.get("lm_head.weight") not in (None, *FLOAT_TYPES):
+                head.give_config_to_the_next()
         for mapper in self._mappers:
             self._stored.types |= mapper.apply_dict(self._stored.types)
         self._mappers.clear()

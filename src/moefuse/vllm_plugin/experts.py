@@ -9,10 +9,12 @@ from torch import Tensor
 from vllm import envs
 from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.models.utils import WeightsMapper
 
 from moefuse.checkpoints import Weights
 from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.checkpoints.quantization import Quantization
+from moefuse.checkpoints.spellings import MIXTRAL, USUAL
 from moefuse.formats import column_unit
 from moefuse.layers import Experts
 from moefuse.layers.banks import Projections
@@ -21,6 +23,23 @@ from moefuse.spec import Routing, Shard
 from moefuse.vllm_plugin import forward, log, rules
 from moefuse.vllm_plugin.received import PARTS, Received, Slot, cast, known_as
 from moefuse.vllm_plugin.support import unsupported
+
+
+def one_by_one(count: int) -> Any:
+    """A mapper for a model whose loader knows only stacks, and drops a single expert's tensors.
+
+    It sends them all to one slot for each part, each marked with its expert and projection.
+    """
+    names = {
+        re.compile(rf"(\.experts\.\d+)\.{usual}\."): rf"\1.{name}."
+        for usual, name in zip(USUAL, MIXTRAL, strict=True)
+    }
+    marks = {
+        f".experts.{expert}.{name}.": (".experts.routed_experts.marked_", (expert, name))
+        for expert in range(count)
+        for name in MIXTRAL
+    }
+    return WeightsMapper(orig_to_new_regex=names, orig_to_new_stacked=marks)
 
 
 class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
@@ -53,6 +72,8 @@ class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
         # Only on a CPU does vLLM trace into this layer, and there it pads no batch.
         if torch.compiler.is_compiling() or not is_forward_context_available():
             return None
+        if rows > (self._engine.compilation_config.max_cudagraph_capture_size or 0):
+            return None  # vLLM pads to fit a graph, and a mask costs a long prompt 8%
         context = get_forward_context()
         if not envs.VLLM_MOE_SKIP_PADDING or context.is_padding is None:
             return None
@@ -67,7 +88,7 @@ class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        for stem in ("w13", "w2"):
+        for stem in ("w13", "w2", "marked"):
             for part in (*PARTS, "bias"):
                 loader: Any = functools.partial(self._load, stem, part)
                 loader.supports_moe_loading = True
@@ -85,12 +106,15 @@ class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
         expert_id: int | None = None,
         return_success: bool = False,
     ) -> bool:
+        if stem == "marked":
+            expert_id, shard_id = vars(loaded_weight)["shard_id"]
         if expert_id is None and self._is_interleaved:  # gpt-oss gives this rank's part of a stack
             self._received.keep(f"{self._name}.{stem}", part, loaded_weight)
             if (stem, part) == ("w13", "weight"):
                 self._given_width = loaded_weight.shape[1] // 2
             return True
-        if expert_id is None or self._is_interleaved or shard_id not in ("w1", "w2", "w3"):
+        is_joined = self._is_interleaved and stem != "marked"
+        if expert_id is None or is_joined or shard_id not in MIXTRAL:
             raise unsupported(f"the way in which this model loads {self._name}")
         if self._places[expert_id] < 0:
             return False

@@ -20,16 +20,16 @@ MEMBERS = {
     "vllm.envs": "VLLM_MOE_SKIP_PADDING VLLM_USE_MODELSCOPE",
     "vllm.config:VllmConfig": (
         "additional_config aux_output_config compilation_config device_config load_config "
-        "lora_config model_config offload_config parallel_config"
+        "lora_config model_config offload_config parallel_config quant_config"
     ),
     "vllm.config:AuxOutputConfig": "enable_return_routed_experts",
-    "vllm.config:CompilationConfig": "static_forward_context",
+    "vllm.config:CompilationConfig": "max_cudagraph_capture_size static_forward_context",
     "vllm.config:DeviceConfig": "device",
     "vllm.config:LoadConfig": (
         "download_dir load_format model_loader_extra_config safetensors_load_strategy"
     ),
     "vllm.config:LoRAConfig": "target_modules",
-    "vllm.config:ModelConfig": "dtype quantization_config",
+    "vllm.config:ModelConfig": "dtype quantization quantization_config",
     "vllm.config:OffloadConfig": "prefetch uva",
     "vllm.config:ParallelConfig": "data_parallel_size enable_eplb prefill_context_parallel_size",
     "vllm.config:PrefetchOffloadConfig": "offload_group_size",
@@ -37,7 +37,9 @@ MEMBERS = {
     "vllm.forward_context:ForwardContext": "is_padding",
     "vllm.platforms.interface:Platform": "get_device_capability verify_quantization",
     "vllm.model_executor.model_loader.default_loader:DefaultModelLoader": "_prepare_weights",
-    "vllm.model_executor.models.utils:WeightsMapper": "apply_dict orig_to_new_suffix",
+    "vllm.model_executor.models.utils:WeightsMapper": (
+        "apply_dict orig_to_new_regex orig_to_new_stacked orig_to_new_suffix"
+    ),
     f"{_LAYERS}.quantization.base_config:QuantizationConfig": (
         "apply_vllm_mapper get_checkpoint_weight_mapper get_min_capability get_name "
         "get_quant_method get_supported_act_dtypes maybe_update_config packed_modules_mapping"
