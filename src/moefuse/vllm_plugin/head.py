@@ -16,7 +16,10 @@ _LAYER = ParallelLMHead.__name__
 def give_config_to_the_next() -> None:
     """Through vLLM's table of replaced layers. Once, since a draft model's head may follow."""
     if op_registry_oot.setdefault(_LAYER, _NextHead) is not _NextHead:
-        raise unsupported(f"a quantized head while another plugin replaces {_LAYER}")
+        raise unsupported(
+            f"a quantized head while another plugin replaces {_LAYER}",
+            "leave that plugin out of VLLM_PLUGINS",
+        )
 
 
 class _NextHead(ParallelLMHead):
