@@ -36,7 +36,7 @@ def test_logits_on_a_cpu(cpu_kernels, folder):
 @pytest.mark.filterwarnings("error:decoding without a CUDA graph")
 @each_checkpoint
 def test_logits_and_generation_on_a_gpu(folder):
-    model = moefuse.load(folder, device="cuda", dtype="bfloat16")
+    model = moefuse.load(folder, device="cuda", dtype="bfloat16", activation_dtype="float")
     assert error_of(model, folder) < 0.03
     ids, logits = expected(folder)
     prompt = ids[0, :8].tolist()
@@ -46,6 +46,22 @@ def test_logits_and_generation_on_a_gpu(folder):
     whole = model(torch.tensor([prompt + answer[:-1]], device="cuda")).logits[0, 7:].float()
     shortfall = whole.amax(1) - whole[range(16), answer]
     assert (shortfall < 0.1 * whole.std()).sum() >= 14
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("hopper", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("name", "element"),
+    [
+        ("awq_deepseek_v2_g64", "fp8"),
+        ("ct_deepseek_v3_w4a16_g32", "int8"),
+        ("mxfp4_gpt_oss", "fp8"),
+    ],
+)
+def test_logits_with_8_bit_activations(force_backend, backend, name, element):
+    folder = next(each for each in all_checkpoints() if each.name == name)
+    target = force_backend(backend)
+    model = moefuse.load(folder, device=target.device, dtype=target.dtype, activation_dtype=element)
+    assert error_of(model, folder) < {"fp8": 0.12, "int8": 0.05}[element]
 
 
 def test_a_modelopt_mixture_may_leave_its_source_s_fp8_blocks(tmp_path):

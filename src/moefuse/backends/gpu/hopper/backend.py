@@ -75,6 +75,7 @@ class HopperBackend(GpuBackend):
     def choose_activations(
         self, format: Format, wanted: ActivationFormat | None
     ) -> ActivationFormat:
+        # 4-bit weights are faster with 16-bit activations at every token count.
         if wanted is not None and wanted.optional and wanted.suits(format) and format.bits == 8:
             return ActivationFormat(wanted.element, optional=True)
         return super().choose_activations(format, wanted)

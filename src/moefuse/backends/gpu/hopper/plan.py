@@ -49,6 +49,12 @@ def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
+def scaling_of(layout: Layout) -> str:
+    if layout.format.group_size is None:
+        return "rows"
+    return "blocks" if layout.block_scales else "groups"
+
+
 @dataclass(frozen=True)
 class Shape:
     """A weight in the kernels' terms: M tiles of 64 rows, cut into K tiles of `tile_k` columns."""
@@ -65,6 +71,7 @@ class Shape:
     batch_invariant: bool  # then each sum is one warpgroup's, in the grouped GEMM
     quantizes: bool  # its input, to 8 bits
     element: str
+    scaling: str  # what a scale covers; see Scaling in device/gemm.cuh
 
     @staticmethod
     def of(layout: Layout, input_type: str) -> "Shape":
@@ -85,6 +92,7 @@ class Shape:
             layout.batch_invariant,
             layout.activations.is_quantized,
             layout.format.element,
+            scaling_of(layout),
         )
 
 
@@ -276,6 +284,8 @@ def plan_grouped(
 
 def quantizing_pays(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int) -> bool:
     """Whether 8-bit activations are faster than 16-bit ones."""
+    if any(shape.scaling == "groups" for shape in shapes):  # twice the work for each sum
+        return False
     is_fp8, rows = shapes[0].element == "fp8", shapes[0].rows
     if len(shapes) == 1:  # quantizing the input is paid for by the rows, and there is no split-K
         return rows >= 2048 and rows * tokens > (1 << 20 if is_fp8 else 1 << 22)

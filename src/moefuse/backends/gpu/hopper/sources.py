@@ -134,7 +134,7 @@ def _gemm(role: str, gemm: Gemm, activation: str = "Absent", output: str = "") -
     weights = f"Format<Element::{element}, {geometry(layout).groups}, {stored}, {extras}>"
     types = f"{output or _TYPES[gemm.token_type]}, {_TYPES[gemm.bias_type]}"
     options = f"{activation}, {layout.parts}, {int(layout.batch_invariant)}"
-    scaling = "rows" if format.group_size is None else "blocks" if layout.block_scales else "groups"
+    scaling = plan.scaling_of(layout)
     quantized = f"{_QUANTIZED_TYPES[layout.activations.element]}, Scaling::{scaling}"
     return f"Gemm<Role::{role}, {weights}, {types}, {options}, {quantized}>"
 
