@@ -98,6 +98,12 @@ def test_biases_and_other_activations(device, kind, options):
         check(layer, *layer.inputs(tokens, 2, torch.float16), "fp8")
 
 
+def test_8_bit_gate_and_up_with_a_4_bit_down(device):
+    layer = make_layer(FP8_BLOCKS, "fp8", device, down_kind=MXFP4)
+    for tokens in token_counts(device):
+        check(layer, *layer.inputs(tokens, 2, torch.bfloat16), "fp8")
+
+
 def test_a_gate_that_is_unlike_its_up(device):
     layer = make_layer(FP8_BLOCKS, "fp8", device, up_kind=FP8_ROWS)
     x, weights, ids = layer.inputs(9, 2, torch.bfloat16)
@@ -195,6 +201,19 @@ def test_optional_activations_wait_for_many_tokens_unless_batch_invariant(force_
         )
         assert torch.equal(y, expected)
         assert torch.equal(always, quantized)
+
+
+@pytest.mark.gpu
+def test_optional_activations_count_the_experts_of_other_ranks(force_backend):
+    force_backend("hopper")
+    layer = make_layer(FP8_BLOCKS, "fp8", "cuda", (8, 1024, 512))
+    x, weights, ids = layer.inputs(200, 2, torch.bfloat16)
+    expert_map = torch.arange(64, device="cuda").where(torch.arange(64, device="cuda") < 8, -1)
+    y, expected = (
+        moefuse.fused_experts(x, experts, weights, ids, expert_map=expert_map)
+        for experts in (optional_experts(layer), moefuse.Experts.from_quantized(*layer.stored))
+    )
+    assert torch.equal(y, expected)
 
 
 def test_optional_activations_leave_unsuited_weights_in_16_bits(device):

@@ -1,19 +1,15 @@
 """Which activations a checkpoint asks for, and which it gets."""
 
-import dataclasses
-import json
 import warnings
 
 import pytest
 import torch
 
 import moefuse
-from moefuse import backends, formats
 from moefuse.checkpoints import config
-from moefuse.formats import Format
 from moefuse.loading.loader import describe_kernels
 from tests.support import stored_formats as stored
-from tests.support.cases import FP8, random_weight
+from tests.support.engines import greedy_answer
 from tests.support.layout_cases import FLOAT8, INT4, INT8_ROWS
 from tests.support.models import relative_error
 from tests.support.stored_experts import IDS, quantize_model, where
@@ -35,8 +31,9 @@ def groups(*pairs, **others):
         (groups((FLOAT8, FLOAT8), (INT4, None)), "fp8", False),
         (groups((FLOAT8, FLOAT8), kv_cache_scheme=FLOAT8), "fp8", True),
         (groups((INT8_ROWS, INT8_ROWS)), "int8", False),
-        (groups((INT4, FLOAT8)), "fp8", False),
-        (groups((INT4, INT8_ROWS), (FLOAT8, FLOAT8)), "fp8", True),
+        (groups((INT4, FLOAT8)), None, True),
+        (groups((INT4, FLOAT8), (FLOAT8, FLOAT8)), "fp8", True),
+        (groups((INT4, FLOAT8), (INT8_ROWS, INT8_ROWS)), "int8", True),
         (stored.MODELOPT, None, True),
         (stored.MODELOPT | {"quant_algo": "FP8"}, "fp8", False),
         (stored.MODELOPT | {"quant_algo": "fp8_pb_wo"}, None, False),
@@ -47,20 +44,6 @@ def test_what_a_config_asks_for(fields, element, more):
     asked = quantization.activations
     assert (asked and asked.element, quantization.quantizes_more) == (element, more)
     assert asked is None or asked.optional
-
-
-def test_weights_that_ask_for_nothing_keep_floats():
-    asked = config.parse(groups((FLOAT8, FLOAT8), (INT4, None))).activations
-    assert asked.suits(Format("fp8", None, "float32"))
-    assert not asked.suits(Format("int4", 128, "float16"))
-
-
-def test_hopper_can_describe_what_a_checkpoint_asks_for(force_backend):
-    force_backend("hopper")
-    weight, asked = random_weight(FP8, (8, 128), "cpu")[0], config.parse(stored.FP8).activations
-    chosen = backends.named("hopper").choose_activations(formats.format_of(weight), asked)
-    assert json.loads(json.dumps(dataclasses.asdict(chosen))) == vars(chosen)
-    assert (chosen.element, chosen.optional) == ("fp8", True)
 
 
 @pytest.fixture
@@ -78,7 +61,7 @@ def test_fp8_on_the_reference_is_used_only_when_named(fp8_model, force_backend):
         rounded = moefuse.load(folder, device="cpu", activation_dtype="fp8")
     assert "fp8 activations" in describe_kernels(rounded)
     errors = (rounded(IDS).logits - logits).norm(dim=-1) / logits.norm(dim=-1)
-    assert 0.01 < errors.median() < 0.15
+    assert 0.01 < errors.median() < 0.12
 
 
 @pytest.mark.gpu
@@ -88,8 +71,8 @@ def test_fp8_on_the_reference_is_used_only_when_named(fp8_model, force_backend):
     [
         ({}, "bfloat16 or fp8", 0.03),  # so few tokens keep 16 bits
         ({"activation_dtype": "float"}, "bfloat16", 0.03),
-        ({"activation_dtype": "fp8"}, "fp8", 0.15),
-        ({"batch_invariant": True}, "fp8", 0.15),
+        ({"activation_dtype": "fp8"}, "fp8", 0.12),
+        ({"batch_invariant": True}, "fp8", 0.12),
     ],
     ids=str,
 )
@@ -100,3 +83,5 @@ def test_an_fp8_checkpoint_on_hopper(fp8_model, force_backend, options, shown, l
     assert f"Hopper, {shown} activations" in describe_kernels(model)
     errors = (model(IDS.cuda()).logits.cpu() - logits).norm(dim=-1) / logits.norm(dim=-1)
     assert errors.median() < limit
+    with warnings.catch_warnings(action="error", category=UserWarning):  # as a lesser runner gives
+        assert len(greedy_answer(model, IDS[0, :8].tolist(), 4)) == 4

@@ -235,6 +235,7 @@ def test_a_missing_tensor_is_named(tmp_path, name, message):
         ({"load_format": "dummy"}, "--load-format dummy"),
         ({"cpu_offload_gb": 1}, "offloading"),
         ({"additional_config": {"moefuse_dense": True}}, "'all', 'fallback'"),
+        ({"additional_config": {"moefuse_activation_dtype": "fp4"}}, "'auto', 'float'"),
     ],
 )
 def test_refusals(tmp_path, options, message):

@@ -11,7 +11,6 @@ from moefuse.checkpoints.errors import CheckpointError
 from moefuse.checkpoints.quantization import Quantization, Rule
 from moefuse.checkpoints.sources.folder import read_json
 from moefuse.formats import ActivationFormat
-from moefuse.formats.activations import WEIGHT_ELEMENTS
 
 SIDE_FILES = (
     "quantize_config.json",
@@ -270,13 +269,12 @@ def _type_name(group: Fields, key: str) -> str | None:
 def _asked_activations(
     types: set[tuple[str | None, str | None]],
 ) -> tuple[ActivationFormat | None, bool]:
-    """From the types of each group's weights and activations: an 8-bit format for the types of
-    weights whose groups all ask for it, and whether any group asks for something else."""
+    """From the types of each group's weights and activations: the 8-bit format that all weights
+    of that type ask for, and whether any group asks for something else."""
     asked = {pair for pair in types if pair[1] is not None}
-    for element, weights in WEIGHT_ELEMENTS.items():
-        met = {each for each in weights if {p[1] for p in types if p[0] == each} == {element}}
-        if met:
-            return ActivationFormat(element, True, frozenset(met)), len(asked) > len(met)
+    for element in "fp8", "int8":
+        if {pair for pair in types if pair[0] == element} == {(element, element)}:
+            return ActivationFormat(element, optional=True), len(asked) > 1
     return None, bool(asked)
 
 
@@ -297,9 +295,7 @@ def _fp8(fields: Fields) -> Quantization:
     if _word(fields, "fmt").removeprefix("float8_") not in ("", "e4m3", "e4m3fn"):
         raise UnsupportedFormat(f"FP8 of the type {_word(fields, 'fmt')}")
     blocks = (_block(fields, "weight_block_size"),) if fields.get("weight_block_size") else ()
-    # Its MXFP4 experts, if it has any, are meant for FP8 activations too.
-    activations = ActivationFormat("fp8", True, frozenset({"fp8", "fp4"}))
-    return Quantization("fp8", blocks=blocks, activations=activations)
+    return Quantization("fp8", blocks=blocks, activations=ActivationFormat("fp8", optional=True))
 
 
 def _modelopt(fields: Fields) -> Quantization:

@@ -70,7 +70,7 @@ class Quantization:
     layout: str  # the writer, or for GPTQ "gptq" (zero points stored less one) or "gptq_v2"
     rules: tuple[Rule, ...] = ()
     blocks: tuple[tuple[int, int], ...] = ()  # rows and columns that share a scale, for FP8
-    activations: ActivationFormat | None = None  # where it asks for 8 bits that suit its weights
+    activations: ActivationFormat | None = None  # where it asks for its 8-bit weights' own type
     quantizes_more: bool = False  # activations in any other way, or the key-value cache
     zeros_borrow: bool = True  # in "gptq", the one was taken from whole words of zero points
     module: str = ""  # the one that is being read

@@ -10,7 +10,7 @@ from moefuse.choices import check_activation_dtype
 from moefuse.formats.format import Format
 
 GROUP_SIZE = 128  # of a token's values, which share a float32 scale
-WEIGHT_ELEMENTS = {"fp8": ("fp8", "int4", "fp4"), "int8": ("int8", "int4")}  # that each can meet
+_WEIGHT_ELEMENTS = {"fp8": ("fp8", "int4", "fp4"), "int8": ("int8", "int4")}  # that each can meet
 LARGEST_CODES = {"fp8": 448.0, "int8": 127.0}
 LEAST_MAGNITUDE = 2.0**-100  # taken as a group's largest, so that zeros have a finite inverse
 
@@ -21,7 +21,6 @@ class ActivationFormat:
 
     element: str = "float"  # the input's own type, "fp8" (E4M3) or "int8"
     optional: bool = False  # then a backend may keep floats, for some weights or token counts
-    weight_elements: frozenset[str] | None = None  # of the weights that it is for, if not for all
 
     @property
     def is_quantized(self) -> bool:
@@ -29,8 +28,7 @@ class ActivationFormat:
 
     def suits(self, weights: Format) -> bool:
         """Whether tensor cores can multiply the two without rounding a weight."""
-        elements = self.weight_elements or WEIGHT_ELEMENTS[self.element]
-        if weights.element not in elements or weights.has_global_scale:
+        if weights.element not in _WEIGHT_ELEMENTS[self.element] or weights.has_global_scale:
             return False
         if weights.element == "fp4":  # whose scales must be powers of two
             return weights.scale_type == "float8_e8m0fnu"

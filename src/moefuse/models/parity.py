@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moefuse import layers
 from moefuse.distributed import lockstep
 from moefuse.spec import Unsupported
 
@@ -22,6 +23,8 @@ TOKENS = 28
 _PHASES = 12, 8, 8
 # Rounding to int8 or bfloat16 at other places moves a layer's update by up to about 0.02.
 _LARGEST_DISTANCE = 0.05
+# In FP8 such a difference changes codes, so that two right runs differ by up to about 0.08.
+_LARGEST_DISTANCE_IN_FP8 = 0.12
 _RESIDUAL_ROUNDINGS = 16  # where an update is smaller than so many, they are its yardstick
 
 
@@ -39,9 +42,9 @@ class Trace:
 
 def decoder_layers(model: Any) -> nn.ModuleList:
     lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
-    if (layers := max(lists, key=lambda each: len(list(each.modules())), default=None)) is None:
+    if (found := max(lists, key=lambda each: len(list(each.modules())), default=None)) is None:
         raise Unsupported("the model has no list of layers")
-    return layers
+    return found
 
 
 @contextlib.contextmanager
@@ -68,12 +71,21 @@ def traced(model: Any, trace: Trace | None) -> contextlib.AbstractContextManager
     return _after_each_layer(model, lambda layer, given, output: trace.exchange(layer, output))
 
 
+def _always_in_fp8(model: Any) -> bool:
+    modules = list(model.modules())
+    weights = [each._packed() for each in modules if isinstance(each, layers.Linear)]
+    weights += [each._packed()[0].down for each in modules if isinstance(each, layers.Experts)]
+    layouts = (each.layout for each in weights if each.layout.activations.element == "fp8")
+    return any(each.batch_invariant or not each.activations.optional for each in layouts)
+
+
 class Parity:
     """What the stock layers of `model` give for `ids`."""
 
     def __init__(self, model: Any) -> None:
         vocabulary = model.get_input_embeddings().num_embeddings
         self._shard, pairs = lockstep.shard_of(model), []
+        self._limit = _LARGEST_DISTANCE_IN_FP8 if _always_in_fp8(model) else _LARGEST_DISTANCE
         self.ids = torch.linspace(0, vocabulary - 1, TOKENS + 2)[1:-1].long().tolist()
 
         def record(layer: int, given: Tensor, output: Tensor) -> Tensor:
@@ -105,7 +117,7 @@ class Parity:
         of_logits = _errors(torch.stack(logits), expected, expected.norm(dim=1)).median()
         distances = torch.cat([torch.stack(typical).amax(0), of_logits[None]])
         distance = lockstep.worst(self._shard, distances.max().item())
-        if distance > _LARGEST_DISTANCE:
+        if distance > self._limit:
             worst = int(distances.argmax())
             place = "its head" if worst == len(errors) else f"its layer {worst}"
             raise Unsupported(f"{place} differs from transformers' by {distance:.2g}")

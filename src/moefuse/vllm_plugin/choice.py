@@ -71,6 +71,9 @@ class Choice:
         """Only while it builds a model does vLLM say where the files are to come from."""
         if self._stored is None:
             self._stored = read_stored(self._source, engine.load_config)
+            asked = self._stored.quantization
+            if _option(engine, "moefuse_activation_dtype", "auto", "float") == "float" and asked:
+                self._stored.quantization = dataclasses.replace(asked, activations=None)
             if self._stored.types.get("lm_head.weight") not in (None, *FLOAT_TYPES):
                 head.give_config_to_the_next()
         for mapper in self._mappers:
@@ -118,12 +121,16 @@ def _is_read_directly(prefix: str) -> bool:
     return prefix.endswith(".wo_a") or "bf16_linear" in callers
 
 
+def _option(engine: Any, name: str, default: str, other: str) -> str:
+    options = engine.additional_config if isinstance(engine.additional_config, dict) else {}
+    check_choice(name, chosen := options.get(name, default), tuple(sorted((default, other))))
+    return chosen
+
+
 def _takes_all_dense_layers(engine: Any, device: torch.device) -> bool:
     """On a CPU, vLLM's methods accept layers and then call kernels that only some CPUs have."""
-    options = engine.additional_config if isinstance(engine.additional_config, dict) else {}
-    chosen = options.get("moefuse_dense", "all" if device.type == "cpu" else "fallback")
-    check_choice("moefuse_dense", chosen, ("all", "fallback"))
-    return chosen == "all"
+    choices = ("all", "fallback") if device.type == "cpu" else ("fallback", "all")
+    return _option(engine, "moefuse_dense", *choices) == "all"
 
 
 def _device(engine: Any) -> torch.device:

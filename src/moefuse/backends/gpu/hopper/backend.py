@@ -76,8 +76,8 @@ class HopperBackend(GpuBackend):
         self, format: Format, wanted: ActivationFormat | None
     ) -> ActivationFormat:
         # 4-bit weights are faster with 16-bit activations at every token count.
-        if wanted is not None and wanted.optional and wanted.suits(format) and format.bits == 8:
-            return ActivationFormat(wanted.element, optional=True)
+        if wanted and wanted.optional and wanted.element == format.element and wanted.suits(format):
+            return wanted
         return super().choose_activations(format, wanted)
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:

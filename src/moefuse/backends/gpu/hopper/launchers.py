@@ -116,13 +116,14 @@ class LayerLauncher:
         self._call_for = functools.lru_cache(_COUNTS_KEPT)(self._prepare)
 
     def __call__(self, x: Tensor, out: Tensor, choices: Choices, bank: Bank) -> None:
-        _run_on_vectors(self._call_for(choices[-1]), x, out, choices, bank)
+        mapped, experts, tokens = choices[-3:]
+        routed = mapped or (experts if bank.members is None else len(bank.members))
+        _run_on_vectors(self._call_for(tokens, routed), x, out, choices, bank)
 
-    def _prepare(self, tokens: int) -> _Call:
-        if self._floats and not plan.quantizing_pays(
-            self._shapes, tokens, self._top_k, self.experts
-        ):
-            return self._floats._prepare(tokens)
+    def _prepare(self, tokens: int, routed: int) -> _Call:
+        """The tokens choose among `routed` experts, of which this bank may have only some."""
+        if self._floats and not plan.quantizing_pays(self._shapes, tokens, self._top_k, routed):
+            return self._floats._prepare(tokens, routed)
         small_batch = tokens <= plan.small_batch_tokens(self._shapes, self._top_k, self.experts)
         return self._small_batch(tokens) if small_batch else self._grouped(tokens)
 

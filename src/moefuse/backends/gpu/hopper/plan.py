@@ -283,12 +283,12 @@ def plan_grouped(
 
 
 def quantizing_pays(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int) -> bool:
-    """Whether 8-bit activations are faster than 16-bit ones."""
+    """Whether 8-bit activations are faster than 16-bit ones. `experts` counts all ranks' too."""
     if any(shape.scaling == "groups" for shape in shapes):  # twice the work for each sum
         return False
     is_fp8, rows = shapes[0].element == "fp8", shapes[0].rows
     if len(shapes) == 1:  # quantizing the input is paid for by the rows, and there is no split-K
-        return rows >= 2048 and rows * tokens > (1 << 20 if is_fp8 else 1 << 22)
+        return tokens >= 128 and rows >= 2048 and rows * tokens > (1 << 20 if is_fp8 else 1 << 22)
     return tokens * top_k >= (24 if is_fp8 else 192) * experts
 
 
