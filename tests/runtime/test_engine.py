@@ -190,7 +190,7 @@ def test_a_long_prompt_takes_short_steps_only_while_others_decode(tmp_path, monk
 
     monkeypatch.setattr(type(engine.runner), "__call__", timed)
     monkeypatch.setattr(loop, "perf_counter", lambda: sum(seconds))
-    answer(engine, [Request(0, [5], 100), Request(1, [6] * 2000, 1)])
+    answer(engine, [Request(0, [6] * 2000, 1), Request(1, [5], 100)])
     assert max(seconds[2:]) < 1 < seconds[1] and max(seconds[3:]) < 0.5
     seconds[:] = [0.0]
     answer(engine, [Request(2, [7] * 1024, 1)])

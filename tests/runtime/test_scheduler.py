@@ -4,15 +4,20 @@ Its cache holds a digest of each token's whole prefix, so a page or a state that
 or another's cannot go unseen.
 """
 
+import queue
 import random
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from moefuse.runtime import engine as engine_module
 from moefuse.runtime import sizing
 from moefuse.runtime.cache import CacheLayout, CacheSizes, pages_held
 from moefuse.runtime.engine import Engine
+from moefuse.runtime.loop import EngineLoop
+from moefuse.runtime.output import PendingOutput
 from moefuse.runtime.requests import Request
 from moefuse.runtime.runners import Runner
 from moefuse.runtime.sequence import PAGE, pages_for
@@ -139,9 +144,48 @@ def test_a_conversations_next_turn_resumes_from_its_state(kept):
     assert engine.scheduler.cache.shared_tokens == kept // PAGE * PAGE
 
 
+@pytest.mark.parametrize(("waiting", "together"), [(1, 1), (5, 2)])
+def test_a_prompt_delays_one_that_would_end_only_if_many_wait(waiting, together):
+    engine = engine_for([None], sequences=8, spare=8)
+    for id in range(1 + waiting):
+        engine.add(Request(id, [id] * 26, 1))
+    engine.step()
+    assert len(engine.chunks) == together
+
+
 def test_a_short_prompt_passes_a_long_one():
     engine = engine_for([None])
     engine.add(Request(0, [1] * 250, 1))
     engine.step()
     engine.add(Request(1, [2] * 10, 1))
     assert [token.request for token in engine.step()] == [1]
+
+
+def test_a_request_joins_the_step_after_the_one_that_runs(monkeypatch):
+    """On a made-up clock, by which each step takes the device 10 ms."""
+    loop, arrival = EngineLoop(engine_for([None], runs_ahead=True)), 0.203
+    clock, steps = SimpleNamespace(now=0.0), []
+    due = [(0, [Request(0, [1] * 8, 30)]), (arrival, [Request(1, [2] * 8, 1)]), (9, [None])]
+
+    def get(timeout=9):
+        clock.now = max(clock.now, min(due[0][0], clock.now + timeout))
+        if clock.now < due[0][0]:
+            raise queue.Empty
+        return due.pop(0)[1]
+
+    class Timed(PendingOutput):
+        def __init__(self, chunks, *rest):
+            super().__init__(chunks, *rest)
+            steps.append((clock.now, len(chunks)))
+            self.end = clock.now + 0.01
+
+        def synchronize(self):
+            clock.now = max(clock.now, self.end)
+            return super().synchronize()
+
+    loop._orders = SimpleNamespace(get=get, empty=lambda: not due or clock.now < due[0][0])
+    monkeypatch.setattr(engine_module, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(engine_module, "PendingOutput", Timed)
+    loop.run()
+    assert [start for start, _ in steps] == pytest.approx([0.01 * step for step in range(30)])
+    assert [start for start, chunks in steps if chunks == 2] == pytest.approx([0.21])

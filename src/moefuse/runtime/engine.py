@@ -1,5 +1,7 @@
 """The one engine behind `generate`, `bench latency`, `serve` and `model.generate`."""
 
+from time import perf_counter
+
 import torch
 
 from moefuse.runtime.cache import CacheSizes
@@ -25,6 +27,7 @@ class Engine:
         self.scheduler = Scheduler(sizes, runner.layout.resumes)
         self.chunks: list[Chunk] = []  # of the latest step
         self.can_recover = False  # whether that failed in the model, with the books still right
+        self.slack = 0.0  # seconds for which it waited for the device, once launched
         self._sequences: dict[int, Sequence] = {}
         self._pending: PendingOutput | None = None
         self._updates: list[Update] = []
@@ -32,6 +35,11 @@ class Engine:
     @property
     def is_idle(self) -> bool:
         return not self._sequences and self._pending is None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether a launched step's tokens are still to come."""
+        return self._pending is not None
 
     @property
     def description(self) -> str:
@@ -69,13 +77,20 @@ class Engine:
             sampled = self._pending.sampled if self._pending else None
             self.can_recover = True
             logits = self.runner(chunks, sampled) if chunks else None
+            launched = perf_counter()
             self._synchronize()
+            self.slack = perf_counter() - launched
             if logits is not None:
                 self._pending = PendingOutput(chunks, logits, self.shard)
             self.can_recover = False
             self.scheduler.commit(chunks)
             if not self.runner.runs_ahead:
                 self._synchronize()
+        return self._hand_over()
+
+    def finish_step(self) -> list[Update]:
+        """Wait for the tokens of the step that runs, with no other launched behind it."""
+        self._synchronize()
         return self._hand_over()
 
     def clear(self) -> None:

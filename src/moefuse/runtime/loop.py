@@ -1,5 +1,6 @@
 """Keeps an engine stepping on a thread of its own, for requests that come from other threads."""
 
+import contextlib
 import logging
 import queue
 from collections.abc import Callable
@@ -14,10 +15,14 @@ from moefuse.runtime.requests import Request, Update
 _Order = Request | int | None  # a request, the id of one to cancel, or the end
 _PAUSE_SECONDS = 0.4  # that a prompt may add between two tokens of another answer
 _FEWEST_PROMPT_TOKENS = 16
+_SLACK_SECONDS = 2e-3  # by which a step's launch should precede the end of the one before
 
 
 class EngineLoop:
     """`run` takes one thread; any other may call `submit`, `cancel` and `stop`.
+
+    A step that only decodes is launched as late as keeps a GPU busy, so that a request that comes
+    meanwhile can still join it.
 
     With several ranks, all of them run a loop, and rank 0 alone is given requests.
     """
@@ -28,6 +33,7 @@ class EngineLoop:
         # A GPU's full step is short enough. A CPU's depends on the machine and on the context.
         is_paced = engine.runner.device.type == "cpu"
         self._prompt_budget = 4 * _FEWEST_PROMPT_TOKENS if is_paced else None
+        self._patience = 0.0
 
     def submit(self, requests: list[Request]) -> None:
         self._orders.put([*requests])
@@ -43,11 +49,21 @@ class EngineLoop:
         while self._obey():
             if updates := self._step():
                 deliver(updates)
+            # How long a prompt's step takes is not known, and a pause after it costs little.
+            is_last_prompt = not (self._is_decoding() or self.engine.scheduler.has_prompts)
+            if is_last_prompt and (updates := self.engine.finish_step()):
+                deliver(updates)
+
+    def _is_decoding(self) -> bool:
+        return self.engine.is_running and all(chunk.decodes for chunk in self.engine.chunks)
 
     def _obey(self) -> bool:
-        engine, orders = self.engine, []
+        engine, orders = self.engine, list[_Order]()
         if engine.shard.rank == 0 and engine.is_idle:
-            orders += self._orders.get()
+            orders, self._patience = self._orders.get(), 0.0
+        elif engine.shard.rank == 0 and self._patience and self._is_decoding():
+            with contextlib.suppress(queue.Empty):
+                orders += self._orders.get(timeout=self._patience)
         while not self._orders.empty():
             orders += self._orders.get()
         if engine.shard.ranks > 1:
@@ -62,7 +78,7 @@ class EngineLoop:
         return True
 
     def _step(self) -> list[Update]:
-        engine, start = self.engine, perf_counter()
+        engine, start, was_decoding = self.engine, perf_counter(), self._is_decoding()
         try:
             updates = engine.step(self._prompt_budget)
         except Exception as error:
@@ -73,6 +89,9 @@ class EngineLoop:
             logging.getLogger("moefuse").exception("a step of %d chunks failed", len(engine.chunks))
             message = f"the model failed with {type(error).__name__}; the server's log has more"
             return engine.recover(message)
+        if was_decoding and self._is_decoding():
+            is_late, spare = engine.slack < _SLACK_SECONDS / 4, engine.slack - _SLACK_SECONDS
+            self._patience = self._patience / 2 if is_late else max(0, self._patience + spare / 2)
         tokens = sum(chunk.count for chunk in engine.chunks)
         if self._prompt_budget and not all(chunk.decodes for chunk in engine.chunks):
             fitting = int(tokens * _PAUSE_SECONDS / (perf_counter() - start))

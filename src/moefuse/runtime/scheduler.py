@@ -5,6 +5,9 @@ from collections import deque
 from moefuse.runtime.cache import CacheManager, CacheSizes
 from moefuse.runtime.sequence import Chunk, Sequence
 
+# A step reads the weights however few its tokens are, which costs about this share of a full one.
+_FIXED_SHARE = 1 / 8
+
 
 class Scheduler:
     """Sequences run in order of arrival. If pages run out, the youngest is computed again later.
@@ -19,6 +22,10 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._suspects: set[Sequence] = set()
+
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self.waiting) or any(each.remaining > 1 for each in self.running)
 
     def schedule(self, prompt_budget: int | None = None) -> list[Chunk]:
         """Decoding chunks come first. Beside them, prompts get no more than `prompt_budget`."""
@@ -84,6 +91,12 @@ class Scheduler:
             if not sequence.computed:
                 self.cache.open(sequence)
             if not self._resumes and chunks and sequence.remaining > budget:
+                break
+            # Joining spares all that wait a step's fixed cost, but delays an older one's answer.
+            older = prompts[: prompts.index(sequence)]
+            delays = any(chunk.samples and chunk.sequence in older for chunk in chunks[-1:])
+            spared = _FIXED_SHARE * self._sizes.token_budget * (len(prompts) - len(chunks))
+            if delays and min(budget, sequence.remaining) > spared:
                 break
             chunks.append(
                 self.cache.chunk(sequence, budget if self._resumes else sequence.remaining)
