@@ -65,7 +65,12 @@ def stack_of(write, rows, columns):
     return tensors, torch.stack(values)
 
 
-def quantize_model(folder, family, scheme, writer_for, rename=str):
+def quantize_model(*arguments):
+    """The same as `quantized_twin`, but gives its logits."""
+    return quantized_twin(*arguments)(IDS).logits
+
+
+def quantized_twin(folder, family, scheme, writer_for, rename=str):
     """Stores each matrix that `writer_for` has a writer for, and returns the stock twin."""
     stock = save_random_model(folder, family)
 
@@ -84,10 +89,10 @@ def quantize_model(folder, family, scheme, writer_for, rename=str):
 
     packed = {}
     change_tensors(folder, replace)
-    logits = type(stock).from_pretrained(folder, experts_implementation="eager")(IDS).logits
+    twin = type(stock).from_pretrained(folder, experts_implementation="eager", use_kernels=False)
     change_tensors(folder, pack)
     change_config(folder, lambda config: config.update(quantization_config=scheme))
-    return logits.detach()
+    return twin.requires_grad_(False)
 
 
 def where(*rules):
