@@ -59,12 +59,17 @@ def scattered(kind, runs, dtype):
     return layer, InputBuffer(sizes, DEVICE, False).inputs(chunks).batch, slots
 
 
-def rotated(heads, angles, gain):
-    if gain is not None:
-        heads = heads / (heads.square().mean(-1, keepdim=True) + EPSILON).sqrt() * gain.double()
+def normalized(heads, gain):
+    if gain is None:
+        return heads
+    return heads / (heads.square().mean(-1, keepdim=True) + EPSILON).sqrt() * gain.double()
+
+
+def rotated(heads, angles, interleaved):
     own, rest = heads.tensor_split([2 * len(angles)], -1)
-    turned = torch.complex(*own.chunk(2, -1)) * torch.exp(1j * angles.double())
-    return torch.cat([turned.real, turned.imag, rest], -1)
+    shape, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
+    turned = torch.complex(*own.unflatten(-1, shape).unbind(axis)) * torch.exp(1j * angles.double())
+    return torch.cat([torch.stack([turned.real, turned.imag], axis).flatten(-2), rest], -1)
 
 
 def expected_output(kind, queries, keys, values, sinks):
@@ -78,7 +83,9 @@ def expected_output(kind, queries, keys, values, sinks):
     return (scores.exp()[:, None] @ values)[:, 0] / mass[:, None]
 
 
-def check(kernels, kind, runs, dtype, *, sinks=False, rotary=0, normed=False):
+def check(
+    kernels, kind, runs, dtype, *, sinks=False, rotary=0, interleaved=False, normed="", gated=False
+):
     layer, batch, slots = scattered(kind, runs, dtype)
     (kv_heads, width, value_width), longest = kind.cache, max(end for _, end in runs)
     tokens = [(at, position) for at, run in enumerate(runs) for position in range(*run)]
@@ -88,9 +95,16 @@ def check(kernels, kind, runs, dtype, *, sinks=False, rotary=0, normed=False):
         *(random(heads, len(tokens), w, dtype=dtype).transpose(0, 1) for heads, w in shapes)
     )
     angles = 7 * torch.rand(len(tokens), int(width * rotary) // 2, device=DEVICE)
-    gains = tuple(1 + random(2, width, dtype=dtype) / 4) if normed else None
+    widths = {"q": width, "k": width, "v": value_width}
+    gains = tuple(
+        1 + random(n, dtype=dtype) / 4 if name in normed else None for name, n in widths.items()
+    )
     if rotary:
-        layer.rotary = Rotary(torch.stack([angles.cos(), angles.sin()], 2), gains, EPSILON)
+        table = torch.stack([angles.cos(), angles.sin()], 2)
+        layer.rotary = Rotary(table, interleaved, gains, EPSILON, 0, "v" in normed)
+    if gated:
+        layer.gates = random(len(tokens), 2 * kind.heads, value_width, dtype=dtype)[:, 1::2]
+    given = [each.double() for each in new]
     layer.sinks = 3 + random(kind.heads, dtype=dtype) if sinks else None
     filled = layer.keys[0, :, 0].isfinite().sum()
     out = attend(
@@ -99,41 +113,56 @@ def check(kernels, kind, runs, dtype, *, sinks=False, rotary=0, normed=False):
 
     assert layer.keys[0, :, 0].isfinite().sum() == filled + len(tokens)
     for row, (at, position) in enumerate(tokens):
-        queries, key, value = (each[row].double() for each in new)
+        queries, key, value = map(normalized, (each[row] for each in given), gains)
         if rotary:
-            queries, key = map(rotated, (queries, key), [angles[row]] * 2, gains or [None] * 2)
+            queries, key = (rotated(each, angles[row], interleaved) for each in (queries, key))
         seen = slots[at, max(0, position + 1 - (kind.window or longest)) : position + 1]
         keys, values = layer.keys[:, seen].double(), layer.values[:, seen].double()
         assert worst_row_error(keys[:, -1], key) < TOLERANCES[dtype]
-        assert torch.equal(values[:, -1], value)
+        assert worst_row_error(values[:, -1], value) <= TOLERANCES[dtype] * ("v" in normed)
         expected = expected_output(kind, queries, keys, values, layer.sinks)
+        if gated:
+            expected *= layer.gates[row].double().sigmoid()
         assert worst_row_error(out[row], expected) < TOLERANCES[dtype]
 
 
 MIXED = [*singles(1, 140), (0, 3), (59, 67)]
 PLAIN = {
     "grouped": (gqa(4, 2, 32), MIXED, BRAIN, {}),
+    "whole blocks in a window": (gqa(1, 1, 16, window=300), [(250, 390)], HALF, {}),
     "window": (gqa(3, 1, 80, window=9), [*singles(70), (40, 106)], HALF, {}),
     "window of one": (gqa(2, 1, 32, window=1), singles(7), HALF, {}),
     "sinks": (gqa(4, 2, 16, window=40), MIXED, HALF, {"sinks": True}),
     "soft cap, narrow values": (gqa(2, 1, 48, 16, softcap=1.5), MIXED, HALF, {}),
     "latent": (MLA(20, 16, 256, scale=0.1), singles(1, 100), HALF, {}),
     "wide heads": (gqa(1, 1, 512), [*singles(20), (3, 40)], HALF, {}),
-    "several blocks in a split": (gqa(32, 1, 16), singles(1300), HALF, {}),
+    "several blocks in a split": (gqa(32, 32, 16), singles(300), HALF, {}),
 }
+LATENT = {"rotary": 1, "interleaved": True, "normed": "v"}
 ROTATING = {
     "rotary": (gqa(4, 2, 32), MIXED, BRAIN, {"rotary": 1}),
-    "head norms": (gqa(7, 1, 80, window=50), MIXED, HALF, {"rotary": 0.25, "normed": True}),
+    "head norms": (gqa(7, 1, 80, window=50), MIXED, HALF, {"rotary": 0.25, "normed": "qk"}),
+    "gates": (gqa(4, 2, 32), MIXED, HALF, {"rotary": 0.5, "interleaved": True, "gated": True}),
+    "normed latent": (MLA(5, 24, 48, scale=0.1), singles(1, 100), HALF, LATENT),
 }
 FEW, CROWD = singles(1, 639, 1024, 9000), [*singles(*range(1, 1500, 37)), (0, 300), (999, 1200)]
 LARGE = {
     "Mixtral": (gqa(32, 8, 128), FEW + CROWD, BRAIN, {"rotary": 1}),
-    "Qwen3": (gqa(32, 4, 128, window=4096), FEW, HALF, {"rotary": 1, "normed": True}),
+    "Qwen3": (gqa(32, 4, 128, window=4096), FEW, HALF, {"rotary": 1, "normed": "qk"}),
+    "GLM-4.5": (gqa(96, 8, 128), FEW, BRAIN, {"rotary": 0.5}),
+    "GLM, expanded": (gqa(20, 20, 256), CROWD[-2:], BRAIN, {}),
+    "odd sizes": (gqa(35, 1, 96, 160, softcap=3), FEW, HALF, {"rotary": 0.5, "sinks": True}),
     "gpt-oss": (gqa(64, 8, 64, window=128), CROWD, BRAIN, {"sinks": True}),
-    "Qwen3.5": (gqa(16, 2, 256), FEW + CROWD[-2:], BRAIN, {"rotary": 0.25, "normed": True}),
+    "Qwen3.5": (
+        gqa(16, 2, 256),
+        FEW + CROWD[-2:],
+        BRAIN,
+        {"rotary": 0.25, "normed": "qk", "gated": True},
+    ),
     "Gemma 4, sliding": (gqa(16, 8, 256, window=1024), CROWD, BRAIN, {}),
-    "Gemma 4, global": (gqa(16, 2, 512), FEW + CROWD[-2:], BRAIN, {}),
+    "Gemma 4, global": (gqa(16, 2, 512), FEW + CROWD[-2:], BRAIN, {"rotary": 1, "normed": "qkv"}),
     "DeepSeek, absorbed": (MLA(128, 64, 512, scale=0.07), FEW, BRAIN, {}),
+    "GLM, absorbed": (MLA(20, 64, 512, scale=0.07), FEW + singles(40000), BRAIN, LATENT),
     "DeepSeek, expanded": (gqa(16, 16, 192, 128), CROWD[-2:], BRAIN, {}),
 }
 
@@ -141,7 +170,9 @@ LARGE = {
 @pytest.mark.parametrize(
     "name", [*PLAIN, *ROTATING, *(pytest.param(name, marks=pytest.mark.gpu) for name in LARGE)]
 )
-def test_the_gpus_kernels(name):
+@pytest.mark.parametrize("backend", ["hopper", "triton"] if ON_GPU else ["triton-interpreter"])
+def test_the_gpus_kernels(force_backend, backend, name):
+    force_backend(backend)
     *case, options = (PLAIN | ROTATING | LARGE)[name]
     check("gpu", *case, **options)
 
@@ -153,7 +184,7 @@ def test_the_reference(name):
 
 
 @pytest.mark.gpu
-def test_the_same_bits_in_every_launch():
+def test_the_same_bits_in_every_launch(gpu_target):
     from moefuse.backends.gpu import attention
 
     layer, batch, _ = scattered(gqa(32, 8, 128), singles(2999), BRAIN)
@@ -164,13 +195,13 @@ def test_the_same_bits_in_every_launch():
     assert torch.equal(results[2:], results[:-2])
 
 
-@pytest.mark.parametrize("architecture", [pytest.param(80, marks=slow), 90])
+@pytest.mark.parametrize("architecture", [pytest.param(89, marks=slow), 90])
 def test_kernels_compile_for_a_gpu(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.offline_decoder", str(architecture)]
     compiled = json.loads(subprocess.check_output(command, env=environment))
     multiplying = {kernel["name"] for kernel in compiled if kernel["tensor_cores"]}
     assert multiplying == {
-        f"_{name}_kernel" for name in ("decode", "prefill", "by_head", "solve", "carry")
+        f"_{name}_kernel" for name in ("split", "prefill", "by_head", "expand", "solve", "carry")
     }
     assert all(kernel["fits"] for kernel in compiled)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moefuse
-from moefuse.layers import join_linears
+from moefuse.layers import join_linears, join_with_gaps
 from tests.support.cases import INT4, ON_GPU, Kind, gpu_if_any, random_weight, worst_row_error
 
 pytestmark = gpu_if_any
@@ -44,6 +44,14 @@ def test_joined_linears_share_one_copy_of_their_weights(gpu_layout):
 @pytest.mark.parametrize("second", [(Kind("int4", 64), 128), (INT4, 72)], ids=["format", "padding"])
 def test_unlike_linears_are_not_joined(gpu_layout, second):
     assert join_linears(packed_linears([(INT4, 128), second, (INT4, 128)])[0]) is None
+
+
+def test_padding_may_lie_between_the_parts(gpu_layout):
+    parts, values, bias = packed_linears([(INT4, 128), (INT4, 24), (INT4, 24)])
+    joined, spans = join_with_gaps(parts)
+    x = random(2, 256, dtype=torch.float16)
+    ours = torch.cat([joined(x)[:, span] for span in spans], 1)
+    assert worst_row_error(ours, x.double() @ values.T + bias) < 1e-2
 
 
 @torch.no_grad()

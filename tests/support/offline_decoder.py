@@ -9,6 +9,7 @@ import triton
 from moefuse.backends.attention import Heads, PagedBatch, PagedLayer, Rotary, Run, attend
 from moefuse.backends.decoder import DeltaNetWeights, Norm
 from moefuse.backends.gpu import attention, delta_net, mlp, norm
+from moefuse.backends.gpu.triton.plan import Target
 from moefuse.spec import GQA, MLA, Activation, GatedDeltaNet
 from tests.support.offline_triton import SHARED_BYTES, AbsentDriver
 
@@ -18,7 +19,8 @@ def exercise_attention(kind, dtype, rows=2, rotates=False):
     layer = PagedLayer.allocate(kind, 2, torch.zeros(0, dtype=dtype))
     integers, (kv_heads, width, value_width) = torch.zeros(4, dtype=torch.int32), kind.cache
     if rotates:
-        layer.rotary = Rotary(torch.zeros(rows, 16, 2), (layer.keys[0, 0],) * 2, 0.1, 1, True)
+        layer.rotary = Rotary(torch.zeros(rows, 16, 2), True, (layer.keys[0, 0],) * 3, 0.1, 1, True)
+        layer.gates = layer.values
     else:
         layer.sinks = torch.zeros(kind.heads)
     shapes = (kind.heads, width), (kv_heads, width), (kv_heads, value_width)
@@ -41,14 +43,17 @@ def exercise_delta_net(kind, x):
 def exercise():
     x = torch.zeros(1, 4096, dtype=torch.bfloat16)
     norm.normalize(x, Norm(None, 1e-5))
-    norm.add_and_normalize(x, x, Norm(x[0], 1e-5), multiplier=1, scale=x, router=(x, x))
-    mlp.add_shared(x, mlp.activate(Activation("gelu_tanh"), x, x), x, x)
+    rule = Norm(x[0], 1e-5)
+    update = norm.Update(norm.Term(x, rule), norm.Term(x, None, (x, x)), rule, 1, x)
+    norm.add_and_normalize(x, update, [rule] * 2, norm.Router(x, x))
+    mlp.activate(Activation("gelu_tanh"), x, x)
     exercise_attention(GQA(28, 4, 96, 96, scale=1), torch.float16, rotates=True)
     exercise_attention(GQA(16, 2, 512, 512, scale=1, softcap=30), torch.bfloat16)
-    exercise_attention(MLA(20, 64, 512, scale=1), torch.bfloat16, rows=1)
+    exercise_attention(latent := MLA(20, 64, 512, scale=1), torch.bfloat16, rows=1)
     queries = x[:, :3840].view(1, 20, 192)
-    attention.prepare_latents(queries[..., 128:], x[:, :576], Norm(x, 1e-6), x.float(), True)
     attention.by_head(queries, x.new_zeros(20, 128, 512), x)
+    cache, heads = (PagedLayer.allocate(each, 1, x) for each in (latent, latent.expanded(192, 256)))
+    attention.expand(cache, x.int(), x.new_zeros(20, 448, 512), heads)
     exercise_delta_net(GatedDeltaNet(2, 4, 32, 32, taps=4), x)
 
 
@@ -58,7 +63,7 @@ def main(architecture):
     def compile_only(kernel, grid, *arguments, **options):
         options |= {"launch_pdl": architecture >= 90, "enable_fp_fusion": True}
         binary = kernel.warmup(*arguments, architecture, grid=grid, **options)
-        fits = binary.metadata.shared <= min(SHARED_BYTES.values())
+        fits = binary.metadata.shared <= SHARED_BYTES[architecture]
         compiled.append(
             {
                 "name": binary.name,
@@ -69,8 +74,12 @@ def main(architecture):
         )
 
     triton.runtime.driver.set_active(AbsentDriver(architecture))
-    for module in attention.decoding, attention.prompts, attention.latent, delta_net, mlp, norm:
+    parts = attention.decoding, attention.prompts, attention.latent
+    for module in *parts, delta_net, mlp, norm:
         module.launch = compile_only
+    attention.prompts.target_of = lambda device: Target(
+        architecture, 16, SHARED_BYTES[architecture]
+    )
     exercise()
     print(json.dumps(compiled))
 

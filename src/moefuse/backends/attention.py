@@ -1,9 +1,8 @@
 """Attention over a paged cache: what the kernels of `gpu` and of `reference` take."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from moefuse.spec import GQA, MLA
 
 PAGE = 32  # tokens in a page, the unit in which prompts share a prefix
-TILE = 64  # a prompt's queries are taken so many at a time
+TILE = 128  # a prompt's queries are taken so many at a time
 
 
 class Heads(NamedTuple):
@@ -26,10 +25,11 @@ class Rotary(NamedTuple):
     """What the GPU's kernels can do to new heads first: RMS norms, and the rotation."""
 
     angles: Tensor  # float32 [T, n, 2]: the cosine and the sine that turn columns i and i + n
-    gains: tuple[Tensor, Tensor] | None = None  # of queries and keys
+    is_interleaved: bool = False  # they then turn 2i and 2i + 1
+    gains: tuple[Tensor | None, ...] = (None,) * 3  # of queries and keys, both or neither; values
     epsilon: float = 0.0
     gain_offset: float = 0.0
-    normalizes_values: bool = False  # without a gain
+    normalizes_values: bool = False  # with or without a gain
 
 
 @dataclass(eq=False)
@@ -39,6 +39,7 @@ class PagedLayer:
     values: Tensor
     sinks: Tensor | None = None  # [heads]: the logit of a further key, whose value is zero
     rotary: Rotary | None = None
+    gates: Tensor | None = None  # like `rotary`, of the new tokens: their outputs' sigmoid gates
 
     @staticmethod
     def allocate(kind: GQA | MLA, pages: int, like: Tensor) -> "PagedLayer":
@@ -70,14 +71,16 @@ class PagedBatch:
     singles: int
     tiles: Tensor  # each tile's first row and its count, in turn
     runs: list[Run]  # empty in a CUDA graph, whose kernels must learn everything on the device
-    slots: dict[tuple[int, int | None], Tensor] = field(default_factory=dict)  # worked out once
+    known: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for all
 
     def alone(self, run: Run, window: int | None) -> "PagedBatch":
         """Only this run, for a cache that holds just its pages, in their order."""
-        first = run.pages[window].start
-        pages = torch.arange(-first, len(self.pages) - first, device=self.pages.device).int()
-        tiles = self.tiles[run.tiles].clone()  # Triton compiles again for another alignment
-        return dataclasses.replace(self, pages=pages, singles=0, tiles=tiles, runs=[run], slots={})
+        if (key := ("alone", run.rows.start, window)) not in self.known:
+            first, device = run.pages[window].start, self.pages.device
+            pages = torch.arange(-first, len(self.pages) - first, device=device, dtype=torch.int32)
+            tiles = self.tiles[run.tiles].clone()  # Triton compiles again for another alignment
+            self.known[key] = PagedBatch(self.positions, self.firsts, pages, 0, tiles, [run])
+        return self.known[key]
 
 
 class AttentionKernels(Protocol):
@@ -86,11 +89,17 @@ class AttentionKernels(Protocol):
     def decode(self, layer: PagedLayer, new: Heads, batch: PagedBatch, out: Tensor) -> None:
         """Cache the singles' keys and values, and attend."""
 
-    def store(self, layer: PagedLayer, new: Heads, batch: PagedBatch) -> Tensor:
-        """Cache the other tokens' keys and values. Gives the queries for `prefill`."""
+    def store(self, layer: PagedLayer, new: Heads, batch: PagedBatch) -> None:
+        """Cache the other tokens' keys and values. A `Rotary` turns their queries in place."""
 
     def prefill(self, layer: PagedLayer, queries: Tensor, batch: PagedBatch, out: Tensor) -> None:
         """Attend with those tokens, which must be cached."""
+
+    def expand(self, layer: PagedLayer, pages: Tensor, matrices: Tensor, out: PagedLayer) -> None:
+        """Fill `out` with the heads of the latents on these pages, one page after the other.
+
+        `matrices` [heads, plain + value width, rank] are dense. A key ends in the rotary one.
+        """
 
     def by_head(self, x: Tensor, matrices: Tensor, out: Tensor) -> None:
         """Multiply the first k columns of `x` [T, heads, k + m] by `matrices` [heads, k, n].
@@ -104,5 +113,6 @@ def attend(kernels: AttentionKernels, layer: PagedLayer, new: Heads, batch: Page
     if batch.singles:
         kernels.decode(layer, new, batch, out)
     if batch.singles < len(out):
-        kernels.prefill(layer, kernels.store(layer, new, batch), batch, out)
+        kernels.store(layer, new, batch)
+        kernels.prefill(layer, new.queries, batch, out)
     return out

@@ -110,9 +110,9 @@ class Backend(ABC):
     def unpack(self, data: Tensor, layout: Layout) -> Weight:
         """Undo `pack`."""
 
-    def rows_can_follow(self, layout: Layout) -> bool:
-        """Whether these bytes, followed by another matrix's, are the two with their rows joined."""
-        return False
+    def joined_rows(self, layout: Layout) -> int | None:
+        """These bytes and then another matrix's are one matrix, whose other rows begin here."""
+        return None
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moefuse.backends.attention import PAGE, AttentionKernels, Heads, PagedBatch, PagedLayer
+from moefuse.backends.attention import AttentionKernels, Heads, PagedBatch, PagedLayer
 from moefuse.spec import MLA
 
 
@@ -17,13 +17,13 @@ class Latent:
     """
 
     def __init__(self, expansion: Any, plain_dim: int, value_dim: int, like: Tensor) -> None:
-        self._expansion, self._plain, self.value_dim = expansion, plain_dim, value_dim
+        self._plain, self.value_dim = plain_dim, value_dim
         if type(expansion) is nn.Linear and expansion.bias is None:
             matrix = expansion.weight.detach()  # a copy would miss a write through `.data`
         else:
             identity = torch.eye(expansion.in_features, dtype=like.dtype, device=like.device)
-            matrix = expansion(identity).T.contiguous()
-        by_head = matrix.unflatten(0, (-1, plain_dim + value_dim))
+            matrix = expansion(identity).T
+        by_head = self._matrices = matrix.contiguous().unflatten(0, (-1, plain_dim + value_dim))
         self._to_latent = by_head[:, :plain_dim]  # [heads, plain, rank]
         self._to_values = by_head[:, plain_dim:].mT  # [heads, rank, value width]
 
@@ -41,19 +41,13 @@ class Latent:
             kernels.decode(layer, new._replace(queries=absorbed), batch, mixed)
             kernels.by_head(mixed, self._to_values, out[:singles])
         if singles < len(out):
-            kernels.store(layer, new, batch)
+            kernels.store(layer, new._replace(queries=new.queries[..., self._plain :]), batch)
         for run in batch.runs[singles:]:
-            expanded = self._expanded(kind, layer, batch.pages[run.pages[kind.window]])
+            pages = batch.pages[run.pages[kind.window]]
+            expanded = PagedLayer.allocate(
+                kind.expanded(self._plain, self.value_dim), len(pages), out
+            )
+            expanded.sinks = layer.sinks
+            kernels.expand(layer, pages, self._matrices, expanded)
             kernels.prefill(expanded, new.queries, batch.alone(run, kind.window), out)
         return out
-
-    def _expanded(self, kind: MLA, layer: PagedLayer, pages: Tensor) -> PagedLayer:
-        latent, rotary_key = (
-            each.view(-1, PAGE, each.shape[2]).index_select(0, pages).flatten(0, 1)
-            for each in (layer.values, layer.keys)
-        )
-        heads = self._expansion(latent).unflatten(1, (kind.heads, -1)).transpose(0, 1)
-        plain, values = heads.tensor_split([self._plain], 2)
-        keys = torch.cat([plain, rotary_key.expand(kind.heads, -1, -1)], 2)
-        expanded = kind.expanded(self._plain, self.value_dim)
-        return PagedLayer(expanded, keys.contiguous(), values.contiguous(), layer.sinks)

@@ -1,7 +1,7 @@
 """Modules that hold packed weights."""
 
 from moefuse.layers.experts import Experts, fused_experts, pack_experts
-from moefuse.layers.joining import join_linears
+from moefuse.layers.joining import join_linears, join_with_gaps
 from moefuse.layers.linear import Linear, pack_linear
 from moefuse.layers.moe import FusedMoE
 
@@ -11,6 +11,7 @@ __all__ = [
     "Linear",
     "fused_experts",
     "join_linears",
+    "join_with_gaps",
     "pack_experts",
     "pack_linear",
 ]

@@ -19,17 +19,37 @@ def join_linears(parts: Sequence[Any]) -> nn.Linear | None:
 
     The parts go on working, as views of its weight.
     """
+    has_gaps = any(_pitch(part) != part.out_features for part in parts[:-1])
+    joined = None if has_gaps else join_with_gaps(parts)
+    return joined and joined[0]
+
+
+def join_with_gaps(parts: Sequence[Any]) -> tuple[nn.Linear, list[slice]] | None:
+    """The same, but a part's padding may lie between them. Also gives each one's columns."""
     if not all(isinstance(part, nn.Linear) for part in parts):  # one with a LoRA, say
         return None
     packed = [part for part in parts if isinstance(part, Linear)]
     if len(packed) not in (0, len(parts)) or len({part.bias is None for part in parts}) > 1:
         return None
-    joined = _join_packed(packed) if packed else _join_plain(parts)
-    if joined is not None:
-        joined.out_features = sum(part.out_features for part in parts)
-        if parts[0].bias is not None:
-            joined.bias = nn.Parameter(torch.cat([part.bias for part in parts]), False)
-    return joined
+    pitches: list[Any] = [*map(_pitch, parts[:-1]), parts[-1].out_features]
+    if None in pitches:
+        return None
+    joined = _join_packed(packed, sum(pitches)) if packed else _join_plain(parts)
+    if joined is None:
+        return None
+    joined.out_features, starts = sum(pitches), itertools.accumulate(pitches, initial=0)
+    spans = [slice(at, at + part.out_features) for part, at in zip(parts, starts, strict=False)]
+    if parts[0].bias is not None:
+        joined.bias = nn.Parameter(parts[0].bias.new_zeros(joined.out_features), False)
+        for part, span in zip(parts, spans, strict=True):
+            joined.bias.data[span] = part.bias.detach()
+    return joined, spans
+
+
+def _pitch(part: Any) -> int | None:
+    if not isinstance(part, Linear):
+        return part.out_features
+    return backends.named(part._weight.layout.backend).joined_rows(part._weight.layout)
 
 
 def _end_to_end(tensors: Sequence[Tensor]) -> Tensor:
@@ -52,12 +72,10 @@ def _join_plain(parts: Sequence[nn.Linear]) -> nn.Linear:
     return joined
 
 
-def _join_packed(parts: Sequence[Linear]) -> Linear | None:
+def _join_packed(parts: Sequence[Linear], rows: int) -> Linear | None:
     weights = [part._weight for part in parts]
-    rows = sum(weight.layout.rows for weight in weights)
     layout, *others = {dataclasses.replace(weight.layout, rows=rows) for weight in weights}
-    backend = backends.named(layout.backend)
-    if others or not all(backend.rows_can_follow(weight.layout) for weight in weights[:-1]):
+    if others:
         return None
     orders = [weight.order for weight in weights]
     if not all(packing.same_order(order, orders[0]) for order in orders):

@@ -26,6 +26,7 @@ QWEN = GatedDeltaNet(16, 32, 128, 128, taps=4)
 CASES = {
     "odd sizes": (GatedDeltaNet(1, 2, 24, 40, taps=3), [(2, 70), (1, 1), (1, 5)], HALF, 0),
     "keys that are alike": (GatedDeltaNet(1, 1, 16, 16, taps=4), [(1, 64), (1, 2)], HALF, 6),
+    "Qwen3.5, narrower": (GatedDeltaNet(2, 6, 72, 64, taps=3), [(2, 9), (1, 1), (1, 1)], HALF, 0),
     "Qwen3.5": (QWEN, [(700, 1), (1, 2), (1, 200), (1, 1)], BRAIN, 0),
     "Qwen3.5, keys that are alike": (QWEN, [(300, 64), (1, 1)], BRAIN, 2),
 }
@@ -34,7 +35,9 @@ CASES = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.gpu] * ("Qwen" in name)) for name in CASES]
 )
-def test_prompts_and_single_tokens(name):
+@pytest.mark.parametrize("backend", ["hopper", "triton"] if ON_GPU else ["triton-interpreter"])
+def test_prompts_and_single_tokens(force_backend, backend, name):
+    force_backend(backend)
     kind, steps, dtype, common = CASES[name]
     lengths, heads = [sum(each) for each in zip(*steps, strict=True)], kind.value_heads
 

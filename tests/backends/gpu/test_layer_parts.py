@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from moefuse.backends.decoder import Norm
-from moefuse.spec import Activation
+from moefuse.backends.attention import PAGE, PagedLayer
+from moefuse.spec import MLA, Activation
 from tests.support.cases import ON_GPU, gpu_if_any, worst_row_error
 
 attention = pytest.importorskip("moefuse.backends.gpu.attention", exc_type=ImportError)
@@ -20,33 +20,6 @@ def random(*shape):
     return torch.randn(shape, device="cuda" if ON_GPU else "cpu").half()
 
 
-@pytest.mark.parametrize("is_interleaved", [False, True])
-def test_latents_are_normalized_and_rotated_in_place(is_interleaved):
-    queries, latents, gain, angles = (
-        random(3, 5, 40),
-        random(3, 100)[:, :72],
-        random(48),
-        3 * random(3, 1, 12).double(),
-    )
-    given, plain = (
-        torch.cat([queries[..., 16:], latents[:, None, 48:]], 1).double(),
-        queries[..., :16].clone(),
-    )
-    expected_latent = functional.rms_norm(latents[:, :48].double(), [48], gain.double(), 0.1)
-    table = torch.stack([angles.cos(), angles.sin()], -1).float()
-    attention.prepare_latents(queries[..., 16:], latents, Norm(gain, 0.1), table, is_interleaved)
-    axis = -1 if is_interleaved else -2
-    pairs = given.unflatten(2, (-1, 2) if is_interleaved else (2, -1)).unbind(axis)
-    turned = torch.complex(*pairs) * torch.exp(1j * angles)
-    expected = torch.stack([turned.real, turned.imag], axis).flatten(2)
-    assert (
-        worst_row_error(torch.cat([queries[..., 16:], latents[:, None, 48:]], 1), expected)
-        < TOLERANCE
-    )
-    assert worst_row_error(latents[:, :48], expected_latent) < TOLERANCE
-    assert torch.equal(queries[..., :16], plain)
-
-
 @pytest.mark.parametrize(("depth", "kept", "width"), [(24, 8, 80), (192, 0, 40)])
 def test_a_product_for_each_head(depth, kept, width):
     x, matrices, out = (
@@ -59,13 +32,20 @@ def test_a_product_for_each_head(depth, kept, width):
     assert worst_row_error(out, torch.cat([x[..., depth:], expected], 2)) < TOLERANCE
 
 
-def test_a_shared_expert_is_activated_gated_and_added():
-    (gate, up), (routed, x), weight = (
-        random(3, 2200).chunk(2, 1),
-        random(2, 3, 1100),
-        random(1, 1100) / 32,
-    )
-    shared = functional.silu(gate.double()) * up.double()
-    expected = routed + shared * (x.double() @ weight.double().T).sigmoid()
-    ours = mlp.add_shared(routed, mlp.activate(Activation(), gate, up), x, weight)
-    assert worst_row_error(ours, expected) < TOLERANCE
+@pytest.mark.parametrize(("rank", "plain", "width"), [(80, 24, 120), (128, 192, 32)])
+def test_a_context_is_expanded_into_heads(rank, plain, width):
+    kind, matrices = MLA(2, 24, rank, scale=1), random(2, plain + width, rank)
+    cache = PagedLayer(kind, random(1, 7 * PAGE, 24), random(1, 7 * PAGE, rank))
+    pages = torch.tensor([0, 6, 1, 4, 2, 5], dtype=torch.int32, device=matrices.device)[1:]
+    out = PagedLayer.allocate(kind.expanded(plain, width), len(pages), matrices)
+    attention.expand(cache, pages, matrices, out)
+    slots = [page * PAGE + at for page in pages.tolist() for at in range(PAGE)]
+    heads = torch.einsum("tr,hcr->htc", cache.values[0, slots].double(), matrices.double())
+    assert worst_row_error(torch.cat([out.keys[..., :plain], out.values], 2), heads) < TOLERANCE
+    assert torch.equal(out.keys[..., plain:], cache.keys[:, slots].expand(2, -1, -1))
+
+
+def test_the_activation():
+    gate, up = random(3, 2200).chunk(2, 1)
+    expected = functional.silu(gate.double()) * up.double()
+    assert worst_row_error(mlp.activate(Activation(), gate, up), expected) < TOLERANCE

@@ -27,12 +27,11 @@ def normalize(x, gain, epsilon):
 @pytest.mark.parametrize(("hidden", "experts"), [(4096, 8), (200, 3), (7168, None)])
 def test_norm_adds_normalizes_and_routes(dtype, hidden, experts):
     (residual, update), gain = random(2, 3, hidden, dtype=dtype), random(1, hidden, dtype=dtype)
-    router = (
-        (random(experts, hidden, dtype=dtype), random(experts, dtype=dtype)) if experts else None
-    )
+    router = experts and norm.Router(*(random(experts, *n, dtype=dtype) for n in ([hidden], [])))
     scale = random(1, dtype=dtype)
-    total, normal, logits = norm.add_and_normalize(
-        residual, update, Norm(gain[0], 0.5, 1), multiplier=0.3, scale=scale, router=router
+    given = norm.Update(norm.Term(update), multiplier=0.3, scale=scale)
+    total, (normal,), logits = norm.add_and_normalize(
+        residual, given, [Norm(gain[0], 0.5, 1)], router
     )
     expected_total = (residual.double() + 0.3 * update.double()) * scale
     expected = normalize(expected_total, gain.double() + 1, 0.5)
@@ -42,9 +41,35 @@ def test_norm_adds_normalizes_and_routes(dtype, hidden, experts):
         assert worst_row_error(logits, expected @ router[0].double().T + router[1]) < 1e-5
 
 
+def test_two_terms_are_normalized_gated_and_summed():
+    (stream, routed, shared, x), gains = (
+        random(4, 3, 1100, dtype=torch.half),
+        random(5, 1100, dtype=torch.half),
+    )
+    gate, weight = random(1, 1100, dtype=torch.half) / 32, random(3, 1100, dtype=torch.half)
+    norms = [Norm(gain, 0.1 * (1 + index)) for index, gain in enumerate(gains)]
+    update = norm.Update(
+        norm.Term(routed, norms[0]), norm.Term(shared, norms[1], (x, gate)), norms[2]
+    )
+    total, normals, logits = norm.add_and_normalize(
+        stream, update, norms[3:], norm.Router(weight, scale=3)
+    )
+
+    def normal(index, values):
+        return normalize(values.double(), *norms[index][:2])
+
+    gated = normal(1, shared) * (x.double() @ gate.double().T).sigmoid()
+    expected = stream + normal(2, normal(0, routed) + gated)
+    for ours, right in zip(
+        [total, *normals], [expected, normal(3, expected), normal(4, expected)], strict=True
+    ):
+        assert worst_row_error(ours, right) < TOLERANCES[torch.half]
+    assert worst_row_error(logits, 3 * normal(4, expected) @ weight.double().T) < 1e-5
+
+
 def test_norm_squares_large_float16_values_without_overflow():
     update, gain = 5000 * random(1, 256, dtype=torch.float16), random(256, dtype=torch.float16)
-    _, normal, _ = norm.add_and_normalize(None, update, Norm(gain, 1e-6), multiplier=1)
+    normal = norm.normalize(update, Norm(gain, 1e-6))
     assert worst_row_error(normal, normalize(update.double(), gain, 1e-6)) < 2e-3
 
 

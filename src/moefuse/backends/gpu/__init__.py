@@ -4,6 +4,7 @@ import warnings
 
 import torch
 
+from moefuse import backends
 from moefuse.backends.interface import Backend
 from moefuse.dependencies import require
 
@@ -23,6 +24,11 @@ def fastest(device: torch.device) -> str:
         warnings.warn(f"{problem}. Using the slower Triton backend", stacklevel=2)
         return "triton"
     return "hopper"
+
+
+def is_on_hopper(tensor: torch.Tensor) -> bool:
+    """Whether that backend serves its device, and so the kernels of `hopper` may run."""
+    return tensor.is_cuda and backends.select(tensor.device).name == "hopper"
 
 
 def _nvrtc_problem() -> str | None:

@@ -50,9 +50,8 @@ class GpuBackend(Backend):
     def unpack(self, data: Tensor, layout: Layout) -> Weight:
         return gpu_layout.unpack(data, layout)
 
-    def rows_can_follow(self, layout: Layout) -> bool:
-        whole = gpu_layout.geometry(layout).part_rows == layout.rows
-        return whole and not layout.format.has_global_scale
+    def joined_rows(self, layout: Layout) -> int | None:
+        return None if layout.format.has_global_scale else gpu_layout.geometry(layout).part_rows
 
     def experts(
         self,

@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moefuse.backends.attention import TILE, PagedBatch, Run
+from moefuse.backends.attention import PagedBatch, Run
 from moefuse.backends.decoder import DeltaInputs, DeltaNetWeights
-from moefuse.backends.gpu import mlp, norm
+from moefuse.backends.gpu import is_on_hopper, mlp, norm
 from moefuse.backends.gpu.triton.backend import launch
 from moefuse.backends.gpu.triton.targets import (
     follow_previous_kernel,
@@ -28,8 +28,9 @@ from moefuse.backends.gpu.triton.targets import (
 )
 from moefuse.spec import Activation, GatedDeltaNet
 
-_NARROWEST = 64  # of a padded head; on sm_90, Triton 3.6 miscompiles `_solve_kernel` for 16
-_LEVELS = tl.constexpr(TILE.bit_length() - 1)  # of blocks within a tile, each twice the last
+_NARROWEST = 64  # of a padded head; on sm_90, Triton 3.6 miscompiles products whose N is 16
+_TILE = 64  # tokens whose updates of the state are solved together
+_LEVELS = tl.constexpr(_TILE.bit_length() - 1)  # of blocks within a tile, each twice the last
 _STRIP = 32  # columns of a state that one program carries through a prompt
 
 
@@ -47,7 +48,7 @@ class _Sizes:
     state: int  # floats of a value head
     strip: int = _STRIP
     epsilon: float = GatedDeltaNet.EPSILON
-    tile: int = TILE
+    tile: int = _TILE
 
     @staticmethod
     def of(kind: GatedDeltaNet) -> "_Sizes":
@@ -384,7 +385,9 @@ def delta_net(
     )
     rule = weights.convolution, weights.log_rates, weights.step_bias
     out = inputs.values.new_empty(len(inputs.values), kind.value_heads * kind.value_dim)
-    if batch.singles:
+    if batch.singles and (hopper := _hopper_kernel(kind, out)):
+        hopper.decode(kind, weights, inputs, (states, *slots), out[: batch.singles])
+    elif batch.singles:
         arguments = *given, rule, gain, float(epsilon), out, sizes
         launch(_decode_kernel, (sizes.heads, batch.singles), *arguments, num_warps=8)
     for sequence, run in enumerate(batch.runs[batch.singles :], batch.singles):
@@ -395,15 +398,23 @@ def delta_net(
     return out
 
 
+def _hopper_kernel(kind: GatedDeltaNet, like: Tensor) -> Any:
+    if not is_on_hopper(like):
+        return None
+    from moefuse.backends.gpu.hopper import delta_net
+
+    return delta_net if delta_net.takes(kind) else None
+
+
 def _prompt(
     sizes: _Sizes, given: tuple[Any, ...], rule: tuple[Tensor, ...], sequence: int, run: Run
 ) -> Tensor:
     """The outputs [tokens, value heads, width], before their norm."""
     like, count = given[2][0], run.rows.stop - run.rows.start
-    tiles = triton.cdiv(count, TILE)
-    widths = *[sizes.padded_key] * 3, sizes.padded_value, TILE
+    tiles = triton.cdiv(count, _TILE)
+    widths = *[sizes.padded_key] * 3, sizes.padded_value, _TILE
     buffers = (
-        *(like.new_empty(tiles * sizes.heads * TILE, each) for each in widths),
+        *(like.new_empty(tiles * sizes.heads * _TILE, each) for each in widths),
         like.new_empty(tiles * sizes.heads, dtype=torch.float32),
     )
     rest = buffers, sequence, run.rows.start, count, run.start, sizes

@@ -37,15 +37,25 @@ def decode(layer: PagedLayer, new: Heads, batch: PagedBatch, out: Tensor) -> Non
         _attend(layer, new.queries, batch, run, out)
 
 
-def store(layer: PagedLayer, new: Heads, batch: PagedBatch) -> Tensor:
+def store(layer: PagedLayer, new: Heads, batch: PagedBatch) -> None:
     for run in batch.runs[batch.singles :]:
         _store(layer, new, batch, run)
-    return new.queries
 
 
 def prefill(layer: PagedLayer, queries: Tensor, batch: PagedBatch, out: Tensor) -> None:
     for run in batch.runs[batch.singles :]:
         _attend(layer, queries, batch, run, out)
+
+
+def expand(layer: PagedLayer, pages: Tensor, matrices: Tensor, out: PagedLayer) -> None:
+    rotary, latents = (
+        each.view(-1, PAGE, each.shape[2]).index_select(0, pages).flatten(0, 1)
+        for each in (layer.keys, layer.values)
+    )
+    heads = (latents @ matrices.flatten(0, 1).T).unflatten(1, (len(matrices), -1)).transpose(0, 1)
+    plain, values = heads.tensor_split([-out.values.shape[2]], 2)
+    torch.cat([plain, rotary.expand(len(heads), -1, -1)], 2, out=out.keys)
+    out.values.copy_(values)
 
 
 def by_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:
@@ -55,13 +65,13 @@ def by_head(x: Tensor, matrices: Tensor, out: Tensor) -> None:
 
 def _slots(batch: PagedBatch, run: Run, window: int | None) -> Tensor:
     """Of every token that the run sees."""
-    key = run.rows.start, window
-    if key not in batch.slots:
+    key = "slots", run.rows.start, window
+    if key not in batch.known:
         end = run.start + run.rows.stop - run.rows.start
         seen = torch.arange(max(0, run.start + 1 - (window or end)), end, device=batch.pages.device)
         pages = batch.pages[batch.firsts[window][run.rows.start] + seen // PAGE]
-        batch.slots[key] = pages.long() * PAGE + seen % PAGE
-    return batch.slots[key]
+        batch.known[key] = pages.long() * PAGE + seen % PAGE
+    return batch.known[key]
 
 
 def _store(layer: PagedLayer, new: Heads, batch: PagedBatch, run: Run) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moefuse import progress
 from moefuse.backends.decoder import Rotation, Weights
-from moefuse.backends.gpu.norm import add_and_normalize
+from moefuse.backends.gpu.norm import Term, Update, add_and_normalize
 from moefuse.models.parity import Trace
 from moefuse.runtime.cache import CacheSizes
 from moefuse.runtime.graphs import Recorder
@@ -66,7 +66,7 @@ class GpuRunner(PagedRunner):
         self._rotations = {key_of(each): each for each in rotations if each is not None}
 
     def allocate(self, sizes: CacheSizes) -> None:
-        self._piecewise: dict[int, Callable[[], tuple[Tensor, Tensor]]] = {}
+        self._piecewise: dict[int, Callable[[], Tensor]] = {}
         self._current: list[Inputs] = []
         self._sizes_seen: set[int] = set()
         super().allocate(sizes)
@@ -84,7 +84,7 @@ class GpuRunner(PagedRunner):
         def attend(core: Callable[..., Tensor], width: int, *tensors: Tensor) -> Tensor:
             return core(inputs, *tensors)
 
-        return self._logits(*self._run_layers(inputs, attend, trace), inputs.kept)
+        return self._logits(self._run_layers(inputs, attend, trace), inputs.kept)
 
     def _with_prompts(self, chunks: list[Chunk], trace: Trace | None) -> Tensor:
         sizes, tokens = self._piecewise_sizes, sum(chunk.count for chunk in chunks)
@@ -96,14 +96,14 @@ class GpuRunner(PagedRunner):
         self._sizes_seen.add(size)
         run = self._piecewise.get(size) or self._in_pieces(size, Recorder())  # with the same bits
         self._current[:] = [inputs := self._inputs.inputs(chunks, rows=size)]
-        return self._logits(*run(), inputs.kept)
+        return self._logits(run(), inputs.kept)
 
     def _record(self, size: int) -> None:
         if size not in self._piecewise and self._pool is not None:
             recorder = Recorder(self._pool)
             self._piecewise[size] = recorder.record(self._in_pieces(size, recorder))
 
-    def _in_pieces(self, size: int, recorder: Recorder) -> Callable[[], tuple[Tensor, Tensor]]:
+    def _in_pieces(self, size: int, recorder: Recorder) -> Callable[[], Tensor]:
         """Until other inputs are sent it runs on nothing but padding, which no attention sees."""
         self._current[:] = [inputs := self._inputs.inputs([], rows=size)]
         attend = functools.partial(_attend_outside, recorder, self._current)
@@ -111,33 +111,26 @@ class GpuRunner(PagedRunner):
 
     def _run_layers(
         self, inputs: Inputs, attend: Callable[..., Tensor], trace: Trace | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The residual stream, and the last layer's update of it."""
-        spec, weights, positions = self._spec, self._weights, inputs.batch.positions
+    ) -> Tensor:
+        """Up to the final norm, and with it."""
+        weights, positions = self._weights, inputs.batch.positions
         step = Step(
             {key: _angles(each, positions) for key, each in self._rotations.items()}, attend
         )
-        residual: Any = None
-        update, multiplier, scale = weights.embed(inputs.ids()), spec.embedding_scale, None
-        parts = zip(self._prepared, weights.layers, self.layers, strict=True)
-        for index, (layer, own, cache) in enumerate(parts):
-            residual, x, _ = add_and_normalize(
-                residual, update, own.attention_norm, multiplier=multiplier, scale=scale
-            )
-            residual, update = layer.feed_forward(residual, layer.attend(x, cache, step))
-            multiplier, scale = spec.residual_scale, own.output_scale
+        stream: Any = None
+        update = Update(Term(weights.embed(inputs.ids())), multiplier=self._spec.embedding_scale)
+        for index, (layer, cache) in enumerate(zip(self._prepared, self.layers, strict=True)):
+            stream, update = layer(stream, update, cache, step)
             if trace is not None:
-                factor = 1 if scale is None else scale
-                forced = trace.exchange(index, (residual.float() + multiplier * update) * factor)
-                residual, update = (forced / factor).to(update.dtype), torch.zeros_like(update)
-        return residual, update
+                total, *_ = add_and_normalize(stream.float(), update, [weights.final_norm])
+                stream, update = None, Update(Term(trace.exchange(index, total).to(stream.dtype)))
+        return add_and_normalize(stream, update, [weights.final_norm])[1][0]
 
-    def _logits(self, residual: Tensor, update: Tensor, kept: Tensor | None) -> Tensor:
-        spec, weights = self._spec, self._weights
-        if kept is not None:
-            residual, update = residual.index_select(0, kept), update.index_select(0, kept)
-        rule: Any = {"multiplier": spec.residual_scale, "scale": weights.layers[-1].output_scale}
-        logits = weights.head(add_and_normalize(residual, update, weights.final_norm, **rule)[1])
+    def _logits(self, x: Tensor, kept: Tensor | None) -> Tensor:
+        spec, logits = (
+            self._spec,
+            self._weights.head(x if kept is None else x.index_select(0, kept)),
+        )
         return spec.capped(logits if spec.logit_divisor == 1 else logits / spec.logit_divisor)
 
 

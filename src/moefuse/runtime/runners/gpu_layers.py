@@ -23,7 +23,7 @@ from moefuse.backends.decoder import (
 )
 from moefuse.backends.gpu import attention, mlp
 from moefuse.backends.gpu.delta_net import delta_net
-from moefuse.backends.gpu.norm import add_and_normalize, normalize
+from moefuse.backends.gpu.norm import Router, Term, Update, add_and_normalize, normalize
 from moefuse.backends.latent import Latent
 from moefuse.runtime.graphs import side_by_side
 from moefuse.runtime.runners.inputs import Inputs
@@ -38,17 +38,15 @@ class Projections:
     """Products of one input, of which those that are stored alike run as one."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
-        self._runs: list[tuple[Product, list[int]]] = []
+        self._runs: list[tuple[Product, Sequence[slice]]] = []
         while parts:
-            joins: Any = (
-                (layers.join_linears(parts[:end]), end) for end in range(len(parts), 1, -1)
-            )
-            product, end = next((each for each in joins if each[0] is not None), (parts[0], 1))
-            self._runs.append((product, [part.out_features for part in parts[:end]]))
-            parts = parts[end:]
+            joins = (layers.join_with_gaps(parts[:end]) for end in range(len(parts), 1, -1))
+            self._runs.append(next(filter(None, joins), (parts[0], [slice(None)])))
+            parts = parts[len(self._runs[-1][1]) :]
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        return [part for product, widths in self._runs for part in product(x).split(widths, 1)]
+        products = ((product(x), spans) for product, spans in self._runs)
+        return [y[:, span] for y, spans in products for span in spans]
 
 
 class Step(NamedTuple):
@@ -75,22 +73,24 @@ class GroupedQuery:
         self._fused: tuple[Any, ...] = ()
         if is_by_head and gains[2] is None and len(rules) == 1:
             self._norms = [None] * 3
-            self._fused = tuple(gains[:2]), *rules.pop(), own.value_norm is not None
+            self._fused = tuple(gains), *rules.pop(), own.value_norm is not None
 
     def __call__(self, x: Tensor, cache: PagedLayer, step: Step) -> Tensor:
         own, width = self._own, self._kind.head_dim
         queries, keys, *values = self._project(x)
         heads = [each.unflatten(1, (-1, width)) for each in (queries, keys, *(values or [keys]))]
+
+        gates = []
         if own.is_gated:
-            heads[0], gates = heads[0][:, ::2], heads[0][:, 1::2]
+            heads[0], gates = heads[0][:, ::2], [heads[0][:, 1::2]]
 
         def core(inputs: Inputs, angles: Tensor, *new: Tensor) -> Tensor:
-            cache.rotary, cache.sinks = Rotary(angles, *self._fused), own.sinks
-            return attend(attention, cache, Heads(*new), inputs.batch).flatten(1)
+            rotary = Rotary(angles, own.rotation.is_interleaved, *self._fused)
+            layer = PagedLayer(self._kind, cache.keys, cache.values, own.sinks, rotary, *new[3:])
+            return attend(attention, layer, Heads(*new[:3]), inputs.batch).flatten(1)
 
         given = step.angles[key_of(own.rotation)], *map(normalize, heads, self._norms)
-        mixed = step.attend(core, self._kind.heads * width, *given)
-        return own.output(mixed.mul_(gates.sigmoid().flatten(1)) if own.is_gated else mixed)
+        return own.output(step.attend(core, self._kind.heads * width, *given, *gates))
 
 
 class LatentAttention:
@@ -105,14 +105,16 @@ class LatentAttention:
         if own.query_down is not None:
             queries = own.query(normalize(queries, own.query_norm))
         queries = queries.unflatten(1, (kind.heads, -1))
-        turning = step.angles[key_of(own.rotation)], own.rotation.is_interleaved
-        attention.prepare_latents(queries[..., own.plain_dim :], latents, own.latent_norm, *turning)
 
-        def core(inputs: Inputs, *new: Tensor) -> Tensor:
-            return self._latent.attend(attention, cache, Heads(*new), inputs.batch).flatten(1)
+        def core(inputs: Inputs, angles: Tensor, *new: Tensor) -> Tensor:
+            gains, rule = (None, None, own.latent_norm.gain), own.latent_norm[1:]
+            rotary = Rotary(angles, own.rotation.is_interleaved, gains, *rule, True)
+            layer = PagedLayer(kind, cache.keys, cache.values, rotary=rotary)
+            return self._latent.attend(attention, layer, Heads(*new), inputs.batch).flatten(1)
 
         given = queries, latents[:, None, kind.rank :], latents[:, None, : kind.rank]
-        return own.output(step.attend(core, kind.heads * own.value_dim, *given))
+        angles = step.angles[key_of(own.rotation)]
+        return own.output(step.attend(core, kind.heads * own.value_dim, angles, *given))
 
 
 class DeltaNet:
@@ -137,62 +139,74 @@ class Mlp:
         self._activation, self._own = activation, own
         self._project = Projections([own.gate, own.up])
 
-    def __call__(self, x: Tensor) -> Tensor:
-        hidden = mlp.activate(self._activation, *self._project(x))
-        return normalize(self._own.down(hidden), self._own.output_norm)
+    def __call__(self, x: Tensor) -> Term:
+        own, hidden = self._own, mlp.activate(self._activation, *self._project(x))
+        gate = None if own.output_gate is None else (x, own.output_gate)
+        return Term(own.down(hidden), own.output_norm, gate)
 
 
 class Layer:
     def __init__(self, spec: ModelSpec, layer: LayerSpec, own: LayerWeights, like: Tensor) -> None:
         self._own, self._multiplier = own, spec.residual_scale
-        self.attend = _ATTENTION[type(layer.attention)](layer.attention, own.attention, like)
+        self._attend = _ATTENTION[type(layer.attention)](layer.attention, own.attention, like)
         self._mlp = (
             None if own.dense is None or layer.dense is None else Mlp(layer.dense, own.dense)
         )
-        self._packed_router = None  # since cuBLAS's sums vary with the batch
-        if spec.batch_invariant and own.sparse is not None:
-            router = own.sparse.router.detach(), own.sparse.router_bias
+        self._norms, self._router, self._packed_router = [own.feed_forward_norm], None, None
+        if (sparse := own.sparse) is None:
+            return
+        self._router = Router(sparse.router, sparse.router_bias)
+        if (branch := sparse.branch) is not None:
+            self._norms += branch.input_norm, branch.router_norm
+            self._router = self._router._replace(scale=branch.logit_scale)
+        if spec.batch_invariant:  # since cuBLAS's sums vary with the batch
+            router = sparse.router.detach(), sparse.router_bias
             self._packed_router = layers.Linear.from_dense(*router, batch_invariant=True)
 
-    def feed_forward(self, residual: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
-        """Adds attention's `update`. Gives the residual stream, and its next update."""
-        own, sparse = self._own, self._own.sparse
-        fuses_router = (
-            sparse is not None
-            and sparse.branch is None
-            and self._packed_router is None
-            and len(update) * len(sparse.router) <= _MOST_FUSED_LOGITS
+    def __call__(
+        self, stream: Tensor | None, update: Update, cache: Any, step: Step
+    ) -> tuple[Tensor, Update]:
+        """Takes and gives the residual stream with an update that is still to be added."""
+        own, router = self._own, self._router
+        stream, (x,), _ = add_and_normalize(stream, update, [own.attention_norm])
+        attended = Term(self._attend(x, cache, step), own.attention_output_norm)
+        if router and (self._packed_router or len(x) * len(router.weight) > _MOST_FUSED_LOGITS):
+            router = None
+        stream, normals, logits = add_and_normalize(
+            stream, Update(attended, multiplier=self._multiplier), self._norms, router
         )
-        residual, x, logits = add_and_normalize(
-            *(residual, normalize(update, own.attention_output_norm), own.feed_forward_norm),
-            multiplier=self._multiplier,
-            router=(sparse.router, sparse.router_bias) if sparse and fuses_router else None,
-        )
-        if sparse is not None and sparse.whole is not None:
-            return residual, sparse.whole(x, logits)
-        y = self._sum(residual, x, logits)
-        return residual, normalize(y, own.feed_forward_output_norm)
+        rule = own.feed_forward_output_norm, self._multiplier, own.output_scale
+        first, second = self._feed_forward(normals, logits)
+        return stream, Update(first, second, *rule)
 
-    def _sum(self, residual: Tensor, x: Tensor, logits: Tensor | None) -> Tensor:
-        sparse, dense = self._own.sparse, self._own.dense
-        if dense is None or self._mlp is None:
-            assert sparse is not None
-            return self._routed(sparse, residual, x, logits)
+    def _feed_forward(
+        self, normals: list[Tensor], logits: Tensor | None
+    ) -> tuple[Term, Term | None]:
+        x, sparse = normals[0], self._own.sparse
         if sparse is None:
-            return self._mlp(x)
-        parts = partial(self._routed, sparse, residual, x, logits), partial(self._mlp, x)
-        is_few = x.is_cuda and len(x) <= _MOST_OVERLAPPED_TOKENS
-        routed, shared = side_by_side(*parts) if is_few else (part() for part in parts)
-        return mlp.add_shared(routed, shared, x, dense.output_gate)
+            assert self._mlp is not None
+            return self._mlp(x), None
+        if sparse.whole is not None:
+            return Term(sparse.whole(x, logits)), None
+        routed = partial(self._routed, sparse, normals, logits)
+        if self._mlp is None:
+            return routed(), None
+        if x.is_cuda and len(x) <= _MOST_OVERLAPPED_TOKENS:
+            return side_by_side(routed, partial(self._mlp, x))
+        return routed(), self._mlp(x)
 
-    def _routed(self, sparse: Sparse, residual: Tensor, x: Tensor, logits: Tensor | None) -> Tensor:
-        if (branch := sparse.branch) is None:
-            return sparse.experts(x, self._logits(sparse, x) if logits is None else logits)
-        logits = self._logits(sparse, normalize(residual, branch.router_norm)) * branch.logit_scale
-        y = sparse.experts(normalize(residual, branch.input_norm), logits)
-        return normalize(y, branch.output_norm)
+    def _routed(self, sparse: Sparse, normals: list[Tensor], logits: Tensor | None) -> Term:
+        if logits is None:
+            logits = self._logits(normals[-1])
+        if sparse.branch is None:
+            return Term(sparse.experts(normals[0], logits))
+        return Term(sparse.experts(normals[1], logits), sparse.branch.output_norm)
 
-    def _logits(self, sparse: Sparse, x: Tensor) -> Tensor:
+    def _logits(self, x: Tensor) -> Tensor:
+        assert self._router is not None
+        weight, bias, scale = self._router
         if self._packed_router is not None:
-            return self._packed_router(x)
-        return functional.linear(x.to(sparse.router.dtype), sparse.router, sparse.router_bias)
+            logits = self._packed_router(x)
+        else:
+            logits = functional.linear(x.to(weight.dtype), weight, bias)
+        return logits if scale == 1 else logits * scale

@@ -5,7 +5,7 @@ from moefuse.dependencies import require
 require("triton")
 
 from moefuse.backends.gpu.attention.decoding import decode  # noqa: E402
-from moefuse.backends.gpu.attention.latent import by_head, prepare_latents  # noqa: E402
+from moefuse.backends.gpu.attention.latent import by_head, expand  # noqa: E402
 from moefuse.backends.gpu.attention.prompts import prefill, store  # noqa: E402
 
-__all__ = ["by_head", "decode", "prefill", "prepare_latents", "store"]
+__all__ = ["by_head", "decode", "expand", "prefill", "store"]

@@ -1,20 +1,19 @@
 """What the attention kernels share: their sizes, the rotation, and an online softmax."""
 
 import functools
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from moefuse.backends.attention import PAGE, Heads, PagedBatch, PagedLayer, Rotary
-from moefuse.backends.gpu.triton.targets import operand
+from moefuse.backends.attention import PAGE, Heads, PagedBatch, PagedLayer
+from moefuse.backends.gpu.triton.targets import operand, wait_for_product
 from moefuse.spec import GQA, MLA
 
-_SMALLEST_MMA = 16
-_PROGRAMS = 128  # about one for each SM of a large GPU
-_MOST_SPLITS = 64
-_ACCUMULATORS = 8192  # float32 values that four warps hold without spilling
+SMALLEST_MMA = 16
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @dataclass(frozen=True)
@@ -27,49 +26,31 @@ class Sizes:
     padded_value_width: int
     is_latent: bool  # a value is then the rest of its key too
     softcap: float
-    block: int  # cached tokens in one product
-    parts: int  # programs among which a group's heads are divided when decoding
-    members: int  # heads in such a part, with padding
-    rows: int  # of its queries' tile
-    splits: int  # programs among which a context is divided
+    # Those of the `Rotary`.
+    pairs: int
+    is_interleaved: bool
+    gain_offset: float
+    normalizes_values: bool
     page: int = PAGE
-    # The rest is of the `Rotary`.
-    pairs: int = 0
-    gain_offset: float = 0.0
-    normalizes_values: bool = False
-
-    def turned_by(self, rotary: Rotary | None) -> "Sizes":
-        return self if rotary is None else self._turned(rotary.angles.shape[1], *rotary[3:])
-
-    @functools.cache  # noqa: B019 (`of` keeps every instance anyway)
-    def _turned(self, pairs: int, offset: float, values: bool) -> "Sizes":
-        return replace(self, pairs=pairs, gain_offset=float(offset), normalizes_values=values)
 
     @staticmethod
-    @functools.cache
-    def of(kind: GQA | MLA) -> "Sizes":
-        kv_heads, width, value_width = kind.cache
-        padded, padded_value = (
-            max(_SMALLEST_MMA, triton.next_power_of_2(each)) for each in (width, value_width)
-        )
-        group = kind.heads // kv_heads
-        most_members = max(_SMALLEST_MMA, _ACCUMULATORS // 2 // padded_value)
-        members = min(triton.next_power_of_2(group), most_members)
-        parts = triton.cdiv(group, members)
-        splits = triton.next_power_of_2(triton.cdiv(_PROGRAMS, kv_heads * parts))
-        splits = min(_MOST_SPLITS, splits)
-        token = padded + padded_value
-        return Sizes(
-            *(kv_heads, group, width, value_width, padded, padded_value),
-            is_latent=isinstance(kind, MLA),
-            softcap=float(kind.softcap or 0),
-            # Two stages must fit any GPU's shared memory.
-            block=64 if token <= 256 else 32 if token <= 576 else 16,
-            parts=parts,
-            members=members,
-            rows=max(_SMALLEST_MMA, members),
-            splits=splits,
-        )
+    def of(layer: PagedLayer) -> "Sizes":
+        if (rotary := layer.rotary) is None:
+            return _sizes(layer.kind, 0, False, 0.0, False)
+        rule = rotary.is_interleaved, float(rotary.gain_offset), rotary.normalizes_values
+        return _sizes(layer.kind, rotary.angles.shape[1], *rule)
+
+
+@functools.cache
+def _sizes(kind: GQA | MLA, *rotary: Any) -> Sizes:
+    kv_heads, width, value_width = kind.cache
+    padded = [max(SMALLEST_MMA, triton.next_power_of_2(each)) for each in (width, value_width)]
+    heads = kv_heads, kind.heads // kv_heads, width, value_width, padded[0], padded[1]
+    return Sizes(*heads, isinstance(kind, MLA), float(kind.softcap or 0), *rotary)
+
+
+def gate_arguments(layer: PagedLayer) -> tuple[Any, ...]:
+    return layer.gates, None if layer.gates is None else layer.gates.stride()[:2]
 
 
 def place_arguments(layer: PagedLayer, batch: PagedBatch) -> tuple[Any, ...]:
@@ -78,31 +59,46 @@ def place_arguments(layer: PagedLayer, batch: PagedBatch) -> tuple[Any, ...]:
     return *places, layer.keys, layer.values, layer.keys.shape[1]
 
 
+def window_of(layer: PagedLayer) -> int:
+    return layer.kind.window or 1 << 30
+
+
+def rotary_arguments(layer: PagedLayer) -> tuple[Any, ...]:
+    angles, _, gains, epsilon, *_ = layer.rotary or (None, False, (None,) * 3, 0)
+    return angles, *gains, float(epsilon)
+
+
 def head_arguments(layer: PagedLayer, new: Heads) -> tuple[Any, ...]:
-    """The next, for a kernel that takes new tokens."""
+    """Those that follow `place_arguments`, for a kernel that takes new tokens."""
     strides = tuple(stride for each in new for stride in each.stride()[:2])
-    angles, gains, epsilon, *_ = layer.rotary or (None, None, 0)
-    return tuple(new), strides, angles, *(gains or (None, None)), float(epsilon)
+    return tuple(new), strides, *rotary_arguments(layer)
 
 
 @triton.jit
 def _with_partners(heads_at: tl.tensor, real: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
     """The heads that start at `heads_at` [heads, 1], and the same with each pair swapped."""
     column = tl.arange(0, SIZES.padded_width)[None, :]
-    partner = tl.where(column < SIZES.pairs, column + SIZES.pairs, column - SIZES.pairs)
+    if SIZES.is_interleaved:
+        partner = tl.where(column < 2 * SIZES.pairs, column ^ 1, column)
+    else:
+        partner = tl.where(column < SIZES.pairs, column + SIZES.pairs, column - SIZES.pairs)
     return tl.load(heads_at + column, real, 0.0), tl.load(heads_at + partner, real, 0.0)
 
 
 @triton.jit
 def _factors(rotation_at: tl.tensor, gain_at: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
     column = tl.arange(0, SIZES.padded_width)[None, :]
-    turns, rotation_at = column < 2 * SIZES.pairs, rotation_at + column % SIZES.pairs * 2
+    if SIZES.is_interleaved:
+        pair, leads = column // 2, column % 2 == 0
+    else:
+        pair, leads = column % SIZES.pairs, column < SIZES.pairs
+    turns, rotation_at = column < 2 * SIZES.pairs, rotation_at + 2 * pair
     cosine, sine = tl.load(rotation_at, turns, 1.0), tl.load(rotation_at + 1, turns, 0.0)
     if gain_at is not None:
         own, other = _with_partners(gain_at, column < SIZES.width, SIZES)
         cosine *= own.to(tl.float32) + SIZES.gain_offset
         sine *= other.to(tl.float32) + SIZES.gain_offset
-    return cosine, tl.where(column < SIZES.pairs, -sine, sine)
+    return cosine, tl.where(leads, -sine, sine)
 
 
 @triton.jit
@@ -110,15 +106,24 @@ def rotary_factors(
     rotation_at: tl.tensor,
     query_gain_at: tl.tensor,
     key_gain_at: tl.tensor,
+    value_gain_at: tl.tensor,
     row: tl.tensor,
     SIZES: tl.constexpr,
 ) -> tl.tuple:
-    """What a head and its swapped twin are multiplied by: the rotation, times the norm's gain."""
+    """What a head and its swapped twin are multiplied by: the rotation, times the norm's gain.
+
+    Those of queries, those of keys, and then the values' gain.
+    """
+    gain = 1.0
+    if value_gain_at is not None:
+        column = tl.arange(0, SIZES.padded_value_width)[None, :]
+        gain = tl.load(value_gain_at + column, column < SIZES.value_width, 0.0).to(tl.float32)
+        gain += SIZES.gain_offset
     if rotation_at is None:
-        factors = row, row  # never read
+        factors = row, row, gain  # never read
     else:
         row_at = rotation_at + row * (2 * SIZES.pairs)
-        factors = _factors(row_at, query_gain_at, SIZES), _factors(row_at, key_gain_at, SIZES)
+        factors = _factors(row_at, query_gain_at, SIZES), _factors(row_at, key_gain_at, SIZES), gain
     return factors
 
 
@@ -181,7 +186,8 @@ def load_heads(
         queries = tl.load(heads_at[0] + column, real & inside, 0.0).to(tl.float32)
     if SIZES.normalizes_values:
         wide = value.to(tl.float32)
-        value = (wide * tl.rsqrt(tl.sum(wide * wide) / SIZES.value_width + epsilon)).to(value.dtype)
+        wide *= tl.rsqrt(tl.sum(wide * wide) / SIZES.value_width + epsilon) * factors[2]
+        value = wide.to(value.dtype)
     return queries, key, value
 
 
@@ -195,11 +201,10 @@ def slots_of(
 
 @triton.jit
 def cached_block(
-    cache_at: tl.tuple, block: tl.tensor, begin: tl.tensor, end: tl.tensor, SIZES: tl.constexpr
+    cache_at: tl.tuple, token: tl.tensor, begin: tl.tensor, end: tl.tensor, SIZES: tl.constexpr
 ) -> tl.tuple:
-    """The keys and values of the tokens from `block` on. Those outside begin..end are zeros."""
+    """The keys and values of these tokens. Those outside begin..end are zeros."""
     keys_at, values_at, pages_at = cache_at
-    token = block + tl.arange(0, SIZES.block)
     filled = (token >= begin) & (token < end)
     slot, filled = slots_of(pages_at, token, filled, SIZES)[:, None], filled[:, None]
     column = tl.arange(0, SIZES.padded_width)[None, :]
@@ -211,29 +216,27 @@ def cached_block(
 
 @triton.jit
 def scaled(scores: tl.tensor, scale: tl.float32, SIZES: tl.constexpr) -> tl.tensor:
-    scores *= scale
+    """As exponents of 2, which is the hardware's base."""
     if SIZES.softcap > 0:
-        scores = SIZES.softcap * (2 * tl.sigmoid(scores * (2 / SIZES.softcap)) - 1)  # tanh
+        tanh = 2 * tl.sigmoid(scores * (scale * (2 / SIZES.softcap))) - 1
+        scores = tanh * (SIZES.softcap * LOG2_E)
+    else:
+        scores *= scale * LOG2_E
     return scores
 
 
 @triton.jit
 def absorb(
-    scores: tl.tensor,
-    values: tl.tensor,
-    seen: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    total: tl.tensor,
-    ARCHITECTURE: tl.constexpr,
+    softmax: tl.tuple, scores: tl.tensor, values: tl.tensor, ARCHITECTURE: tl.constexpr
 ) -> tl.tuple:
-    """Add a block's `seen` tokens to an online softmax, which is kept relative to `peak`."""
-    scores = tl.where(seen, scores, float("-inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    fade, weights = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
+    """Adds a block of tokens to an online softmax: its peak, and its mass and sums below that."""
+    peak = tl.maximum(softmax[0], tl.max(scores, 1, keep_dims=True))
+    fade, weights = tl.exp2(softmax[0] - peak), tl.exp2(scores - peak)
     total = tl.dot(
         operand(weights, values.dtype, ARCHITECTURE),
         operand(values, values.dtype, ARCHITECTURE),
-        total * fade[:, None],
+        softmax[2] * fade,
     )
-    return higher, mass * fade + tl.sum(weights, 1), total
+    mass = softmax[1] * fade + tl.sum(weights, 1, keep_dims=True)
+    wait_for_product(ARCHITECTURE)
+    return peak, mass, total

@@ -1,61 +1,17 @@
-"""What latent attention does around its cache: a norm, a rotation, a product for each head."""
+"""Latent attention's products for each head: a token's to the latent and back, and a context's."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moefuse.backends.decoder import Norm
+from moefuse.backends.attention import PAGE, PagedLayer
 from moefuse.backends.gpu.triton.backend import launch
 from moefuse.backends.gpu.triton.targets import follow_previous_kernel, operand, store_rounded
 
 _ROWS = 16  # the smallest MMA
-_TILE_VALUES = 16384  # of a head's matrix, which a program holds in registers
-
-
-@triton.jit
-def _turned(at: tl.tensor, real: tl.tensor, angles: tl.tuple, DISTANCE: tl.constexpr) -> tl.tuple:
-    first = tl.load(at, real, 0.0).to(tl.float32)
-    second = tl.load(at + DISTANCE, real, 0.0).to(tl.float32)
-    return first * angles[0] - second * angles[1], second * angles[0] + first * angles[1]
-
-
-@triton.jit
-def _prepare_kernel(
-    queries_at: tl.tensor,
-    latents_at: tl.tensor,
-    strides: tl.tuple,
-    angles_at: tl.tensor,
-    gain_at: tl.tensor,
-    epsilon: tl.float32,
-    HEADS: tl.constexpr,
-    RANK: tl.constexpr,
-    PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    ARCHITECTURE: tl.constexpr,
-) -> None:
-    """The rotary key goes with the queries, as one more head."""
-    DISTANCE: tl.constexpr = 1 if INTERLEAVED else PAIRS
-    token = tl.program_id(0).to(tl.int64)
-    pair = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
-    head = tl.arange(0, triton.next_power_of_2(HEADS + 1))[:, None]
-    column = tl.arange(0, triton.next_power_of_2(RANK))
-    gain = tl.load(gain_at + column, column < RANK, 0.0).to(tl.float32)
-    follow_previous_kernel(ARCHITECTURE)
-
-    angles_at += (token * PAIRS + pair) * 2
-    angles = tl.load(angles_at, pair < PAIRS, 0.0), tl.load(angles_at + 1, pair < PAIRS, 0.0)
-    latents_at += token * strides[2]
-    at = tl.where(
-        head < HEADS, queries_at + token * strides[0] + head * strides[1], latents_at + RANK
-    )
-    at, real = at + pair * (2 if INTERLEAVED else 1), (head <= HEADS) & (pair < PAIRS)
-    first, second = _turned(at, real, angles, DISTANCE)
-    latent = tl.load(latents_at + column, column < RANK, 0.0).to(tl.float32)
-    latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + epsilon) * gain
-    tl.debug_barrier()  # several threads may have read a value that one of them now replaces
-    store_rounded(at, first, real, ARCHITECTURE)
-    store_rounded(at + DISTANCE, second, real, ARCHITECTURE)
-    store_rounded(latents_at + column, latent, column < RANK, ARCHITECTURE)
+# Of a head's matrix, for one program. With more loads in a thread, ptxas makes them take turns.
+_TILE_VALUES = 8192
+_EXPANSION_TILE = 128  # tokens, and columns
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -92,18 +48,60 @@ def _by_head_kernel(
         tl.store(out_at + kept, tl.load(x_at + K + kept, real), real)
 
 
-def prepare_latents(
-    queries: Tensor, latents: Tensor, norm: Norm, angles: Tensor, is_interleaved: bool
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["pages_at"])
+def _expand_kernel(
+    pages_at: tl.tensor,
+    rotary_at: tl.tensor,
+    latents_at: tl.tensor,
+    matrices_at: tl.tensor,
+    keys_at: tl.tensor,
+    values_at: tl.tensor,
+    tokens: tl.int32,
+    ROTARY: tl.constexpr,
+    RANK: tl.constexpr,
+    PLAIN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    PAGE: tl.constexpr,
+    ARCHITECTURE: tl.constexpr,
 ) -> None:
-    """In place. `queries` are the rotary parts [T, heads, n], and `latents` [T, rank + n] end in
-    the rotary key. `angles` are as in `Rotary`."""
-    _, heads, width = queries.shape
+    """A tile of one head's product, whose WIDTH columns are its plain key and then its value."""
+    TYPE: tl.constexpr = keys_at.dtype.element_ty
+    TILES: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    head, first = tl.program_id(0) // TILES, tl.program_id(0) % TILES * TILE
+    token = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    column, real = first + tl.arange(0, TILE)[None, :], token < tokens
+    slot = tl.load(pages_at + token // PAGE, real, 0).to(tl.int64) * PAGE + token % PAGE
+    follow_previous_kernel(ARCHITECTURE)
+
+    matrices_at += (head * WIDTH + column) * RANK
+    product = tl.zeros((TILE, TILE), tl.float32)
+    for start in range(0, RANK, 64):
+        depth = start + tl.arange(0, 64)
+        latents = tl.load(latents_at + slot * RANK + depth[None, :], depth[None, :] < RANK, 0.0)
+        inside = (depth[:, None] < RANK) & (column < WIDTH)
+        matrix = operand(tl.load(matrices_at + depth[:, None], inside, 0.0), TYPE, ARCHITECTURE)
+        product = tl.dot(operand(latents, TYPE, ARCHITECTURE), matrix, product)
+    row = head.to(tl.int64) * tokens + token
+    keys_at += row * (PLAIN + ROTARY)
+    values_at += row * (WIDTH - PLAIN) - PLAIN
+    store_rounded(keys_at + column, product, real & (column < PLAIN), ARCHITECTURE)
+    is_value = (column >= PLAIN) & (column < WIDTH)
+    store_rounded(values_at + column, product, real & is_value, ARCHITECTURE)
+    if first == 0:
+        pair = tl.arange(0, triton.next_power_of_2(ROTARY))[None, :]
+        rotary = tl.load(rotary_at + slot * ROTARY + pair, pair < ROTARY)
+        tl.store(keys_at + PLAIN + pair, rotary, real & (pair < ROTARY))
+
+
+def expand(layer: PagedLayer, pages: Tensor, matrices: Tensor, out: PagedLayer) -> None:
+    (heads, width, rank), (_, tokens, value_width) = matrices.shape, out.values.shape
     launch(
-        _prepare_kernel,
-        (len(queries),),
-        *(queries, latents, (*queries.stride()[:2], latents.stride(0))),
-        *(angles, norm.gain, float(norm.epsilon)),
-        *(heads, latents.shape[1] - width, width // 2, is_interleaved),
+        _expand_kernel,
+        (heads * triton.cdiv(width, _EXPANSION_TILE), triton.cdiv(tokens, _EXPANSION_TILE)),
+        *(pages, layer.keys, layer.values, matrices, out.keys, out.values, tokens),
+        *(layer.keys.shape[2], rank, width - value_width, width, _EXPANSION_TILE, PAGE),
+        num_warps=8,
     )
 
 

@@ -1,14 +1,19 @@
 """Attention for runs of several tokens over a paged cache: one launch writes it, one reads it."""
 
+import functools
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moefuse.backends.attention import TILE, Heads, PagedBatch, PagedLayer
 from moefuse.backends.gpu.attention.heads import (
+    LOG2_E,
     Sizes,
     absorb,
     cached_block,
+    gate_arguments,
     head_arguments,
     heads_of,
     load_heads,
@@ -16,13 +21,13 @@ from moefuse.backends.gpu.attention.heads import (
     rotary_factors,
     scaled,
     slots_of,
+    window_of,
 )
-from moefuse.backends.gpu.triton.backend import launch
+from moefuse.backends.gpu.triton.backend import launch, target_of
 from moefuse.backends.gpu.triton.targets import (
     follow_previous_kernel,
     operand,
     store_rounded,
-    wait_for_product,
 )
 
 
@@ -39,8 +44,8 @@ def _store_kernel(
     rotation_at: tl.tensor,
     query_gain_at: tl.tensor,
     key_gain_at: tl.tensor,
+    value_gain_at: tl.tensor,
     epsilon: tl.float32,
-    rotated_at: tl.tensor,
     first_row: tl.int32,
     GROUP: tl.constexpr,
     SIZES: tl.constexpr,
@@ -52,7 +57,7 @@ def _store_kernel(
     slot = slots_of(pages_at + tl.load(firsts_at + row), position, position >= 0, SIZES)
     follow_previous_kernel(ARCHITECTURE)
 
-    factors = rotary_factors(rotation_at, query_gain_at, key_gain_at, row, SIZES)
+    factors = rotary_factors(rotation_at, query_gain_at, key_gain_at, value_gain_at, row, SIZES)
     member = tl.arange(0, GROUP)[:, None]
     heads_at, real = heads_of(new_at, strides, row, head, member, SIZES), member < SIZES.group
     ROTATES: tl.constexpr = rotation_at is not None
@@ -67,9 +72,8 @@ def _store_kernel(
     value_at = values_at + slot * SIZES.value_width + value_column
     tl.store(value_at, value, value_column < SIZES.value_width)
     if ROTATES:
-        heads = (row.to(tl.int64) * SIZES.kv_heads + head) * SIZES.group + member
-        at = rotated_at + heads * SIZES.width + column
-        store_rounded(at, queries, real & inside, ARCHITECTURE)
+        tl.debug_barrier()  # two threads read each value that one of them now replaces
+        store_rounded(heads_at[0] + column, queries, real & inside, ARCHITECTURE)
 
 
 @triton.jit(do_not_specialize=["capacity", "window"])
@@ -84,10 +88,13 @@ def _prefill_kernel(
     queries_at: tl.tensor,
     strides: tl.tuple,
     sinks_at: tl.tensor,
+    gates_at: tl.tensor,
+    gate_strides: tl.tuple,
     out_at: tl.tensor,
     window: tl.int32,
     scale: tl.float32,
     ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
     SIZES: tl.constexpr,
     ARCHITECTURE: tl.constexpr,
 ) -> None:
@@ -115,54 +122,71 @@ def _prefill_kernel(
     queries = tl.load(queries_at, (member < count) & (column < SIZES.width), 0.0)
     queries = operand(queries, TYPE, ARCHITECTURE)
     # Finite, since a window may hide the whole of a block from a token.
-    peak = tl.full((ROWS,), -1e30, tl.float32)
-    mass = tl.zeros((ROWS,), tl.float32)
+    peak = tl.full((ROWS, 1), -1e30, tl.float32)
+    mass = tl.zeros((ROWS, 1), tl.float32)
     if sinks_at is not None:
-        peak, mass = mass + tl.load(sinks_at + head).to(tl.float32), mass + 1
+        peak, mass = mass + tl.load(sinks_at + head).to(tl.float32) * LOG2_E, mass + 1
     VALUE_WIDTH: tl.constexpr = SIZES.padded_value_width
     total = tl.zeros((ROWS, VALUE_WIDTH), tl.float32)
     # Blocks begin at whole multiples, so that a token's bits do not depend on its tile.
-    oldest = tl.maximum(start + 1 - window, 0)
-    for block in range(oldest // SIZES.block * SIZES.block, start + count, SIZES.block):
-        keys, values = cached_block(cache_at, block, oldest, start + count, SIZES)
+    oldest, end = tl.maximum(start + 1 - window, 0), start + count
+    for block in range(oldest // BLOCK * BLOCK, end, BLOCK):
+        keys, values = cached_block(cache_at, block + tl.arange(0, BLOCK), oldest, end, SIZES)
         scores = scaled(tl.dot(queries, operand(tl.trans(keys), TYPE, ARCHITECTURE)), scale, SIZES)
-        distance = start + member - block - tl.arange(0, SIZES.block)[None, :]
-        seen = (distance >= 0) & (distance < window)
-        peak, mass, total = absorb(scores, values, seen, peak, mass, total, ARCHITECTURE)
-        wait_for_product(ARCHITECTURE)
+        if (block + BLOCK > start) | (block < end - window):  # else every row sees all of it
+            distance = start + member - block - tl.arange(0, BLOCK)[None, :]
+            scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        peak, mass, total = absorb((peak, mass, total), scores, values, ARCHITECTURE)
     value_column = tl.arange(0, VALUE_WIDTH)[None, :]
+    real, total = (member < count) & (value_column < SIZES.value_width), total / mass
+    if gates_at is not None:
+        gates_at += rows * gate_strides[0] + head * gate_strides[1] + value_column
+        total *= tl.sigmoid(tl.load(gates_at, real, 0.0).to(tl.float32))
     out_at += (rows * (SIZES.kv_heads * SIZES.group) + head) * SIZES.value_width + value_column
-    real = (member < count) & (value_column < SIZES.value_width)
-    store_rounded(out_at, total / mass[:, None], real, ARCHITECTURE)
+    store_rounded(out_at, total, real, ARCHITECTURE)
 
 
-def store(layer: PagedLayer, new: Heads, batch: PagedBatch) -> Tensor:
-    sizes, queries = Sizes.of(layer.kind).turned_by(layer.rotary), new.queries
-    rotated = None if layer.rotary is None else queries.new_empty(queries.shape)
-    group = 1 if rotated is None else triton.next_power_of_2(sizes.group)
+class _Tiling(NamedTuple):
+    rows: int
+    block: int  # cached tokens in one product
+    warps: int
+    stages: int
+
+
+@functools.cache
+def _tiling(sizes: Sizes, shared_bytes: int) -> _Tiling:
+    """With fewer rows than 128, reading keys and values from the L2 cache is what takes time."""
+    rows = TILE if sizes.padded_value_width <= 256 else TILE // 2
+    block, token_bytes = 64, 2 * (sizes.padded_width + sizes.padded_value_width)
+    while 2 * rows * sizes.padded_width + 2 * block * token_bytes > 0.9 * shared_bytes:
+        rows, block = (rows, block // 2) if block > 32 or rows == 32 else (rows // 2, block)
+    return _Tiling(rows, block, 4 if token_bytes <= 512 else 8, 3)
+
+
+def store(layer: PagedLayer, new: Heads, batch: PagedBatch) -> None:
+    sizes = Sizes.of(layer)
+    group = 1 if layer.rotary is None else triton.next_power_of_2(sizes.group)
     launch(
         _store_kernel,
-        (len(queries) - batch.singles, sizes.kv_heads),
+        (len(new.queries) - batch.singles, sizes.kv_heads),
         *place_arguments(layer, batch),
         *head_arguments(layer, new),
-        *(rotated, batch.singles, group, sizes),
-        num_warps=1,
+        *(batch.singles, group, sizes),
+        num_warps=min(8, triton.cdiv(group * sizes.padded_width, 1024)),
     )
-    return queries if rotated is None else rotated
 
 
 def prefill(layer: PagedLayer, queries: Tensor, batch: PagedBatch, out: Tensor) -> None:
     """Not for a latent, which many queries read faster once it is expanded into heads."""
-    kind, sizes = layer.kind, Sizes.of(layer.kind)
+    kind, sizes = layer.kind, Sizes.of(layer)
     assert not sizes.is_latent
-    is_wide = max(sizes.padded_width, sizes.padded_value_width) > 256
-    rows = TILE // 2 if is_wide else TILE
+    tiling = _tiling(sizes, target_of(out.device).shared_bytes)
     launch(
         _prefill_kernel,
-        (kind.heads, len(batch.tiles) // 2, TILE // rows),
+        (kind.heads, len(batch.tiles) // 2, TILE // tiling.rows),
         *place_arguments(layer, batch),
-        *(batch.tiles, queries, queries.stride()[:2], layer.sinks, out),
-        *(kind.window or 1 << 30, float(kind.scale), rows, sizes),
-        num_warps=8 if is_wide else 4,
-        num_stages=2,
+        *(batch.tiles, queries, queries.stride()[:2], layer.sinks, *gate_arguments(layer), out),
+        *(window_of(layer), float(kind.scale), tiling.rows, tiling.block, sizes),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )

@@ -28,7 +28,7 @@ class Record:
         return "\n".join(f"static_assert({condition});" for condition in self._assertions)
 
 
-def _each(code: str, names: str) -> dict[str, str]:
+def _each(code: str | Record, names: str) -> dict[str, str | Record]:
     return dict.fromkeys(names.split(), code)
 
 
@@ -73,4 +73,20 @@ GROUPED = Record(
     second=_PROBLEM,
     **_each("i", "tokens columns hidden_rows pitch stages input_bytes"),
     **_each("i", "warm_m_tiles warm_bytes spares_cache head_start"),
+)
+_HEAD_TENSOR = Record("HeadTensor", data="P", token_bytes="q", head_bytes="q")
+ATTENTION = Record(
+    "AttentionArguments",
+    **_each("P", "positions firsts pages cached_keys cached_values"),
+    **_each(_HEAD_TENSOR, "queries keys values gates"),
+    **_each("P", "angles query_gain key_gain value_gain sinks partials masses out"),
+    **_each("i", "capacity window splits"),
+    **_each("f", "scale epsilon"),
+)
+DELTA_NET = Record(
+    "DeltaArguments",
+    **_each("P", "states slots_before slots_after"),
+    **_each(_HEAD_TENSOR, "queries keys values gates strengths steps"),
+    **_each("P", "filters log_rates step_bias gain out"),
+    epsilon="f",
 )

@@ -5,7 +5,7 @@ All that depends only on the token count is worked out once, and kept in a closu
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -32,6 +32,14 @@ _COUNTS_KEPT = 1024
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def head_tensors(tensors: Iterable[Tensor | None]) -> list[int]:
+    """The fields of a HeadTensor in device/head_tensor.cuh for each of these, which are 16-bit."""
+    fields: list[int] = []
+    for each in tensors:
+        fields += address(each), *((0, 0) if each is None else (2 * n for n in each.stride()[:2]))
+    return fields
 
 
 def _pointers(weight: Packed) -> tuple[int, int]:

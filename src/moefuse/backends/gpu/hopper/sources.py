@@ -3,6 +3,7 @@
 Sizes of matrices and batches are left to run time, so they never cause a compilation.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -184,6 +185,35 @@ def _quantize(gemm: Gemm) -> str:
     types = f"{_TYPES[gemm.token_type]}, {_QUANTIZED_TYPES[gemm.layout.activations.element]}"
     kernel = _kernel("quantize", f"quantize_rows<{types}>", arguments.QUANTIZE, "256, 8")
     return _unit("quantize", kernel)
+
+
+def attention_kernels(
+    constants: dict[str, dict[str, object]], types: tuple[torch.dtype | None, ...]
+) -> dict[str, str]:
+    """`types` are those of the cache, of the keys' gain and the values', and of the sinks."""
+    cache, key_gain, value_gain, sink = (_TYPES[each] for each in types)
+    unit = _unit(
+        "join_splits",
+        *(_constants(name, **values) for name, values in constants.items()),
+        f"""struct Attention : Sizes {{
+  using Type = {cache};
+  using Sink = {sink};
+  using KeyTransform = HeadTransform<Type, {key_gain}, KeyRule>;
+  using ValueTransform = HeadTransform<Type, {value_gain}, ValueRule>;
+}};
+static_assert(sizeof(AttentionStorage<Attention>) == Sizes::SHARED_BYTES);""",
+        _kernel("attention", "decode_attention<Attention>", arguments.ATTENTION, "256, 2"),
+        _kernel("join", "join_splits<Attention>", arguments.ATTENTION, "256, 2"),
+    )
+    return dict.fromkeys(("attention", "join"), unit)
+
+
+def decode_delta_net(sizes: Mapping[str, object], types: tuple[torch.dtype, ...]) -> str:
+    names = zip(("Type", "Filter", "Rate", "Bias", "Gain"), types, strict=True)
+    aliases = " ".join(f"using {name} = {_TYPES[each]};" for name, each in names)
+    kernel = _kernel("delta_net", "decode_delta_net<Net>", arguments.DELTA_NET, "DELTA_THREADS, 2")
+    net = f"{_constants('Sizes', **sizes)} struct Net : Sizes {{ {aliases} }};"
+    return _unit("decode_delta_net", net, kernel)
 
 
 def route(rule: Rule) -> str:

@@ -101,6 +101,11 @@ struct StretchedFloat16 : Float16 {
   }
 };
 
+inline void add_multiple(float4& sum, const float4& values, float factor) {
+  sum.x += values.x * factor, sum.y += values.y * factor;
+  sum.z += values.z * factor, sum.w += values.w * factor;
+}
+
 inline float to_float(float value) { return value; }
 inline float to_float(BFloat16 value) { return BFloat16::widen(value.bits).x; }
 inline float to_float(Float16 value) { return Float16::widen(value.bits).x; }

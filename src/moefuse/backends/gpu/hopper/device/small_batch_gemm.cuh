@@ -196,18 +196,20 @@ inline void wait_for_oldest_stage(int stages) {
 }
 
 // A kernel that FOLLOWS reads [active expert, token] rows from the one before it, which has already
-// waited for all else. So under PDL it can route and load weights while that one runs.
+// waited for all else. So under PDL it can route and load weights while that one runs, as can a
+// dense one, which has nothing to route.
 template <class Gemm, class Source, bool FOLLOWS>
 inline void small_batch_gemm(const SmallBatchArguments& arguments) {
   using Stage = SmallBatchStage<typename Gemm::Format>;
-  constexpr bool DOWN = Gemm::ROLE == Role::down;
+  constexpr bool DOWN = Gemm::ROLE == Role::down, DENSE = Gemm::ROLE == Role::dense;
+  constexpr bool LOADS_EARLY = FOLLOWS || DENSE;
   extern __shared__ __align__(128) uint4 rings[];
   __shared__ ActiveExperts<Source> active;
   __shared__ float4 leftovers[SMALL_BATCH_WARPS][32];  // of a unit that an earlier warp began
   const int warp = warp_index(), tokens = arguments.choices.tokens, stages = arguments.stages;
 
-  if constexpr (!FOLLOWS) pdl_wait();
-  if constexpr (!DOWN) pdl_launch_dependents();
+  if constexpr (!LOADS_EARLY) pdl_wait();
+  if constexpr (!DOWN && !DENSE) pdl_launch_dependents();
   active.find(arguments.choices);
 
   const int warp_tiles = ceil_divide(arguments.matrix.rows, 16 / Gemm::PARTS);
@@ -222,14 +224,14 @@ inline void small_batch_gemm(const SmallBatchArguments& arguments) {
   const Shared ring = shared_address(rings) + warp * stages * stage_bytes;
   Loader<Gemm, FOLLOWS> loader(arguments, active.list, DOWN ? active.count : warp_tiles,
                                unread ? first_unit * unit_k_tiles + begin : 0);
-  if constexpr (FOLLOWS) {
+  if constexpr (LOADS_EARLY) {
     auto ahead = loader;
     for (int stage = 0; stage < min(stages, unread); ++stage) {
       if (stage) ahead.advance();
       ahead.load_weights(ring + stage * stage_bytes);
     }
     pdl_wait();
-    if constexpr (DOWN) pdl_launch_dependents();
+    if constexpr (DOWN || DENSE) pdl_launch_dependents();
   }
   const auto refill = [&](Shared stage, bool with_weights) {
     if (uncopied) {
@@ -239,7 +241,7 @@ inline void small_batch_gemm(const SmallBatchArguments& arguments) {
     }
     cp_async_commit();
   };
-  for (int stage = 0; stage < stages; ++stage) refill(ring + stage * stage_bytes, !FOLLOWS);
+  for (int stage = 0; stage < stages; ++stage) refill(ring + stage * stage_bytes, !LOADS_EARLY);
 
   int unit = uint32(begin) / unit_k_tiles, done = begin - unit * unit_k_tiles;
   bool began_here = done == 0;
