@@ -53,9 +53,14 @@ def show_generate(arguments: argparse.Namespace) -> None:
     )
 
 
+def vocabulary_of(folder: Path) -> int:
+    config = json.loads((folder / "config.json").read_text())
+    return config.get("text_config", config)["vocab_size"]
+
+
 def random_words(folder: Path, count: int, arguments: argparse.Namespace) -> str:
     """Random tokens, as `bench latency` uses: guidellm's English would hold no known word."""
-    size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    size = vocabulary_of(folder)
     with (folder / "prompts.jsonl").open("w") as file:
         for _ in range(count):
             prompt = " ".join(f"w{random.randrange(size)}" for _ in range(arguments.input_len))
@@ -88,8 +93,8 @@ def show_load(label: str, metrics: dict, shared: float) -> None:
 def main(arguments: argparse.Namespace, folder: Path) -> None:
     is_dummy, model = "dummy" in arguments.flags, arguments.model
     if is_dummy:
-        config = Path(shutil.copy(Path(model) / "config.json", folder))
-        add_tokenizer(model := folder, json.loads(config.read_text())["vocab_size"])
+        shutil.copy(Path(model) / "config.json", folder)
+        add_tokenizer(model := folder, vocabulary_of(folder))
     loads = [(f"concurrent,streams={each}", each * arguments.rounds) for each in arguments.clients]
     loads += [(f"poisson,rate={each}", round(each * arguments.seconds)) for each in arguments.rates]
     lengths = f"prompt_tokens={arguments.input_len},output_tokens={arguments.output_len}"
