@@ -13,11 +13,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from itertools import islice, product
 from pathlib import Path
+from string import ascii_lowercase
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.support.checkpoint_files import add_tokenizer
 from tests.support.clients import run_guidellm
 from tests.support.serving import metric, server_process
 
@@ -53,17 +57,29 @@ def show_generate(arguments: argparse.Namespace) -> None:
     )
 
 
-def vocabulary_of(folder: Path) -> int:
+def add_tokenizer(folder: Path) -> list[str]:
+    """Gives words of one token each. It is byte-level BPE, which some families' classes assume."""
     config = json.loads((folder / "config.json").read_text())
-    return config.get("text_config", config)["vocab_size"]
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    runs = ("".join(each) for n in range(1, 6) for each in product(ascii_lowercase, repeat=n))
+    count = config.get("text_config", config)["vocab_size"] - len(alphabet)
+    words = list(islice(runs, count))
+    tokens = [f"Ġ{word}" for word in words]
+    ids = {token: id for id, token in enumerate(alphabet + tokens)}
+    tokenizer = Tokenizer(models.BPE(ids, [(token[:-1], token[-1]) for token in tokens]))
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(False),
+        decoders.ByteLevel(),
+    )
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return words
 
 
-def random_words(folder: Path, count: int, arguments: argparse.Namespace) -> str:
-    """Random tokens, as `bench latency` uses: guidellm's English would hold no known word."""
-    size = vocabulary_of(folder)
+def random_words(folder: Path, words: list[str], count: int, arguments: argparse.Namespace) -> str:
+    """Random tokens, as `bench latency` uses: guidellm's English would take several for a word."""
     with (folder / "prompts.jsonl").open("w") as file:
         for _ in range(count):
-            prompt = " ".join(f"w{random.randrange(size)}" for _ in range(arguments.input_len))
+            prompt = "".join(f" {word}" for word in random.choices(words, k=arguments.input_len))
             print(
                 json.dumps({"prompt": prompt, "output_tokens_count": arguments.output_len}),
                 file=file,
@@ -94,7 +110,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
     is_dummy, model = "dummy" in arguments.flags, arguments.model
     if is_dummy:
         shutil.copy(Path(model) / "config.json", folder)
-        add_tokenizer(model := folder, vocabulary_of(folder))
+        words = add_tokenizer(model := folder)
     loads = [(f"concurrent,streams={each}", each * arguments.rounds) for each in arguments.clients]
     loads += [(f"poisson,rate={each}", round(each * arguments.seconds)) for each in arguments.rates]
     lengths = f"prompt_tokens={arguments.input_len},output_tokens={arguments.output_len}"
@@ -102,7 +118,7 @@ def main(arguments: argparse.Namespace, folder: Path) -> None:
         # Each load has its own prompts, or the server would find them in its cache.
         for seed, (profile, count) in enumerate(loads):
             data = (
-                random_words(folder, count, arguments)
+                random_words(folder, words, count, arguments)
                 if is_dummy
                 else f"kind=synthetic_text,{lengths}"
             )
