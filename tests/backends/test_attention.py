@@ -97,7 +97,8 @@ def check(
     angles = 7 * torch.rand(len(tokens), int(width * rotary) // 2, device=DEVICE)
     widths = {"q": width, "k": width, "v": value_width}
     gains = tuple(
-        1 + random(n, dtype=dtype) / 4 if name in normed else None for name, n in widths.items()
+        1 + random(n, dtype=torch.float32 if name == "q" else dtype) / 4 if name in normed else None
+        for name, n in widths.items()
     )
     if rotary:
         table = torch.stack([angles.cos(), angles.sin()], 2)
@@ -195,7 +196,9 @@ def test_the_same_bits_in_every_launch(gpu_target):
     assert torch.equal(results[2:], results[:-2])
 
 
-@pytest.mark.parametrize("architecture", [pytest.param(89, marks=slow), 90])
+@pytest.mark.parametrize(
+    "architecture", [*(pytest.param(each, marks=slow) for each in (80, 89)), 90]
+)
 def test_kernels_compile_for_a_gpu(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.support.offline_decoder", str(architecture)]

@@ -153,6 +153,26 @@ def test_a_prompt_delays_one_that_would_end_only_if_many_wait(waiting, together)
     assert len(engine.chunks) == together
 
 
+def test_a_prompt_that_waits_shares_what_the_older_one_then_holds():
+    engine = engine_for([None], spare=8)
+    drain(engine, *(Request(id, [1] * 70 + [id] * 20, 1) for id in range(2)))
+    assert engine.scheduler.cache.shared_tokens == 2 * PAGE
+
+
+def test_the_oldest_prompt_advances_beside_short_ones():
+    engine = engine_for([None], spare=8)
+    for id, length in enumerate([150, 5, 20]):
+        engine.add(Request(id, [id] * length, 1))
+    engine.step()
+    assert [chunk.count for chunk in engine.chunks] == [5, 20, 25]
+
+
+def test_the_hosts_own_work_is_never_taken_for_slack():
+    engine = engine_for([None], runs_ahead=True)
+    engine.add(Request(0, [1] * 8, 3))
+    assert [(engine.step(), engine.slack)[1] for _ in range(3)] == [0] * 3
+
+
 def test_a_short_prompt_passes_a_long_one():
     engine = engine_for([None])
     engine.add(Request(0, [1] * 250, 1))
@@ -179,12 +199,11 @@ def test_a_request_joins_the_step_after_the_one_that_runs(monkeypatch):
             steps.append((clock.now, len(chunks)))
             self.end = clock.now + 0.01
 
-        def synchronize(self):
-            clock.now = max(clock.now, self.end)
-            return super().synchronize()
+        def wait(self):
+            waited, clock.now = max(0, self.end - clock.now), max(clock.now, self.end)
+            return waited
 
     loop._orders = SimpleNamespace(get=get, empty=lambda: not due or clock.now < due[0][0])
-    monkeypatch.setattr(engine_module, "perf_counter", lambda: clock.now)
     monkeypatch.setattr(engine_module, "PendingOutput", Timed)
     loop.run()
     assert [start for start, _ in steps] == pytest.approx([0.01 * step for step in range(30)])

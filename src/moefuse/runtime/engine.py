@@ -1,7 +1,5 @@
 """The one engine behind `generate`, `bench latency`, `serve` and `model.generate`."""
 
-from time import perf_counter
-
 import torch
 
 from moefuse.runtime.cache import CacheSizes
@@ -77,9 +75,8 @@ class Engine:
             sampled = self._pending.sampled if self._pending else None
             self.can_recover = True
             logits = self.runner(chunks, sampled) if chunks else None
-            launched = perf_counter()
+            self.slack = self._pending.wait() if self._pending else 0.0
             self._synchronize()
-            self.slack = perf_counter() - launched
             if logits is not None:
                 self._pending = PendingOutput(chunks, logits, self.shard)
             self.can_recover = False

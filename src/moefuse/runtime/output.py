@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from time import perf_counter
 
 import torch
 from torch import Tensor, distributed
@@ -49,9 +50,16 @@ class PendingOutput:
             self._sample(logits, shard)
         self._arrival = torch.cuda.current_stream().record_event() if logits.is_cuda else None
 
+    def wait(self) -> float:
+        """Until all has reached the host. Gives the seconds that this took, or 0 if it had."""
+        if self._arrival is None or self._arrival.query():
+            return 0.0
+        start = perf_counter()
+        self._arrival.synchronize()
+        return perf_counter() - start
+
     def synchronize(self) -> Iterator[tuple[Sequence, Update]]:
-        if self._arrival is not None:
-            self._arrival.synchronize()
+        self.wait()
         for chunk, fetched in self._prompts:
             chunk.sequence.prompt_scores[chunk.start :] = fetched.read()
         if not self._sampling:

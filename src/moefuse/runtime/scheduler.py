@@ -86,20 +86,25 @@ class Scheduler:
                 room -= sequence.remaining
         chunks: list[Chunk] = []
         for sequence in dict.fromkeys([*quick, *prompts]):
-            if budget <= 0:
+            if budget <= 0 or self._should_wait(sequence, budget, chunks, prompts):
                 break
             if not sequence.computed:
                 self.cache.open(sequence)
             if not self._resumes and chunks and sequence.remaining > budget:
-                break
-            # Joining spares all that wait a step's fixed cost, but delays an older one's answer.
-            older = prompts[: prompts.index(sequence)]
-            delays = any(chunk.samples and chunk.sequence in older for chunk in chunks[-1:])
-            spared = _FIXED_SHARE * self._sizes.token_budget * (len(prompts) - len(chunks))
-            if delays and min(budget, sequence.remaining) > spared:
                 break
             chunks.append(
                 self.cache.chunk(sequence, budget if self._resumes else sequence.remaining)
             )
             budget -= chunks[-1].count
         return chunks
+
+    def _should_wait(
+        self, sequence: Sequence, budget: int, chunks: list[Chunk], prompts: list[Sequence]
+    ) -> bool:
+        """Joining a step in which all older prompts end delays their answers, but spares those
+        that wait a step's fixed cost."""
+        older = set(prompts[: prompts.index(sequence)])
+        if not older or not older <= {chunk.sequence for chunk in chunks if chunk.samples}:
+            return False
+        spared = _FIXED_SHARE * self._sizes.token_budget * (len(prompts) - len(chunks))
+        return min(budget, sequence.remaining) > spared

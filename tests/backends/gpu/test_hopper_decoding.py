@@ -22,9 +22,9 @@ def remarks_on():
 @pytest.mark.parametrize(
     ("kind", "pairs", "types"),
     [
-        (MLA(128, 64, 512, scale=1), 32, (None, torch.bfloat16, None)),
-        (GQA(16, 2, 512, 512, scale=1), 256, (torch.float32, None, None)),
-        (GQA(64, 8, 64, 64, scale=1, softcap=3), 0, (None, None, torch.float16)),
+        (MLA(128, 64, 512, scale=1), 32, (None, None, torch.bfloat16, None)),
+        (GQA(16, 2, 512, 512, scale=1), 256, (torch.float32, torch.bfloat16, None, None)),
+        (GQA(64, 8, 64, 64, scale=1, softcap=3), 0, (None, None, None, torch.float16)),
     ],
     ids=["latent", "wide", "sinks"],
 )

@@ -28,7 +28,7 @@ from moefuse.backends.gpu.triton.targets import (
 )
 from moefuse.spec import Activation, GatedDeltaNet
 
-_NARROWEST = 64  # of a padded head; on sm_90, Triton 3.6 miscompiles products whose N is 16
+_NARROWEST = 64  # of a padded head; on sm_90, Triton 3.6 miscompiles `_solve_kernel` for 16
 _TILE = 64  # tokens whose updates of the state are solved together
 _LEVELS = tl.constexpr(_TILE.bit_length() - 1)  # of blocks within a tile, each twice the last
 _STRIP = 32  # columns of a state that one program carries through a prompt

@@ -58,12 +58,12 @@ def takes(sizes: Sizes, new: Heads) -> bool:
 
 
 def kernel_sources(sizes: Sizes, types: tuple[torch.dtype | None, ...]) -> dict[str, str]:
-    """`types` are those of the cache, of the keys' gain and the values', and of the sinks."""
+    """`types` are those of the cache, of the three gains, and of the sinks."""
     tiling = _tiling(sizes)
     fields = asdict(sizes) | tiling._asdict() | {"shared_bytes": tiling.shared_bytes(sizes)}
     whole = {name.upper(): value for name, value in fields.items()}
     values = {"WIDTH": sizes.value_width, "PAIRS": 0, "IS_NORMED": sizes.normalizes_values}
-    rules = {"KeyRule": whole | {"IS_NORMED": types[1] is not None}, "ValueRule": whole | values}
+    rules = {"KeyRule": whole | {"IS_NORMED": types[2] is not None}, "ValueRule": whole | values}
     return sources.attention_kernels({"Sizes": whole} | rules, types)
 
 
@@ -84,7 +84,7 @@ def _plan(
 def decode(layer: PagedLayer, new: Heads, batch: PagedBatch, out: Tensor) -> None:
     sizes, index = Sizes.of(layer), out.get_device()
     angles, *gains, epsilon = rotary_arguments(layer)
-    types = tuple(None if each is None else each.dtype for each in (out, *gains[1:], layer.sinks))
+    types = tuple(None if each is None else each.dtype for each in (out, *gains, layer.sinks))
     splits, attend, join = _plan(sizes, types, batch.singles, index)
     rows = batch.singles * layer.kind.heads * splits
     scratch = out.new_empty(rows * (sizes.value_width + 1), dtype=torch.float32)

@@ -190,14 +190,15 @@ def _quantize(gemm: Gemm) -> str:
 def attention_kernels(
     constants: dict[str, dict[str, object]], types: tuple[torch.dtype | None, ...]
 ) -> dict[str, str]:
-    """`types` are those of the cache, of the keys' gain and the values', and of the sinks."""
-    cache, key_gain, value_gain, sink = (_TYPES[each] for each in types)
+    """`types` are those of the cache, of the three gains, and of the sinks."""
+    cache, query_gain, key_gain, value_gain, sink = (_TYPES[each] for each in types)
     unit = _unit(
         "join_splits",
         *(_constants(name, **values) for name, values in constants.items()),
         f"""struct Attention : Sizes {{
   using Type = {cache};
   using Sink = {sink};
+  using QueryTransform = HeadTransform<Type, {query_gain}, KeyRule>;
   using KeyTransform = HeadTransform<Type, {key_gain}, KeyRule>;
   using ValueTransform = HeadTransform<Type, {value_gain}, ValueRule>;
 }};

@@ -128,8 +128,8 @@ class DecodeAttention {
     const float2* angles = arguments_.angles + sequence_ * Kind::PAIRS;
     const bool takes_key = split_ == 0 && warp_ == 7, takes_value = split_ == 0 && warp_ == 6;
     const float epsilon = arguments_.epsilon;
-    const typename Kind::KeyTransform for_queries(arguments_.query_gain, angles),
-        for_keys(arguments_.key_gain, angles);
+    const typename Kind::QueryTransform for_queries(arguments_.query_gain, angles);
+    const typename Kind::KeyTransform for_keys(arguments_.key_gain, angles);
     const typename Kind::ValueTransform for_values(arguments_.value_gain, nullptr);
     const int64 slot = slot_of(position_);
     uint4 *key = shared_.stages[0][0], *value = key + KEY_VECTORS;
