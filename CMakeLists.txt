@@ -26,7 +26,8 @@ add_library(moefuse_core STATIC
   csrc/kernels.cpp csrc/attention/attention.cpp csrc/threads/thread_pool.cpp
   csrc/gemm/gemm.cpp csrc/gemm/layout.cpp csrc/gemm/rounding.cpp csrc/gemm/unpacking.cpp
   csrc/model/decoder.cpp csrc/model/delta_net.cpp csrc/model/feed_forward.cpp
-  csrc/model/grouped_query.cpp csrc/model/latent.cpp csrc/model/moe.cpp csrc/model/routing.cpp)
+  csrc/model/grouped_query.cpp csrc/model/latent.cpp csrc/model/moe.cpp csrc/model/routing.cpp
+  csrc/offload/slot_pool.cpp csrc/offload/worker.cpp)
 target_include_directories(moefuse_core PUBLIC csrc)
 target_compile_options(moefuse_core PRIVATE ${core_options})
 
@@ -87,6 +88,6 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_DOMAIN moefuse
   csrc/python/decoder.cpp csrc/python/gemm.cpp csrc/python/layers.cpp csrc/python/module.cpp
-  csrc/python/unpacking.cpp csrc/python/values.cpp)
+  csrc/python/offload.cpp csrc/python/unpacking.cpp csrc/python/values.cpp)
 target_link_libraries(_core PRIVATE moefuse_core)
 install(TARGETS _core LIBRARY DESTINATION moefuse/backends/cpu)

@@ -8,6 +8,7 @@ namespace moefuse {
 void bind_values(nanobind::module_& module);
 void bind_gemm(nanobind::module_& module);
 void bind_decoder(nanobind::module_& module);
+void bind_offload(nanobind::module_& module);
 void bind_unpacking(nanobind::module_& module);
 
 }  // namespace moefuse

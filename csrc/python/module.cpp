@@ -9,6 +9,7 @@ NB_MODULE(_core, module) {
   bind_values(module);
   bind_gemm(module);
   bind_decoder(module);
+  bind_offload(module);
   bind_unpacking(module);
   module.def("start_thread_pool", [] { ThreadPool::start_persistent(torch_threads()); });
   module.def("stop_thread_pool", ThreadPool::stop_persistent,

@@ -183,7 +183,7 @@ def shares_and_verdicts(folder):
         for pool in ((rank,), held), ((), held), ((rank,), held >> rank):
             memory.pools = lambda device, pool=pool: [memory.Pool(*pool, "here")]
             try:
-                footprint.check_weights_fit(checkpoint, outline, options, False)
+                footprint.place_weights(checkpoint, outline, options, False)
                 refusals.append(None)
             except MemoryError as error:
                 refusals.append("for 2 ranks" in str(error))

@@ -358,3 +358,24 @@ def test_an_object_cannot_be_constructed_twice(core, kernels):
         cache.__init__(decoder, ())
     decoder.step(cache, *model.tokens)
     assert model.logits.isfinite().all()
+
+
+def test_planning_a_pool_of_slots(core):
+    pool, plan = core._core.SlotPool([4, 3], 2), torch.zeros(40, dtype=torch.int32)
+    assert_survives(core._core.SlotPool, (4, 3), 2)
+    assert_survives(pool.plan, 1, (1, 0, 2), 2, (2, 1, False), (1.0, 1.0, 0.5), plan)
+
+
+def test_starting_a_worker(core, cpu_kernels):
+    kernels = core._core.kernels_named("portable")
+    bank = core.native_bank(Layer(INT4, (3, 64, 64), "cpu").experts._packed()[0], None)
+    words = (torch.zeros(size, dtype=torch.int32) for size in (64, 8, 40))
+    mailbox = *words, *(torch.zeros(size) for size in (8, 64, 64))
+    arguments = kernels, 1, mailbox, (core._core.SlotPool([3], 2),), ((0, 0, bank),)
+    worker = core._core.Worker(*arguments)
+    assert_survives(worker.set_costs, 0, (1.0, 1.0, 0.0))
+    worker.clear()
+    assert worker.take_totals() == ((0, 0, 0), (0, 0, 0), 0) and not worker.failure()
+    assert core._core.strides_of(bank[0][0])["tiles"] == 1
+    del worker
+    assert_survives(core._core.Worker, *arguments)

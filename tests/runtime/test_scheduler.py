@@ -7,6 +7,7 @@ or another's cannot go unseen.
 import queue
 import random
 from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -20,7 +21,8 @@ from moefuse.runtime.loop import EngineLoop
 from moefuse.runtime.output import PendingOutput
 from moefuse.runtime.requests import Request
 from moefuse.runtime.runners import Runner
-from moefuse.runtime.sequence import PAGE, pages_for
+from moefuse.runtime.scheduler import Scheduler
+from moefuse.runtime.sequence import PAGE, Sequence, pages_for
 from moefuse.spec import Shard
 
 VOCABULARY, CONTEXT, BUDGET = 7, 300, 50
@@ -208,3 +210,14 @@ def test_a_request_joins_the_step_after_the_one_that_runs(monkeypatch):
     loop.run()
     assert [start for start, _ in steps] == pytest.approx([0.01 * step for step in range(30)])
     assert [start for start, chunks in steps if chunks == 2] == pytest.approx([0.21])
+
+
+def test_scored_prompts_keep_within_their_own_budget():
+    scheduler = Scheduler(
+        replace(engine_for([None], spare=30).sizes, scored_budget=8), resumes=True
+    )
+    for id, is_scored in enumerate([True, True, False]):
+        request = Request(id, [id] * 100, 1, scores_prompt=is_scored)
+        scheduler.waiting.append(Sequence(request, list(request.prompt)))
+    counts = {chunk.sequence.request.id: chunk.count for chunk in scheduler.schedule()}
+    assert counts == {0: 8, 2: BUDGET - 8}

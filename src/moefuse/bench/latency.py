@@ -2,20 +2,23 @@
 
 import contextlib
 import statistics
+import time
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from moefuse import layers
-from moefuse.bench.machine import Machine
+from moefuse import layers, offload, ops
+from moefuse.bench.machine import Machine, read_on_cpu
 from moefuse.bench.timing import percentiles
 from moefuse.loading import describe_kernels
 from moefuse.models.modules import RoutedExperts
 from moefuse.runtime.completion import complete
 from moefuse.runtime.engine import Engine
 from moefuse.runtime.requests import Request
+
+_READ_LAYERS = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class _Product:
     values: int
     share: float = 1.0  # that a token uses
     last_token_only: bool = False
+    is_routed: bool = False
+
+    def bytes_read(self, tokens: int) -> float:
+        """By so many evenly routed tokens."""
+        return self.bytes * (1 - (1 - self.share) ** tokens)
 
 
 def _experts(module: nn.Module, share: float) -> list[_Product]:
@@ -35,7 +43,9 @@ def _experts(module: nn.Module, share: float) -> list[_Product]:
         bank = experts._packed()[0]
         parts, down = sum(each.layout.parts for each in bank.matrices), bank.down.layout
         values = experts._count * parts * down.rows * down.columns
-        products.append(_Product(_bytes(experts), values, share))
+        tensors = ops.flatten_banks(experts._packed())[0]
+        size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        products.append(_Product(size, values, share, is_routed=True))
     return products
 
 
@@ -82,11 +92,25 @@ def _floor_seconds(products: list[_Product], tokens: int, machine: Machine) -> f
     """For one pass over `tokens` evenly routed tokens. Only the weights' products count."""
     return sum(
         machine.floor_seconds(
-            product.bytes * (1 - (1 - product.share) ** tokens),
+            product.bytes_read(tokens),
             2 * product.values * product.share * (1 if product.last_token_only else tokens),
         )
         for product in products
     )
+
+
+def _routed_bytes(products: list[_Product], tokens: int) -> float:
+    return sum(product.bytes_read(tokens) for product in products if product.is_routed)
+
+
+def _host_bytes_per_second(cache: Any) -> float:
+    """The best of all threads' plain reads of the experts themselves, a layer at a time."""
+    rates = []
+    for layer in cache.layers[-_READ_LAYERS:]:
+        words, start = layer.on_host.gate_up.data.flatten().view(torch.int32), time.perf_counter()
+        read_on_cpu(words[: len(words) // 64 * 64])
+        rates.append(words.nbytes / (time.perf_counter() - start))
+    return max(rates)
 
 
 def measure_latency(
@@ -102,12 +126,25 @@ def measure_latency(
     tokens_in, tokens_out = lengths
     vocabulary, generator = engine.runner.vocabulary, torch.Generator().manual_seed(0)
     prompts = torch.randint(vocabulary, (warm_ups + runs, tokens_in), generator=generator).tolist()
-    answers = [complete(engine, Request(0, prompt, tokens_out)) for prompt in prompts]
+    answers, cache = [], offload.cache_of(model)
+    for run, prompt in enumerate(prompts):
+        if run == warm_ups and cache is not None:
+            cache.take_tallies()
+        answers.append(complete(engine, Request(0, prompt, tokens_out)))
     totals = [answer.seconds[-1] for answer in answers[warm_ups:]]
     firsts = [answer.seconds[0] for answer in answers[warm_ups:]]
     gaps = [gap for answer in answers[warm_ups:] for gap in answer.gaps]
     products = _products(model)
     first_floor, token_floor = (_floor_seconds(products, each, machine) for each in (tokens_in, 1))
+    miss_rates: list[float | None] = [None, None]
+    if cache is not None:
+        single, several = cache.take_tallies()
+        tallies = several if tokens_in > 1 else single, single
+        miss_rates = [each.missed / each.used if each.used else None for each in tallies]
+        # A missed byte is read from the host's memory, and not from the GPU's.
+        slower = 1 / _host_bytes_per_second(cache) - 1 / machine.bytes_per_second
+        first_floor += (miss_rates[0] or 0) * _routed_bytes(products, tokens_in) * slower
+        token_floor += (miss_rates[1] or 0) * _routed_bytes(products, 1) * slower
     floor = first_floor + (tokens_out - 1) * token_floor
     return {
         "input_len": tokens_in,
@@ -119,5 +156,7 @@ def measure_latency(
         "floor_seconds": floor,
         "first_token_floor_seconds": first_floor,
         "output_token_floor_seconds": token_floor,
+        "first_token_miss_rate": miss_rates[0],
+        "output_token_miss_rate": miss_rates[1],
         "share_of_floor": floor / statistics.median(totals),
     }

@@ -44,10 +44,11 @@ def latency(
     from moefuse.bench.machine import measure_machine
     from moefuse.hf.planning import lone_engine
     from moefuse.loading import load_checkpoint
+    from moefuse.runtime.memory import limited
 
     checkpoint, options = loading.open()
     _check_length(longest, loading.token_limit(checkpoint))
-    with progress.stage("Measuring the machine"):
+    with progress.stage("Measuring the machine"), limited(options.device, options.gpu_memory):
         machine = measure_machine(options.device)
     output.show_machine(machine)
     loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
@@ -90,4 +91,10 @@ def format_latency(row: dict[str, Any]) -> str:
             values = *(times[name] for name in ("p50", "p10", "p90", "p99")), row[floor_key]
             cells = (f"{value * unit:.3f}" for value in values)
             lines.append(_COLUMNS.format(label, *cells, f"{row[floor_key] / times['p50']:.0%}"))
+    rates = {
+        "first token": row["first_token_miss_rate"],
+        "output tokens": row["output_token_miss_rate"],
+    }
+    if shown := [f"{rate:.0%} for the {name}" for name, rate in rates.items() if rate is not None]:
+        lines.append(f"Experts that missed the GPU's cache: {', '.join(shown)}")
     return "\n".join(lines)

@@ -46,13 +46,13 @@ def chat(
     from moefuse.runtime.loop import EngineLoop
     from moefuse.runtime.requests import Limits
 
-    checkpoint, options = loading.open()
+    limits = Limits(loading.max_model_len, 1, None, kv_cache_memory_bytes, gpu_memory_utilization)
+    checkpoint, options = loading.open(limits)
     codec = Codec(checkpoint)
     if codec.chat is None:
         raise ValueError(f"{checkpoint.name} has no chat template; `generate` continues plain text")
     codec.encode_prompt("-", system=system)  # a template may refuse a system message
     loaded = load_checkpoint(checkpoint, options)
-    limits = Limits(loading.max_model_len, 1, None, kv_cache_memory_bytes, gpu_memory_utilization)
     engine = serving_engine(loaded, limits)
     if rank:
         return EngineLoop(engine).run()

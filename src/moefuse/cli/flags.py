@@ -11,6 +11,7 @@ from typer import Argument, BadParameter, Option
 
 from moefuse import choices, progress
 from moefuse.dependencies import require
+from moefuse.units import parse_bytes
 
 if TYPE_CHECKING:
     import torch
@@ -69,6 +70,11 @@ BatchInvariant = Annotated[
     ),
 ]
 
+GpuMemory = Annotated[
+    str | None,
+    Option(help="The most to take of the GPU, such as 16GB. Other experts stay in host memory."),
+]
+
 
 def _a_number(value: float | None) -> float | None:
     if value is not None and math.isnan(value):  # which is within any range
@@ -117,6 +123,7 @@ def check(
     dtype: str | None = None,
     quantize: str | None = None,
     activation_dtype: str | None = None,
+    gpu_memory: str | None = None,
 ) -> None:
     """All that can be told without torch, whose import takes seconds."""
     choices.device_name(device)
@@ -124,6 +131,8 @@ def check(
     choices.check_activation_dtype(activation_dtype)
     if quantize is not None:
         choices.scheme_parts(quantize)
+    if gpu_memory is not None:
+        parse_bytes("--gpu-memory", gpu_memory)
 
 
 def check_sources(model: str, revision: str | None = None, adapter: str | None = None) -> None:

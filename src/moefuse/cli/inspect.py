@@ -23,15 +23,16 @@ def inspect(
     quantize: flags.Quantize = None,
     revision: flags.Revision = None,
     adapter: flags.Adapter = None,
+    gpu_memory: flags.GpuMemory = None,
 ) -> None:
     """Show a model's routing, formats and memory, without reading or downloading its weights."""
-    flags.check(device, dtype, quantize)
+    flags.check(device, dtype, quantize, gpu_memory=gpu_memory)
     flags.check_sources(model, revision, adapter)
     flags.import_libraries("loading")
     from moefuse.checkpoints import Checkpoint
     from moefuse.loading import Options, inspect_checkpoint
 
-    options = Options(device=device, dtype=dtype, quantize=quantize)
+    options = Options(device=device, dtype=dtype, quantize=quantize, gpu_memory=gpu_memory)
     report = inspect_checkpoint(Checkpoint(model, revision, adapter=adapter), options)
     if as_json:
         print(json.dumps(report))
@@ -63,6 +64,10 @@ def _summary(report: Record) -> Iterator[tuple[str, str]]:
     yield "Parameters", f"{report['parameters']:,}" + (f"; {active:,} active" if active else "")
     size, free = format_bytes(report["bytes"]), format_bytes(report["free_bytes"])
     yield "Memory", f"about {size} for the weights, of {free} that is available"
+    if placed := report["placement"]:
+        from moefuse.loading.placement import Placement
+
+        yield "Placement", Placement(**placed).describe()
     if cache := report["cache"]:
         yield "Cache", _cache(cache)
         yield "Context", _context(cache["context"], report["max_context"])

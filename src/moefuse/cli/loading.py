@@ -12,6 +12,7 @@ from moefuse.cli import flags, ranks
 if TYPE_CHECKING:
     from moefuse.checkpoints import Checkpoint
     from moefuse.loading import Options
+    from moefuse.runtime.requests import Limits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,18 +29,20 @@ class Loading:
     tensor_parallel_size: flags.TensorParallelSize = 1
     expert_parallel: flags.ExpertParallel = False
     batch_invariant: flags.BatchInvariant = False
+    gpu_memory: flags.GpuMemory = None
 
     def __post_init__(self) -> None:
-        flags.check(self.device, self.dtype, self.quantize, self.activation_dtype)
+        flags.check(self.device, self.dtype, self.quantize, self.activation_dtype, self.gpu_memory)
 
     def start_ranks(self, grace: float = ranks.GRACE_SECONDS) -> int:
         if not ranks.are_started():  # else this one must meet the others, to tell them
             flags.check_sources(self.model, self.revision, self.adapter)
         return ranks.start(self.tensor_parallel_size, self.device, grace)
 
-    def open(self) -> "tuple[Checkpoint, Options]":
+    def open(self, serving: "Limits | None" = None) -> "tuple[Checkpoint, Options]":
         from moefuse.checkpoints import Checkpoint
         from moefuse.loading import Options
+        from moefuse.runtime.requests import Limits
 
         with progress.stage("Opening the device"):
             options = Options(
@@ -50,6 +53,9 @@ class Loading:
                 tensor_parallel_size=self.tensor_parallel_size,
                 expert_parallel=self.expert_parallel,
                 batch_invariant=self.batch_invariant,
+                gpu_memory=self.gpu_memory,
+                limits=serving or Limits(self.max_model_len),
+                serves=serving is not None,
             )
         return Checkpoint(self.model, self.revision, adapter=self.adapter), options
 

@@ -64,9 +64,6 @@ def serve(
     from moefuse.runtime.requests import Limits
     from moefuse.server.running import run
 
-    checkpoint, options = loading.open()
-    codec = Codec(checkpoint)
-    loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
     limits = Limits(
         loading.max_model_len,
         max_num_seqs,
@@ -74,6 +71,9 @@ def serve(
         kv_cache_memory_bytes,
         gpu_memory_utilization,
     )
+    checkpoint, options = loading.open(limits)
+    codec = Codec(checkpoint)
+    loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
     engine = serving_engine(loaded, limits)
     if listener is None:
         return EngineLoop(engine).run()

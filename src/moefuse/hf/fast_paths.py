@@ -13,6 +13,7 @@ from torch import Tensor
 from moefuse.distributed import group, lockstep
 from moefuse.hf import generate, internals, planning, ranks, watch
 from moefuse.models import invariance, walker
+from moefuse.offload import OffloadedExperts
 from moefuse.spec import GQA, Unsupported
 
 # What `generate` passes to its loop unasked, or what changes no token.
@@ -199,6 +200,9 @@ def _subclass(stock: Any, is_native: bool) -> type:
 
     def apply(model: Any, *arguments: Any, **options: Any) -> Any:
         """A move or a cast must not leave a cache, or the old weights, behind."""
+        for experts in model.modules():
+            if isinstance(experts, OffloadedExperts):  # which refuse a move before it has begun
+                experts._apply(*arguments, **options)
         model._fast_paths.engines.forget()
         model._fast_paths.native.forget()
         return stock._apply(model, *arguments, **options)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moefuse import backends, progress
+from moefuse import backends, offload, progress
 from moefuse.backends.attention import AttentionKernels
 from moefuse.checkpoints.errors import one_line
 from moefuse.distributed import lockstep
@@ -82,13 +82,14 @@ def report_stock_layers(reason: object) -> None:
 def pick_runner(model: Any, batches: bool) -> Runner:
     """Every step down says why. `batches` tells whether several sequences may come at once."""
     runner: Runner | None = None
-    with running_on(model.device):
+    with running_on(model.device, experts := offload.cache_of(model)):
         if has_native_step(model) or (is_on_gpu(model) and walker.can_fuse(model.config)):
             try:
                 runner = fused_runner(model)
             except Unsupported as reason:
                 report_stock_layers(reason)
         runner = runner or _general_runner(model, batches)
+    runner.expert_cache = experts
     if is_on_gpu(model) and not lockstep.allows_capture(model):
         _warn_of_no_graph("the ranks do not communicate through NCCL")
     if not runner.is_batch_invariant or lockstep.shard_of(model).ranks > 1:

@@ -11,7 +11,7 @@ from moefuse.backends import Bank
 from moefuse.formats import ActivationFormat, QuantizedWeight, Weight
 from moefuse.layers import banks, packing
 from moefuse.layers.banks import Biases, Projections
-from moefuse.spec import MAX_EXPERTS, Activation, check_flag
+from moefuse.spec import MAX_EXPERTS, Activation, Routing, check_flag
 
 
 class Experts(packing.PackedModule):
@@ -127,6 +127,21 @@ class Experts(packing.PackedModule):
     def _flattened(self) -> tuple[list[Tensor | None], str]:
         return [getattr(self, name) for name in self._names], self._description
 
+    def _run(
+        self, x: Tensor, weights: Tensor, ids: Tensor, expert_map: Tensor | None, out: Tensor | None
+    ) -> Tensor:
+        return ops.run_experts(x, self, weights, ids, expert_map, out)
+
+    def _route_and_run(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        routing: Routing,
+        bias: Tensor | None,
+        expert_map: Tensor | None,
+    ) -> Tensor:
+        return ops.run_moe(x, self, logits, routing, bias, expert_map)
+
     def _device(self) -> torch.device:
         return self._banks[0].down.data.device
 
@@ -150,7 +165,7 @@ def fused_experts(
     """
     if not isinstance(experts, Experts):
         raise TypeError(f"experts must be moefuse.Experts, not {type(experts).__name__}")
-    return ops.run_experts(x, experts, weights, ids, expert_map, out)
+    return experts._run(x, weights, ids, expert_map, out)
 
 
 def pack_experts(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moefuse.spec import Unsupported
+from moefuse.units import format_bytes
 
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
 
@@ -21,8 +22,9 @@ def mapped(table: Tensor, device: torch.device) -> Tensor:
             if int(status):
                 with contextlib.suppress(RuntimeError):  # the next launch reports it once more
                     torch.ones(1, device=device)
-                raise Unsupported(f"a table in host memory could not be pinned ({status})")
-            weakref.finalize(table, runtime.cudaHostUnregister, address)
+                size = format_bytes(table.nbytes)
+                raise Unsupported(f"{size} of host memory could not be pinned ({status})")
+            weakref.finalize(table, runtime.cudaHostUnregister, address).atexit = False
         return borrowed(table)
 
 

@@ -64,7 +64,7 @@ class FusedMoE(packing.PackedModule):
         # As attributes, these three would take a tenth of a call's time on the host.
         bias, expert_map = packing.from_bits(self._buffers["_bias"]), self._buffers["_expert_map"]
         experts: Any = self._modules["experts"]
-        return ops.run_moe(x, experts, router_logits, self.routing, bias, expert_map)
+        return experts._route_and_run(x, router_logits, self.routing, bias, expert_map)
 
     def extra_repr(self) -> str:
         return str(self.routing)

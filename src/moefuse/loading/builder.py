@@ -1,5 +1,6 @@
 """Makes a model's large modules from a checkpoint's weights, one at a time."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +13,14 @@ from moefuse.checkpoints.adapter import Update
 from moefuse.checkpoints.experts import ExpertsShape
 from moefuse.checkpoints.export.compressed_tensors import with_even_groups
 from moefuse.checkpoints.shard_ranges import ROWS, ShardRange
-from moefuse.formats import Scheme, Weight
+from moefuse.formats import ActivationFormat, Scheme, Weight
 from moefuse.hf import internals
 from moefuse.layers.banks import Projections
 from moefuse.layers.packing import expert_runs, quantize
 from moefuse.loading.options import Options
 from moefuse.loading.random_weights import RandomWeights
 from moefuse.models.modules import HostEmbedding, LoraLinear, NarrowEmbedding
+from moefuse.offload import OffloadedExperts
 from moefuse.spec import Activation
 
 Source = Weights | RandomWeights
@@ -32,16 +34,27 @@ class Builder:
     ) -> None:
         self._weights, self._options, self._dtype = weights, options, dtype
         self._device, self._updates = options.device, updates
+        self.experts_device = self._device
 
     def experts(self, name: str, stock: Any, activation: Activation) -> nn.Module:
-        stored = self._weights.experts(name, shape := experts_shape(stock), self._device)
+        return self._pack_experts(name, stock, activation, self._device, self._options.activations)
+
+    def _pack_experts(
+        self,
+        name: str,
+        stock: Any,
+        activation: Activation,
+        reader: torch.device,
+        activations: ActivationFormat | None,
+    ) -> layers.Experts:
+        stored = self._weights.experts(name, shape := experts_shape(stock), reader)
         return layers.pack_experts(
             lambda run: self._prepare_experts(name, stored.read(run)),
             shape.count,
-            self._device,
+            self.experts_device,
             activation,
             stored.biases,
-            self._options.activations,
+            activations,
             stored.kinds,
         )
 
@@ -113,6 +126,37 @@ class Builder:
     def _cast(self, weight: Tensor) -> Tensor:
         """Widening would double the memory and add nothing."""
         return weight if self._dtype == torch.float32 else weight.to(self._dtype)
+
+
+class OffloadingBuilder(Builder):
+    """Leaves the routed experts in host memory."""
+
+    def __init__(
+        self, weights: Source, options: Options, dtype: torch.dtype, updates: Mapping[str, Update]
+    ) -> None:
+        super().__init__(weights, options, dtype, updates)
+        self.experts_device = torch.device("cpu")
+        self._drawn: dict[tuple[ExpertsShape, Activation], OffloadedExperts] = {}
+        self._drawing = threading.Lock()
+
+    def experts(self, name: str, stock: Any, activation: Activation) -> nn.Module:
+        if not isinstance(self._weights, RandomWeights):
+            quantizes = self._options.recipe.feed_forward is not None  # which a GPU does sooner
+            return self._offloaded(
+                name, stock, activation, self._device if quantizes else self.experts_device
+            )
+        # Like layers get copies of one, since packing each would take a minute.
+        with self._drawing:
+            if (kind := (experts_shape(stock), activation)) not in self._drawn:
+                self._drawn[kind] = self._offloaded(name, stock, activation, self._device)
+                return self._drawn[kind]
+        return self._drawn[kind].cloned()
+
+    def _offloaded(
+        self, name: str, stock: Any, activation: Activation, reader: torch.device
+    ) -> OffloadedExperts:
+        experts = self._pack_experts(name, stock, activation, reader, None)
+        return OffloadedExperts(experts, self._device, self._options.activations)
 
 
 def experts_shape(stock: Any) -> ExpertsShape:

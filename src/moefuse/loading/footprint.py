@@ -1,4 +1,4 @@
-"""Refuses a model whose weights cannot fit, before any is fetched or allocated."""
+"""Finds room for a model's weights or refuses it, before any is fetched or allocated."""
 
 import itertools
 import math
@@ -11,26 +11,30 @@ import torch
 from moefuse import formats
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.hf import internals
+from moefuse.loading import placement
 from moefuse.loading.cuts import Plan
 from moefuse.loading.inspection import Record, Survey
 from moefuse.loading.options import Options
 from moefuse.loading.outline import Outline
+from moefuse.loading.placement import Placement
 from moefuse.runtime import memory
 
-# A way out must leave room for padding, and for activations, kernels and a short context.
-_PADDING, _WORKING_BYTES = 1.05, 1 << 30
+_PADDING = 1.05  # which a way out must leave room for
 _MACHINE_COUNTS = (2, 3, 4, 6, 8, 12, 16)
 
 
-def check_weights_fit(
+def place_weights(
     checkpoint: Checkpoint, outline: Outline, options: Options, random_weights: bool
-) -> None:
+) -> Placement | None:
+    """None if all of them go to the model's device."""
     device, ranks = options.device, options.shard.ranks
     dtype = options.dtype_for(outline.config.dtype)
     # Describing every matrix takes a while, and on the hub a request for each file.
     values = sum(each.numel() for each in outline.skeleton.state_dict().values())
-    if not outline.host_tables and memory.seems_to_fit(values * dtype.itemsize, device, ranks):
-        return
+    most = values * dtype.itemsize
+    is_plain = not outline.host_tables and not placement.would_offload(most, outline, options)
+    if is_plain and memory.seems_to_fit(most, device, ranks):
+        return None
     try:
         survey = Survey(outline, options, None if random_weights else checkpoint, at_least=True)
     except MemoryError:  # safetensors maps a whole file to check it, which `ulimit -v` may forbid
@@ -43,17 +47,26 @@ def check_weights_fit(
         tables = sum(record["bytes"] for record in survey.host_tables())
         needed = least_bytes(survey, outline, options) + tables * (device.type == "cpu")
         short = memory.shortage(needed, device, ranks)
+        needs = placement.needs_to_offload(list(survey.modules()), needed, outline, options)
     except CheckpointError:
         survey.refuse_as_loading_would()  # which says more about what is wrong
         raise
+    placed, obstacle = (None, "") if needs is None else placement.find(needs, tables, options)
+    if placed is not None:
+        return placed
     if short is not None:
+        if ranks > 1 and device.type == "cuda":
+            obstacle = "experts can stay in host memory only with a single rank"
         survey.refuse_as_loading_would()  # the sizes in config.json may be what is wrong
         ways = _WaysOut(survey, outline, options, short).that_fit(checkpoint.quantization is None)
         advice = ", ".join(["free some memory", *ways, "or take a smaller model"])
-        raise memory.NotEnoughMemory(f"{short.describe(checkpoint.name)}; {advice}")
+        raise memory.NotEnoughMemory(
+            "; ".join(filter(None, [short.describe(checkpoint.name), obstacle, advice]))
+        )
     if tables and (short := memory.shortage(tables, torch.device("cpu"), ranks)):
         problem = short.describe(f"the n-gram table of {checkpoint.name}")
         raise memory.NotEnoughMemory(f"{problem}; free some memory, or take a smaller model")
+    return None
 
 
 def least_bytes(survey: Survey, outline: Outline, options: Options) -> int:
@@ -110,7 +123,8 @@ class _WaysOut:
         """Quantizing is named beside another way only if that needs it."""
         options, schemes = self._options, ["int8", "int4"] * may_quantize
         for scheme in schemes:
-            if self._fits(scheme, options.device, options.shard.ranks, self._free):
+            here = options.device, options.shard.ranks, self._free
+            if self._fits(scheme, *here) or self._fits_offloaded(scheme):
                 yield f"quantize it as it loads (--quantize {scheme})"
                 break
         for places in self._more_ranks(), self._host():
@@ -142,10 +156,18 @@ class _WaysOut:
             cpu = torch.device("cpu")
             yield "run it on the CPU", "--device cpu", cpu, 1, memory.free_on(cpu)
 
+    def _fits_offloaded(self, quantize: str) -> bool:
+        options = self._options.supposing(quantize, self._options.device, self._options.shard)
+        survey = self._survey.at_most(options)
+        weights = least_bytes(survey, self._outline, options)
+        needs = placement.needs_to_offload(list(survey.modules()), weights, self._outline, options)
+        tables = sum(each["bytes"] for each in survey.host_tables())
+        return needs is not None and placement.find(needs, tables, options)[0] is not None
+
     def _fits(self, quantize: str | None, device: torch.device, ranks: int, free: int) -> bool:
         shard = replace(self._options.shard, rank=0, ranks=ranks)  # which gets the larger pieces
         options = self._options.supposing(quantize, device, shard)
         survey = self._survey.at_most(options)
         tables = sum(each["bytes"] for each in survey.host_tables()) * (device.type == "cpu")
         needed = least_bytes(survey, self._outline, options) + tables
-        return needed * _PADDING + _WORKING_BYTES <= free
+        return needed * _PADDING + placement.WORKING_BYTES <= free

@@ -22,9 +22,11 @@ from moefuse.checkpoints.stated import StatedFormats
 from moefuse.formats import Format, Scheme
 from moefuse.hf import configs, internals
 from moefuse.hf.cache_layout import foresee_layout
+from moefuse.loading import placement
 from moefuse.loading.builder import experts_shape
 from moefuse.loading.options import Options
 from moefuse.loading.outline import Outline
+from moefuse.loading.placement import Placement
 from moefuse.runtime import memory, sizing
 
 Record = dict[str, Any]
@@ -36,6 +38,11 @@ _LONGEST_CONTEXT = 1 << 30  # for a model that states none
 @progress.stage("Inspecting")
 def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
     """Plain values, fit for JSON."""
+    with memory.limited(options.device, options.gpu_memory):
+        return _inspect(checkpoint, options)
+
+
+def _inspect(checkpoint: Checkpoint, options: Options) -> Record:
     quantization = checkpoint.quantization
     options.refuse_quantizing_again(checkpoint)
     outline = Outline(checkpoint)
@@ -52,6 +59,8 @@ def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
     on_host = sum(each["bytes"] for each in survey.host_tables()) * (options.device.type != "cpu")
     free = memory.free_on(options.device)
     longest = configs.longest_context(checkpoint)
+    needs = placement.needs_to_offload(modules, size - on_host, outline, options)
+    placed = None if needs is None else placement.find(needs, on_host, options)[0]
     return {
         "model": checkpoint.name,
         "config_alone": is_estimate,
@@ -67,7 +76,8 @@ def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Record:
         "bytes": size,
         "free_bytes": free,
         "max_context": longest,
-        "cache": _cache(outline, options, longest, free - size + on_host),
+        "placement": None if placed is None else dataclasses.asdict(placed),
+        "cache": _cache(outline, options, longest, placed or free - size + on_host),
         "modules": modules,
     }
 
@@ -86,19 +96,25 @@ def _active_parameters(outline: Outline, total: int) -> int | None:
     return total
 
 
-def _cache(outline: Outline, options: Options, longest: int | None, free: int) -> Record | None:
-    """`free` is what the weights leave."""
+def _cache(
+    outline: Outline, options: Options, longest: int | None, room: Placement | int
+) -> Record | None:
+    """`room` is what the weights leave, unless the experts stay in host memory."""
     try:
         layout = foresee_layout(outline.config, options.dtype_for(outline.config.dtype))
     except Exception as error:  # layers that nobody has read may do anything
         warnings.warn(f"the cache's size is not known: {one_line(error)}", stacklevel=2)
         return None
-    sizes = layout.token_bytes
+    sizes, wanted = layout.token_bytes, longest or _LONGEST_CONTEXT
+    if isinstance(room, Placement):
+        context = sizing.streamed_context(layout, wanted, room.context)
+    else:
+        context = sizing.lone_context(layout, options.device, wanted, room)
     return {
         "token_bytes": sizes.get(None, 0),
         "windows": [{"tokens": each, "token_bytes": sizes[each]} for each in sizes if each],
         "state_bytes": layout.state_bytes or 0,
-        "context": sizing.lone_context(layout, options.device, longest or _LONGEST_CONTEXT, free),
+        "context": context,
     }
 
 

@@ -21,7 +21,7 @@ _INSTEAD = {
     **dict.fromkeys(("adapter_name", "adapter_kwargs"), "pass adapter, a folder or a hub id"),
     **dict.fromkeys(
         ("max_memory", "offload_folder", "offload_state_dict", "offload_buffers"),
-        f"to need less memory, {_QUANTIZE}",
+        "experts that do not fit the GPU stay in host memory; pass gpu_memory to set a lower limit",
     ),
     **dict.fromkeys(
         ("low_cpu_mem_usage", "use_safetensors", "weights_only", "resume_download"),

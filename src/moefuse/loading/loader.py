@@ -1,11 +1,14 @@
 """From a checkpoint to a transformers model with packed weights."""
 
 import contextlib
+import dataclasses
 import gc
 import json
+import logging
 import math
 import os
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moefuse import backends, layers, progress
+from moefuse import backends, layers, offload, progress
 from moefuse.checkpoints import Checkpoint, CheckpointError
 from moefuse.checkpoints.adapter import Update
 from moefuse.checkpoints.quantization import Quantization
@@ -21,9 +24,9 @@ from moefuse.checkpoints.sources.hub import Access
 from moefuse.distributed import group, lockstep
 from moefuse.formats import ActivationFormat
 from moefuse.hf import configs, fast_paths, internals, planning, ranks
-from moefuse.loading import keywords
-from moefuse.loading.builder import Builder, Source
-from moefuse.loading.footprint import check_weights_fit
+from moefuse.loading import keywords, placement
+from moefuse.loading.builder import Builder, OffloadingBuilder, Source
+from moefuse.loading.footprint import place_weights
 from moefuse.loading.options import Options
 from moefuse.loading.outline import Outline
 from moefuse.loading.part_builder import PartBuilder
@@ -32,6 +35,8 @@ from moefuse.loading.workers import build_each
 from moefuse.models import invariance
 from moefuse.models.families import UNLISTED, refusing_packed_weights
 from moefuse.models.modules import LoraLinear, RoutedExperts
+from moefuse.runtime import memory
+from moefuse.spec import Unsupported
 
 
 def load(
@@ -46,6 +51,7 @@ def load(
     tensor_parallel_size: int = 1,
     expert_parallel: bool = False,
     batch_invariant: bool = False,
+    gpu_memory: int | str | None = None,
     adapter: str | os.PathLike[str] | None = None,
     subfolder: str | os.PathLike[str] | None = None,
     token: str | bool | None = None,
@@ -61,6 +67,10 @@ def load(
     `activation_dtype` is "float", "int8" (the default on a CPU, for integer weights) or, on a GPU,
     "fp8". Without it, an H100 or H200 uses the 8 bits that a checkpoint asks for, where faster.
     `batch_invariant` gives a token the same bits whatever else is in its batch, at some cost.
+
+    If the weights do not fit the GPU, the routed experts stay in host memory, and the GPU caches
+    some. `gpu_memory`, such as "16GB", is the most that the process takes of the GPU while the
+    model lives.
 
     With a `tensor_parallel_size` of N, each of the N processes that torchrun started holds a part:
     a slice of every expert or, with `expert_parallel`, some whole ones. All make the same calls.
@@ -80,6 +90,7 @@ def load(
         tensor_parallel_size=tensor_parallel_size,
         expert_parallel=expert_parallel,
         batch_invariant=batch_invariant,
+        gpu_memory=gpu_memory,
     )
     checkpoint = Checkpoint(
         folder_or_hub_id, revision, subfolder=subfolder, adapter=adapter, access=access
@@ -120,6 +131,14 @@ def load_checkpoint(
     checkpoint: Checkpoint, options: Options, *, random_weights: bool = False
 ) -> PreTrainedModel:
     """With `random_weights`, only the config is read."""
+    with contextlib.ExitStack() as limit:
+        limit.enter_context(memory.limited(options.device, options.gpu_memory))
+        model = _build(checkpoint, options, random_weights)
+        weakref.finalize(model, limit.pop_all().close).atexit = False
+    return model
+
+
+def _build(checkpoint: Checkpoint, options: Options, random_weights: bool) -> PreTrainedModel:
     _check_quantization(checkpoint, options, random_weights)
     options = options if random_weights else options.following(checkpoint)
     outline = Outline(checkpoint)
@@ -128,7 +147,8 @@ def load_checkpoint(
     is_part = options.shard.ranks > 1
     if is_part:
         _agree_with_other_ranks(checkpoint, options, dtype, random_weights)
-    check_weights_fit(checkpoint, outline, options, random_weights)
+    if (placed := place_weights(checkpoint, outline, options, random_weights)) is not None:
+        offload.check_backends(options.device)
 
     weights: Source
     if random_weights:
@@ -139,7 +159,9 @@ def load_checkpoint(
     _merge_into_small_tensors(small, updates)
     model = _model_without_large_modules(skeleton, checkpoint, small, dtype, options)
     part = PartBuilder(weights, options, dtype, updates, outline) if is_part else None
-    builder = part or Builder(weights, options, dtype, updates)
+    builder = part or (Builder if placed is None else OffloadingBuilder)(
+        weights, options, dtype, updates
+    )
     _add_embedding_and_head(model, outline, weights, builder)
     _add_inner_modules(model, outline, builder, options.device)
     for name, stock in outline.host_tables.items():
@@ -151,6 +173,8 @@ def load_checkpoint(
     model.to(options.device).eval().requires_grad_(False)
     if options.batch_invariant:
         invariance.apply(model)
+    if placed is not None:
+        _add_expert_cache(model, placed, options)
     if part is not None:
         part.plan.fit(model)
         ranks.attach(model, options.shard)
@@ -171,10 +195,35 @@ def load_checkpoint(
     return model
 
 
+@progress.stage("Filling the cache of experts")
+def _add_expert_cache(model: Any, placed: placement.Placement, options: Options) -> None:
+    """It gets less than was foreseen, if the other weights have taken more."""
+    from moefuse.offload.warm_up import warm_up  # an install for a CPU has no Triton
+
+    room = placed.expert_cache
+    if options.device.type == "cuda":
+        torch.cuda.empty_cache()
+        room = min(room, placement.available_bytes(options) - placed.context - placed.spare)
+    try:
+        cache = offload.attach_cache(model, room)
+    except Unsupported as reason:
+        raise memory.NotEnoughMemory(
+            f"the experts cannot stay in host memory, because {reason}; use --device cpu"
+        ) from None
+    cache.spare_bytes = placed.spare
+    warm_up(cache, model.dtype)
+    logging.getLogger("moefuse").warning(
+        "moefuse keeps %s", dataclasses.replace(placed, expert_cache=cache.bytes).describe()
+    )
+
+
 def _packed_weights(model: PreTrainedModel) -> list[backends.Packed]:
     packed = [each._packed() for each in model.modules() if isinstance(each, layers.Linear)]
     experts = (each for each in model.modules() if isinstance(each, layers.Experts))
-    return packed + [bank.down for each in experts for bank in each._packed()]
+    banks = [bank for each in experts for bank in each._packed()]
+    if cache := offload.cache_of(model):
+        banks = [slots.bank for slots in cache.pools]
+    return packed + [bank.down for bank in banks]
 
 
 def _quantized_activations(model: PreTrainedModel) -> ActivationFormat | None:
@@ -193,6 +242,8 @@ def describe_kernels(model: PreTrainedModel) -> str:
     routed_apart = any(isinstance(each, RoutedExperts) for each in model.modules())
     if any(isinstance(each, LoraLinear) for each in model.modules()):
         step += ", a LoRA"
+    if offload.cache_of(model):
+        step += f", experts in host memory with {offload.host_backend().description}"
     if (shard := lockstep.shard_of(model)).ranks > 1:
         step += f", {shard.ranks} ranks by {'expert' if shard.by_expert else 'tensor'}"
     return f"{backend}, {activations} activations{step}" + ", the model's own router" * routed_apart
@@ -320,10 +371,15 @@ def _add_inner_modules(
     shapes = {name: [each.shape for each in stock.parameters()] for name, stock in inner.items()}
     sizes = {name: sum(map(math.prod, shapes[name])) for name in inner}
     largest = max((math.prod(shape[-2:]) for name in inner for shape in shapes[name]), default=1)
-    modules = build_each(build, list(inner), largest, device)
+    by_device: dict[torch.device, list[str]] = {}
+    for name, stock in inner.items():
+        place = builder.experts_device if internals.is_experts(stock) else device
+        by_device.setdefault(place, []).append(name)
     done, total = 0, sum(sizes.values())
-    with progress.stage("Loading weights") as stage, contextlib.closing(modules):
-        for name, module in zip(inner, modules, strict=True):
-            model.set_submodule(name, module)
-            done += sizes[name]
-            stage.extent = f"{done / total:.0%}"
+    with progress.stage("Loading weights") as stage:
+        for place, names in by_device.items():
+            with contextlib.closing(build_each(build, names, largest, place)) as modules:
+                for name, module in zip(names, modules, strict=True):
+                    model.set_submodule(name, module)
+                    done += sizes[name]
+                    stage.extent = f"{done / total:.0%}"

@@ -12,7 +12,9 @@ from moefuse.distributed import group
 from moefuse.formats import Scheme
 from moefuse.layers.packing import check_activations
 from moefuse.layers.placement import choose_device, choose_dtype
+from moefuse.runtime.requests import Limits
 from moefuse.spec import Shard, check_flag
+from moefuse.units import parse_bytes
 
 _FEED_FORWARD_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2"}
 _ATTENTION_NAMES = {"q_proj", "k_proj", "o_proj"}
@@ -60,7 +62,11 @@ class Options:
         tensor_parallel_size: int = 1,
         expert_parallel: bool = False,
         batch_invariant: bool = False,
+        gpu_memory: int | str | None = None,
+        limits: Limits | None = None,
+        serves: bool = False,
     ) -> None:
+        """`limits` are those of the engine to come, which is a server's if it `serves`."""
         respect_cpu_quota()
         self.shard = group.find_shard(tensor_parallel_size, expert_parallel)
         self.device = choose_device(device, self.shard.ranks)
@@ -74,6 +80,12 @@ class Options:
         self.attn_implementation = attn_implementation
         check_flag("batch_invariant", batch_invariant)
         self.batch_invariant = batch_invariant
+        self.gpu_memory = None if gpu_memory is None else parse_bytes("gpu_memory", gpu_memory)
+        if gpu_memory is not None and self.device.type != "cuda":
+            raise ValueError(
+                f"gpu_memory limits a GPU, but the device is '{self.device}'; leave it out"
+            )
+        self.limits, self.serves = limits or Limits(), serves
 
     def supposing(self, quantize: str | None, device: torch.device, shard: Shard) -> "Options":
         """For estimates only: no rank is joined."""

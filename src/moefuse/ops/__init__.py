@@ -2,7 +2,7 @@
 
 from moefuse.ops.flattening import flatten_banks, flatten_matrix
 from moefuse.ops.products import Operand, run_experts, run_linear, run_moe
-from moefuse.ops.routing import check_routing, fused_topk, grouped_topk
+from moefuse.ops.routing import check_routing, fused_topk, grouped_topk, route
 
 __all__ = [
     "Operand",
@@ -11,6 +11,7 @@ __all__ = [
     "flatten_matrix",
     "fused_topk",
     "grouped_topk",
+    "route",
     "run_experts",
     "run_linear",
     "run_moe",

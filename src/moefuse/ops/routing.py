@@ -39,7 +39,7 @@ def fused_topk(logits: Tensor, top_k: int, *, renormalize: bool = True) -> tuple
 
     On equal scores the lower id wins.
     """
-    return _route(logits, Routing(top_k, renormalize=renormalize), None)
+    return route(logits, Routing(top_k, renormalize=renormalize), None)
 
 
 def grouped_topk(
@@ -69,7 +69,7 @@ def grouped_topk(
         routed_scale=routed_scale,
         epsilon=epsilon,
     )
-    return _route(logits, routing, bias)
+    return route(logits, routing, bias)
 
 
 def check_routing(routing: Routing, experts: int) -> None:
@@ -86,7 +86,7 @@ def check_routing(routing: Routing, experts: int) -> None:
         raise ValueError("group_score='top2_sum' needs two experts in each group; use 'max'")
 
 
-def _route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     check_tensor("logits", logits, ("T", "E"), FLOATS)
     check_routing(routing, logits.shape[1])
     check_size("logits", logits.shape[0], MAX_TOKENS, "tokens", "split the batch")

@@ -51,6 +51,7 @@ class CacheSizes:
     pages: Mapping[int | None, int]  # by sliding window
     states: int  # slots of recurrent state
     shares_prefixes: bool
+    scored_budget: int | None = None  # of a step's tokens, those whose logits are kept to be scored
 
     @property
     def tokens(self) -> int:

@@ -71,7 +71,7 @@ class Engine:
         are sampled only after that, so that the choice may depend on them.
         """
         chunks = self.chunks = self.scheduler.schedule(prompt_budget)
-        with running_on(self.runner.device):
+        with running_on(self.runner.device, self.runner.expert_cache):
             sampled = self._pending.sampled if self._pending else None
             self.can_recover = True
             logits = self.runner(chunks, sampled) if chunks else None
@@ -111,7 +111,7 @@ class Engine:
 
     def warm_up(self, prompt_tokens: int, samplings: list[Sampling]) -> None:
         """Kernels are compiled and memory is taken at first use, which no request should await."""
-        with running_on(self.runner.device), torch.no_grad():
+        with running_on(self.runner.device, self.runner.expert_cache), torch.no_grad():
             self.runner.prepare(prompt_tokens)
         for sampling in samplings if self.runner.device.type == "cuda" else ():
             tokens = max(1, min(prompt_tokens, self.sizes.max_model_len - 2))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -12,6 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moefuse.layers.mapping import borrowed
+
+if TYPE_CHECKING:
+    from moefuse.offload.cache import ExpertCache
 
 Result = TypeVar("Result")
 # Leaves out cuDNN, which builds a plan for every new length.
@@ -23,12 +26,13 @@ _capturing = threading.Lock()  # threads share the stream, and a capture begins 
 
 
 @contextlib.contextmanager
-def running_on(device: torch.device) -> Iterator[None]:
-    if device.type != "cuda":
-        yield
-        return
-    with torch.cuda.device(device), sdpa_kernel(_ATTENTION):
-        yield
+def running_on(device: torch.device, experts: "ExpertCache | None" = None) -> Iterator[None]:
+    with experts.turn() if experts else contextlib.nullcontext():
+        if device.type != "cuda":
+            yield
+            return
+        with torch.cuda.device(device), sdpa_kernel(_ATTENTION):
+            yield
 
 
 @functools.cache

@@ -21,6 +21,10 @@ from moefuse.distributed import group
 from moefuse.units import format_bytes
 
 _PROC = Path("/proc")
+# What CUDA takes beside PyTorch's allocator: its context, the kernels and the graphs.
+_DRIVER_BYTES = 1_000_000_000
+# For each GPU, the share that PyTorch was allowed at first, and then each one that is in force.
+_shares: dict[torch.device, list[float]] = {}
 
 
 class NotEnoughMemory(MemoryError, ValueError):
@@ -81,6 +85,41 @@ def _worst_shortage(needed: int, device: torch.device, ranks: int) -> Shortage |
     return max(short, key=lambda each: each.needed - each.pool.free, default=None)
 
 
+def pinned_shortage(needed: int) -> Shortage | None:
+    """Of host memory that cannot be swapped out."""
+    shortage(needed, torch.device("cpu"))  # gives back what it can
+    machine = _numbers(_PROC / "meminfo") | {"SwapFree": 0}
+    pool = min(
+        [_machine_pool(machine), *_cgroup_pools(0), *_process_pools()], key=lambda each: each.free
+    )
+    return Shortage(needed, pool, 1) if needed > pool.free else None
+
+
+@contextlib.contextmanager
+def limited(device: torch.device, most: int | None) -> Iterator[None]:
+    """Meanwhile the process takes no more of this GPU: PyTorch's allocator raises instead."""
+    if most is None:
+        yield
+        return
+    share = min(max(most - _DRIVER_BYTES, 0) / torch.cuda.mem_get_info(device)[1], 1.0)
+    shares = _shares.setdefault(device, [])
+    if len(shares) <= 1:
+        shares[:] = [torch.cuda.get_per_process_memory_fraction(device)]
+    shares.append(share)
+    try:
+        torch.cuda.set_per_process_memory_fraction(min(shares), device)
+        torch.cuda.empty_cache()
+        yield
+    finally:
+        shares.remove(share)
+        torch.cuda.set_per_process_memory_fraction(min(shares), device)
+
+
+def is_integrated(device: torch.device) -> bool:
+    card: Any = torch.cuda.get_device_properties(device)
+    return bool(card.is_integrated)
+
+
 def free_on(device: torch.device) -> int:
     return min(pool.free for pool in pools(device))
 
@@ -101,7 +140,8 @@ def _gpu_pool(device: torch.device, card: Any) -> Pool:
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     reachable = min(free + torch.cuda.memory_reserved(device), allowed)
     room = max(0, reachable - torch.cuda.memory_allocated(device))
-    return Pool((platform.node(), str(card.uuid)), room, f"on {device} ({card.name})")
+    within = " within gpu_memory" * (len(_shares.get(device, ())) > 1 and reachable == allowed)
+    return Pool((platform.node(), str(card.uuid)), room, f"on {device} ({card.name}){within}")
 
 
 def _machine_pool(machine: dict[str, int]) -> Pool:

@@ -85,16 +85,19 @@ class Scheduler:
                 quick.append(sequence)
                 room -= sequence.remaining
         chunks: list[Chunk] = []
+        scored = self._sizes.scored_budget or budget
         for sequence in dict.fromkeys([*quick, *prompts]):
             if budget <= 0 or self._should_wait(sequence, budget, chunks, prompts):
                 break
+            most = min(budget, scored) if sequence.request.scores_prompt else budget
+            if most <= 0:
+                continue
             if not sequence.computed:
                 self.cache.open(sequence)
-            if not self._resumes and chunks and sequence.remaining > budget:
+            if not self._resumes and chunks and sequence.remaining > most:
                 break
-            chunks.append(
-                self.cache.chunk(sequence, budget if self._resumes else sequence.remaining)
-            )
+            chunks.append(self.cache.chunk(sequence, most if self._resumes else sequence.remaining))
+            scored -= chunks[-1].kept * chunks[-1].is_scored
             budget -= chunks[-1].count
         return chunks
 

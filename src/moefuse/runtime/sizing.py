@@ -14,11 +14,17 @@ from moefuse.runtime.runners import Runner
 from moefuse.runtime.sequence import PAGE, pages_for
 from moefuse.spec import Shard
 
+_GPU = torch.device("cuda")
 MOST_SEQUENCES = 256  # in a batch, unless a server is told otherwise
 _MAX_NUM_SEQS = {"cpu": 64, "cuda": MOST_SEQUENCES}
 # A step of so many tokens is near a device's full speed, and holds answers up only briefly.
 _STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 _LONE_STEP_FACTOR = 4  # where nobody else waits; recurrent layers' scratch allows no more
+# With experts in host memory, each step of a prompt brings nearly all of them over the bus.
+_STREAMED_STEP_TOKENS = 4096
+_STREAMED_VALUES = 40  # that such a step holds at its peak, for each token and hidden column
+_STREAMED_SEQUENCES, _STREAMED_SCORES = 32, 256
+_LIBRARY_BYTES = 512 << 20  # workspaces, graphs, and what rounding to the allocator's blocks loses
 _CPU_CACHE_BYTES = 2 << 30
 _GPU_SPARE_BYTES = 2 << 30  # for activations and graphs
 _BYTES_FOR_A_LOGIT = 10  # itself, in float32, and its logarithm
@@ -43,11 +49,10 @@ def for_one(layout: CacheLayout, tokens: int, token_budget: int, shares: bool) -
 def for_serving(runner: Runner, limits: Limits, context: int, shard: Shard) -> CacheSizes:
     """`context` is the model's own, which is shortened if need be unless `limits` names one."""
     layout, device = runner.layout, runner.device
-    sequences = limits.max_num_seqs or _MAX_NUM_SEQS[device.type]
-    budget = max(sequences, limits.max_num_batched_tokens or _STEP_TOKENS[device.type])
-    length = limits.max_model_len or context
-    logits = budget * runner.vocabulary
-    room = limits.kv_cache_memory_bytes or _usual_room(device, limits, logits, shard)
+    experts, length = runner.expert_cache, limits.max_model_len or context
+    sequences, budget = _batch_sizes(limits, device, streams=experts is not None)
+    spare = experts.spare_bytes if experts else serving_spare(limits, runner.vocabulary)
+    room = limits.kv_cache_memory_bytes or _usual_room(device, limits, spare, shard)
     if device.type == "cpu" and not limits.kv_cache_memory_bytes:
         least = for_one(layout, limits.max_model_len or PAGE, budget, True)
         room = max(room, cache_bytes(layout, least))
@@ -60,7 +65,35 @@ def for_serving(runner: Runner, limits: Limits, context: int, shard: Shard) -> C
         warnings.warn(f"{problem}, so that is the limit; for more, raise {remedy}", stacklevel=2)
     sizes = _widened(layout, for_one(layout, fits, budget, True), sequences, room, shard)
     _refuse_shortage(runner, sizes, shard, "lower --max-model-len or --kv-cache-memory-bytes")
-    return sizes
+    return replace(sizes, scored_budget=_STREAMED_SCORES) if experts else sizes
+
+
+def _batch_sizes(limits: Limits, device: torch.device, *, streams: bool) -> tuple[int, int]:
+    """The sequences and the tokens of a server's step."""
+    sequences = limits.max_num_seqs or (
+        _STREAMED_SEQUENCES if streams else _MAX_NUM_SEQS[device.type]
+    )
+    usual = _STREAMED_STEP_TOKENS + sequences if streams else _STEP_TOKENS[device.type]
+    return sequences, max(sequences, limits.max_num_batched_tokens or usual)
+
+
+def serving_spare(limits: Limits, vocabulary: int) -> int:
+    """The bytes that a server leaves free on a GPU that holds all of the weights."""
+    _, budget = _batch_sizes(limits, _GPU, streams=False)
+    return _GPU_SPARE_BYTES + budget * vocabulary * _BYTES_FOR_A_LOGIT
+
+
+def streaming_spare(limits: Limits, hidden: int, vocabulary: int) -> int:
+    """The bytes that any engine leaves free beside a cache of experts."""
+    sequences, budget = _batch_sizes(limits, _GPU, streams=True)
+    logits = max(sequences, _STREAMED_SCORES) * vocabulary * _BYTES_FOR_A_LOGIT
+    return _LIBRARY_BYTES + logits // 2 + max(logits // 2, 2 * budget * hidden * _STREAMED_VALUES)
+
+
+def streaming_cache_bytes(layout: CacheLayout, limits: Limits, tokens: int, shares: bool) -> int:
+    """Of a key-value cache that holds a sequence of so many tokens."""
+    _, budget = _batch_sizes(limits, _GPU, streams=True)
+    return cache_bytes(layout, for_one(layout, tokens, budget, shares))
 
 
 def for_call(runner: Runner, needed: int, wanted: int, sequences: int, shard: Shard) -> CacheSizes:
@@ -69,10 +102,13 @@ def for_call(runner: Runner, needed: int, wanted: int, sequences: int, shard: Sh
     No prefix is shared, so that the same call gives the same bits.
     """
     layout, device = runner.layout, runner.device
-    budget = _lone_budget(layout, device)
+    experts = runner.expert_cache
+    budget = _STREAMED_STEP_TOKENS if experts else _lone_budget(layout, device)
     least = for_one(layout, needed, budget, False)
-    _refuse_shortage(runner, least, shard, "free some memory, or take fewer tokens")
-    room = _free_bytes(device, shard) // 2  # the rest is for activations, and for the program
+    way_out = "free some memory, or take fewer tokens"
+    _refuse_shortage(runner, least, shard, way_out + ", or give --max-model-len" * bool(experts))
+    free = _free_bytes(device, shard)
+    room = free - experts.spare_bytes if experts else free // 2  # the rest is for activations
     length = max(needed, lockstep.least(shard, _longest(layout, wanted, budget, False, room)))
     return _widened(layout, for_one(layout, length, budget, False), sequences, room, shard)
 
@@ -80,6 +116,11 @@ def for_call(runner: Runner, needed: int, wanted: int, sequences: int, shard: Sh
 def lone_context(layout: CacheLayout, device: torch.device, wanted: int, free: int) -> int:
     """The tokens that `for_call` would allow a sequence, if the weights left so many bytes."""
     return _longest(layout, wanted, _lone_budget(layout, device), False, free // 2)
+
+
+def streamed_context(layout: CacheLayout, wanted: int, room: int) -> int:
+    """The same, if so many bytes were set aside for it beside a cache of experts."""
+    return _longest(layout, wanted, _STREAMED_STEP_TOKENS, False, room)
 
 
 def _lone_budget(layout: CacheLayout, device: torch.device) -> int:
@@ -91,13 +132,14 @@ def _free_bytes(device: torch.device, shard: Shard) -> int:
     return free // shard.ranks if device.type == "cpu" else free
 
 
-def _usual_room(device: torch.device, limits: Limits, logits: int, shard: Shard) -> int:
+def _usual_room(device: torch.device, limits: Limits, spare: int, shard: Shard) -> int:
     if device.type == "cpu":  # on a small machine, half of what is left
         return min(_CPU_CACHE_BYTES, _free_bytes(device, shard) // 2)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
+    free = min(free, memory.free_on(device))  # within `gpu_memory`
     allowed = total * limits.gpu_memory_utilization - torch.cuda.memory_reserved(device)
-    return int(min(free, allowed)) - _GPU_SPARE_BYTES - logits * _BYTES_FOR_A_LOGIT
+    return int(min(free, allowed)) - spare
 
 
 def _longest(layout: CacheLayout, tokens: int, budget: int, shares: bool, room: int) -> int:
@@ -132,6 +174,9 @@ def _widened(
 
 
 def _refuse_shortage(runner: Runner, sizes: CacheSizes, shard: Shard, way_out: str) -> None:
-    if short := memory.shortage(cache_bytes(runner.layout, sizes), runner.device, shard.ranks):
+    # Beside a cache of experts, the little that is free must also do for the steps.
+    spare = runner.expert_cache.spare_bytes // 2 if runner.expert_cache else 0
+    needed = cache_bytes(runner.layout, sizes) + spare
+    if short := memory.shortage(needed, runner.device, shard.ranks):
         subject = f"the key-value cache of {sizes.tokens} tokens"
         raise memory.NotEnoughMemory(f"{short.describe(subject)}; {way_out}")

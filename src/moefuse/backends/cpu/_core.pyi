@@ -125,6 +125,41 @@ class Decoder:
         /,
     ) -> None: ...
 
+# Seconds to fetch an expert, and to compute one: at least, and for each token.
+_Costs = tuple[float, float, float]
+
+# Experts used, missed and fetched.
+_Tally = tuple[int, int, int]
+
+class SlotPool:
+    def __init__(self, experts: list[int], slots: int, /) -> None: ...
+    def plan(
+        self,
+        layer: int,
+        uses: list[int],
+        tokens: int,
+        waves: tuple[int, int, bool],
+        costs: _Costs,
+        plan: Tensor,
+        /,
+    ) -> _Tally: ...
+
+class Worker:
+    def __init__(
+        self,
+        kernels: Kernels,
+        threads: int,
+        mailbox: tuple[Tensor, ...],
+        pools: tuple[SlotPool, ...],
+        layers: tuple[tuple[int, int, _Bank | None], ...],
+        /,
+    ) -> None: ...
+    def set_costs(self, pool: int, costs: _Costs, /) -> None: ...
+    def clear(self) -> None: ...
+    def take_totals(self) -> tuple[_Tally, _Tally, float]: ...
+    def failure(self) -> str: ...
+
+def strides_of(layout: Layout, /) -> dict[str, int]: ...
 def start_thread_pool() -> None: ...
 def stop_thread_pool() -> None: ...
 def kernels_named(name: str, /) -> Kernels: ...

@@ -1,6 +1,7 @@
 """What runs a model on a step's chunks, and keeps the contents of its cache."""
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -8,6 +9,9 @@ from torch import Tensor
 from moefuse.models.parity import Trace
 from moefuse.runtime.cache import CacheLayout, CacheSizes
 from moefuse.runtime.sequence import Chunk
+
+if TYPE_CHECKING:
+    from moefuse.offload.cache import ExpertCache
 
 
 class Runner(ABC):
@@ -18,6 +22,7 @@ class Runner(ABC):
     runs_ahead = False  # whether it takes tokens that have not reached the host
     uses_graphs = False
     is_batch_invariant = False
+    expert_cache: "ExpertCache | None" = None  # if the experts lie in host memory
 
     @abstractmethod
     def allocate(self, sizes: CacheSizes) -> None:

@@ -71,6 +71,8 @@ class GpuRunner(PagedRunner):
         self._sizes_seen: set[int] = set()
         super().allocate(sizes)
         most = min(sizes.token_budget, _PIECEWISE_SIZES[-1])
+        if self.expert_cache is not None:  # the bus outlasts Python, and memory is short
+            most = min(most, _PIECEWISE_SIZES[0])
         self._piecewise_sizes = [size for size in _PIECEWISE_SIZES if size < most] + [most]
 
     def prepare(self, prompt_tokens: int) -> None:

@@ -1,0 +1,257 @@
+"""Offloaded layers against float64 arithmetic, with the real worker thread on the other side."""
+
+import gc
+import math
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import moefuse
+from moefuse import Activation, formats, layers, offload
+from tests.support.cases import (
+    ACT_ORDER,
+    FP8,
+    INT4,
+    MXFP4,
+    NVFP4,
+    ON_GPU,
+    Kind,
+    Layer,
+    tolerance,
+    worst_row_error,
+)
+from tests.support.processes import slow
+
+# The interpreter takes a second for a call.
+slow_without_gpu = pytest.mark.skipif(False, reason="") if ON_GPU else slow
+SIZES = 6, 128, 64
+FETCH_ALL, COMPUTE_ALL, EVEN = (1, math.inf, 0), (math.inf, 1, 0), (1, 1, 0)
+
+
+class Model:
+    """Layers behind one cache of so many slots."""
+
+    def __init__(self, card, cases, slots, activations=None, batch_invariant=False):
+        from moefuse.offload.slots import slot_bytes
+
+        self.cases, self.dtype = cases, card.dtype
+        self.device = torch.device("cuda:0" if card.device == "cuda" else "cpu")
+        wanted = formats.parse_activations(activations)
+        self.layers = nn.ModuleList(
+            offload.OffloadedExperts(case.experts, self.device, wanted)._set_batch_invariant(
+                batch_invariant
+            )
+            for case in cases
+        )
+        self.cache = offload.attach_cache(self.layers, slots * slot_bytes(self.layers[0]._banks[0]))
+
+    def set_costs(self, costs):
+        self.cache.set_costs([costs] * len(self.cache.pools))
+
+    def run(self, layer, x, weights, ids):
+        given = (each.to(self.device) for each in (weights, ids))
+        return moefuse.fused_experts(x.to(self.device), self.layers[layer], *given).cpu()
+
+    def error(self, layer, tokens, top_k=2):
+        inputs = self.cases[layer].inputs(tokens, top_k, self.dtype)
+        return worst_row_error(self.run(layer, *inputs), self.cases[layer].expected(*inputs))
+
+
+def two_layers(card, slots, **options):
+    return Model(card, [Layer(INT4, SIZES, "cpu") for _ in range(2)], slots, **options)
+
+
+@pytest.mark.parametrize(
+    "slots", [0, 5, *(pytest.param(each, marks=slow_without_gpu) for each in (2, 12))]
+)
+def test_every_size_of_cache_with_evictions_under_way(card, slots):
+    model = two_layers(card, slots, activations="float")
+    model.set_costs(EVEN)
+    for _ in range(1 if card.device == "cpu" else 10):
+        for layer, tokens in (0, 1), (1, 1), (0, 3), (1, 1):
+            assert model.error(layer, tokens) < tolerance(card.dtype)
+    single, several = model.cache.take_tallies()
+    assert 0 < single.fetched < single.missed <= single.used and several.used
+
+
+@slow_without_gpu
+def test_a_long_batch_is_streamed_in_waves(card):
+    model, is_real = two_layers(card, 4), card.device == "cuda"
+    model.set_costs(COMPUTE_ALL if is_real else FETCH_ALL)  # on a GPU, too long for the CPU
+    case = model.cases[1]
+    inputs = case.inputs(70_000 if is_real else 33, 2, card.dtype)
+    y, expected = model.run(1, *inputs), case.expected(*inputs)
+    # The worst of so many rows is rare enough to need the resident layer for a yardstick.
+    x, *choices = (each.to(model.device) for each in inputs)
+    resident = moefuse.fused_experts(x, case.experts.to(model.device), *choices).cpu()
+    assert worst_row_error(y, expected) < 1.5 * worst_row_error(resident, expected)
+    assert model.cache.take_tallies()[1].fetched >= 6
+
+
+@slow_without_gpu
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (MXFP4, {"activation": Activation("gpt_oss", 7, 1.702), "biased": True}),
+        (ACT_ORDER, {"down_kind": FP8}),
+        (Kind("bfloat16"), {"gated": False, "activation": Activation("relu2")}),
+        (NVFP4, {"up_kind": Kind("int8", None), "biased": True}),
+    ],
+    ids=["biased", "act-order", "ungated", "unlike-up"],
+)
+def test_formats_on_both_sides(card, kind, options):
+    model = Model(card, [Layer(kind, (4, 192, 96), "cpu", **options)], 2)
+    model.set_costs(EVEN)
+    assert model.error(0, 1, top_k=4) < tolerance(card.dtype, int8_activations=True)
+    assert model.cache.take_tallies()[0] == (4, 4, 4 if "up_kind" in options else 2)
+
+
+def test_experts_of_several_formats_in_a_layer(card):
+    first, second = Layer(INT4, (3, 128, 64), "cpu"), Layer(Kind("int8", 64), (3, 128, 64), "cpu")
+    for name in "gate", "up", "down":
+        getattr(first, name)[1] = getattr(second, name)[1]
+
+    def read(run):
+        stored = second.stored if run.start == 1 else first.stored
+        return tuple(formats.map_tensors(each, lambda tensor: tensor[run]) for each in stored)
+
+    first.experts = layers.pack_experts(read, 3, torch.device("cpu"), kinds="aba")
+    model = Model(card, [first], 0)
+    model.set_costs(EVEN)
+    assert model.error(0, 1, top_k=3) < tolerance(card.dtype, int8_activations=True)
+
+
+def test_ids_that_name_no_expert_add_nothing(card):
+    model = two_layers(card, 2)
+    model.set_costs(EVEN)
+    x, weights, _ = model.cases[0].inputs(2, 3, card.dtype)
+    ids = torch.tensor([[-1, 2**32 + 1, 6], [5, 5, 0]])
+    y, expected = model.run(0, x, weights, ids), model.cases[0].expected(x, weights, ids)
+    assert not y[0].any() and worst_row_error(y[1:], expected[1:]) < 0.03
+
+
+@slow_without_gpu
+def test_batch_invariant_bits_do_not_depend_on_the_cache(card):
+    model = two_layers(card, 4, batch_invariant=True)
+    model.set_costs(COMPUTE_ALL)  # which it must ignore
+    x, weights, ids = model.cases[0].inputs(3 if card.device == "cpu" else 100, 3, card.dtype)
+    alone = model.run(0, x[:1], weights[:1], ids[:1])
+    assert worst_row_error(alone, model.cases[0].expected(x, weights, ids)[:1]) < tolerance(
+        card.dtype
+    )
+    assert torch.equal(model.run(0, x, weights, ids)[:1], alone)
+    assert all(each.fetched == each.missed for each in model.cache.take_tallies())
+
+
+def test_an_interrupted_call_leaves_no_slot_half_filled(card, monkeypatch):
+    model = two_layers(card, 4)
+    inputs = model.cases[0].inputs(1, 4, card.dtype)
+    model.set_costs(EVEN)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("moefuse.offload.slots.fetch", interrupt)
+        model.run(0, *inputs)
+    assert worst_row_error(model.run(0, *inputs), model.cases[0].expected(*inputs)) < 0.03
+
+
+def _post_and_collect(model, layer):
+    from moefuse.offload.plan import Waves
+
+    x, *choices = (each.to(model.device) for each in model.cases[0].inputs(1, 2, model.dtype))
+    mailbox = model.cache.mailbox
+    plan = mailbox.post(layer, SIZES[0], Waves(1, 2, False), x, *choices)
+    mailbox.collect(plan, x, x)
+    return x.cpu()
+
+
+def test_a_failure_of_the_worker_ends_the_wait_and_is_raised(card):
+    model = two_layers(card, 2)
+    assert _post_and_collect(model, layer=9).isnan().all()
+    with pytest.raises(RuntimeError, match=r"no such layer.*load the model again"):
+        model.error(0, 1)
+
+
+def test_a_silent_worker_is_not_awaited_for_ever(card):
+    model = two_layers(card, 2)
+    mailbox = model.cache.mailbox
+    # The words that the GPU polls are now some that the worker never sees.
+    deaf = torch.zeros_like(mailbox._on_device[0])
+    mailbox._on_device, mailbox.polls = (deaf, *mailbox._on_device[1:]), 50
+    assert _post_and_collect(model, layer=0).isnan().all()
+    mailbox.on_host[0][8] = deaf[8]
+    with pytest.raises(RuntimeError, match="gave up waiting"):
+        model.error(0, 1)
+
+
+def test_an_idle_worker_sleeps_and_ends_with_its_model(card):
+    process = psutil.Process()
+    cases = [Layer(INT4, SIZES, "cpu")]
+    Model(card, cases, 2).error(0, 1)  # whatever else starts threads has done so
+    gc.collect()
+    before = {each.id for each in process.threads()}
+    model = Model(card, cases, 2)
+    time.sleep(0.3)
+
+    def seconds():
+        own = (each for each in process.threads() if each.id not in before)
+        return sum(each.user_time + each.system_time for each in own)
+
+    start = seconds()
+    time.sleep(0.4)
+    assert seconds() - start < 0.05 and process.num_threads() > len(before)
+    del model
+    assert {each.id for each in process.threads()} <= before
+
+
+def test_it_refuses_to_move_or_to_cut_a_gradient(card):
+    model = two_layers(card, 2)
+    x, weights, ids = model.cases[0].inputs(1, 2, card.dtype)
+    with pytest.raises(RuntimeError, match="no derivative"):
+        model.run(0, x.requires_grad_(), weights, ids)
+    with pytest.raises(RuntimeError, match="cannot leave"):
+        model.layers.to("meta")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_graph_follows_new_routing(gpu_target, tokens):
+    from moefuse.offload.warm_up import warm_up
+    from moefuse.runtime.graphs import Recorder
+
+    model = Model(gpu_target, [Layer(INT4, (32, 512, 256), "cpu") for _ in range(2)], 20)
+    warm_up(model.cache, model.dtype)
+    model.set_costs(EVEN)
+    x, *choices = held = [each.cuda() for each in model.cases[0].inputs(tokens, 2, model.dtype)]
+    replay = Recorder().record(
+        lambda: [moefuse.fused_experts(x, each, *choices) for each in model.layers]
+    )
+    for _ in range(50):
+        inputs = model.cases[0].inputs(tokens, 2, model.dtype)
+        for target, values in zip(held, inputs, strict=True):
+            target.copy_(values)
+        for case, y in zip(model.cases, replay(), strict=True):
+            assert worst_row_error(y.cpu(), case.expected(*inputs)) < 0.03
+
+
+@pytest.mark.gpu
+def test_threads_and_streams_take_turns(gpu_target):
+    model, errors = two_layers(gpu_target, 3), []
+    model.set_costs(EVEN)
+
+    def work(layer):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            errors.extend([model.error(layer, 3) for _ in range(30)])
+
+    threads = [threading.Thread(target=work, args=[layer]) for layer in (0, 1)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(errors) == 60 and max(errors) < 0.03

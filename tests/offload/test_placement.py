@@ -1,0 +1,145 @@
+"""What goes where, on a card and a host that are only described."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import moefuse
+from moefuse.checkpoints import Checkpoint
+from moefuse.loading import Options, footprint
+from moefuse.loading.outline import Outline
+from moefuse.runtime import memory
+from moefuse.runtime.requests import Limits
+from moefuse.spec import Shard
+from moefuse.units import parse_bytes
+
+GB = 10**9
+QWEN = Path(__file__).parents[2] / "benchmarks/configs/qwen3-30b-a3b"
+# 48 layers of 128 experts, with half a byte for each weight and 3 for each group of 128.
+EXPERTS = 48 * 128 * 3 * 2048 * 768 * 67 // 128
+TOKEN = 48 * 2 * 4 * 128 * 2  # of the key-value cache
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Takes the free GB of the card, of the host and of its swap. Gives PyTorch's allowed share."""
+    share = [1.0]
+
+    def describe(card, host=64, swap=0):
+        answers = {
+            "is_available": True,
+            "device_count": 1,
+            "current_device": 0,
+            "get_device_properties": SimpleNamespace(is_integrated=False, uuid=0, name="a card"),
+            "mem_get_info": (card * GB, card * GB),
+            "memory_reserved": 0,
+            "memory_allocated": 0,
+            "empty_cache": None,
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+        monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: share[-1])
+        monkeypatch.setattr(
+            torch.cuda, "set_per_process_memory_fraction", lambda new, _: share.append(new)
+        )
+        monkeypatch.setenv("MOEFUSE_BACKEND", "reference")
+        (tmp_path / "meminfo").write_text(f"MemAvailable: {host * GB}\nSwapFree: {swap * GB}\n")
+        monkeypatch.setattr(memory, "_PROC", tmp_path)
+        monkeypatch.setattr("moefuse.cgroups.own_folders", lambda _: [])
+        return share
+
+    return describe
+
+
+@pytest.fixture(scope="module")
+def outline():
+    return Outline(Checkpoint(QWEN, None))
+
+
+def place(outline, quantize="int4-g128", ranks=1, **given):
+    options = Options(quantize=quantize, **given)
+    options.shard = Shard(0, ranks)
+    return footprint.place_weights(Checkpoint(QWEN, None), outline, options, random_weights=True)
+
+
+def test_a_model_that_fits_stays_on_the_card(machine, outline):
+    machine(card=24)
+    assert place(outline) is None
+
+
+@pytest.mark.parametrize("card", [6, 16])
+def test_the_rest_of_the_card_caches_experts(machine, outline, card):
+    machine(card)
+    placed = place(outline)
+    assert placed.experts == EXPERTS and 1.7 * GB < placed.others < 1.8 * GB
+    assert placed.others + placed.expert_cache + placed.context + placed.spare == card * GB
+    assert 4096 * TOKEN < placed.context <= 33_000 * TOKEN < 4 * placed.expert_cache
+
+
+def test_a_context_that_is_asked_for_comes_before_the_cache(machine, outline):
+    machine(card=8)
+    assert place(outline, limits=Limits(40_000)).context > 40_000 * TOKEN
+    assert place(outline, limits=Limits(kv_cache_memory_bytes=GB), serves=True).context == GB
+
+
+def test_a_server_keeps_to_its_share_of_the_card(machine, outline):
+    machine(card=24)
+    placed = place(outline, limits=Limits(gpu_memory_utilization=0.5), serves=True)
+    assert placed.others + placed.expert_cache + placed.context + placed.spare == 12 * GB
+
+
+@pytest.mark.parametrize(
+    ("sizes", "quantize", "message"),
+    [
+        ((3, 64), "int4-g128", r"3\.00 GB is available on cuda:0.*would still need 3\.\d\d GB"),
+        ((8, 12, 64), "int4-g128", r"on the host needs at least 15\.17 GB.*only 12\.00 GB"),
+        ((8, 20), None, r"on the host needs at least 57\.98 GB.*as it loads \(--quantize int4\)"),
+    ],
+)
+def test_what_fits_neither_is_refused(machine, outline, sizes, quantize, message):
+    machine(*sizes)
+    with pytest.raises(MemoryError, match=message):
+        place(outline, quantize)
+
+
+def test_several_ranks_are_refused(machine, outline, monkeypatch):
+    machine(card=6)
+    monkeypatch.setattr("moefuse.distributed.group.from_each", lambda own: [own])
+    with pytest.raises(MemoryError, match="in host memory only with a single rank"):
+        place(outline, ranks=2)
+
+
+def test_inspect_foresees_it_within_the_limit(machine, command):
+    shares = machine(card=80)
+    arguments = "inspect", QWEN, "--quantize", "int4-g128", "--gpu-memory", "8GB"
+    report = json.loads(command(*arguments, "--json")[1])
+    experts, *on_card = report["placement"].values()
+    assert experts == EXPERTS and sum(on_card) == 7 * GB  # the driver has the eighth
+    assert report["cache"]["context"] == pytest.approx(
+        report["placement"]["context"] / TOKEN, abs=64
+    )
+    assert shares == [1, 7 / 80, 1]
+    assert "Placement   15.17 GB of experts in host memory" in command(*arguments)[1]
+
+
+def test_limits_end_in_any_order(machine):
+    shares, device = machine(card=10), torch.device("cuda:0")
+    first, second = memory.limited(device, 3 * GB), memory.limited(device, 6 * GB)
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None), second.__exit__(None, None, None)
+    assert shares == [1, 0.2, 0.2, 0.5, 1]
+
+
+def test_sizes():
+    given = "16GB", "1.5 GiB", "800mb", "2G", "123", 7
+    assert [parse_bytes("it", each) for each in given] == [16 * GB, 3 << 29, 8e8, 2 * GB, 123, 7]
+    for wrong in "", "GB", "-1GB", "16 gigs", "1e9", -1:
+        with pytest.raises(ValueError, match="must be a size"):
+            parse_bytes("it", wrong)
+    with pytest.raises(TypeError, match="not float"):
+        parse_bytes("it", 0.9)
+    with pytest.raises(ValueError, match="gpu_memory limits a GPU"):
+        moefuse.load(QWEN, device="cpu", gpu_memory="16GB")
