@@ -15,7 +15,7 @@
 
 namespace moefuse {
 
-// Pinned memory that both sides see; the other side is backends/offload/mailbox.py. Each call has
+// Pinned memory that both sides see; the other side is offload/mailbox.py. Each call has
 // a ticket, which is written to `posted`, `planned` and `computed` once that stage is done.
 struct Mailbox {
   enum Word {

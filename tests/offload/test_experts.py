@@ -27,7 +27,7 @@ from tests.support.cases import (
 from tests.support.processes import slow
 
 # The interpreter takes a second for a call.
-slow_without_gpu = pytest.mark.skipif(False, reason="") if ON_GPU else slow
+slow_without_gpu = pytest.mark.gpu if ON_GPU else slow
 SIZES = 6, 128, 64
 FETCH_ALL, COMPUTE_ALL, EVEN = (1, math.inf, 0), (math.inf, 1, 0), (1, 1, 0)
 

@@ -1,6 +1,7 @@
 """What goes where, on a card and a host that are only described."""
 
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -67,7 +68,7 @@ def place(outline, quantize="int4-g128", ranks=1, **given):
 
 def test_a_model_that_fits_stays_on_the_card(machine, outline):
     machine(card=24)
-    assert place(outline) is None
+    assert place(outline) is None and place(outline, serves=True) is None
 
 
 @pytest.mark.parametrize("card", [6, 16])
@@ -85,6 +86,31 @@ def test_a_context_that_is_asked_for_comes_before_the_cache(machine, outline):
     assert place(outline, limits=Limits(kv_cache_memory_bytes=GB), serves=True).context == GB
 
 
+def test_a_context_that_is_asked_for_can_move_the_experts(machine, outline):
+    machine(card=20)
+    assert place(outline, limits=Limits(20_000)) is None
+    assert place(outline, limits=Limits(22_000)).context > 22_000 * TOKEN
+
+
+def test_weights_that_fit_with_nothing_to_spare(machine, outline):
+    machine(card=17, host=8)
+    with pytest.warns(UserWarning, match="too little for a context.*on the host needs"):
+        assert place(outline) is None
+    with pytest.raises(MemoryError, match=r"too little for a context.*on the host needs"):
+        place(outline, serves=True)
+
+
+def test_a_limit_that_is_too_low_names_one_that_is_not(machine, outline):
+    machine(card=80)
+    with pytest.raises(ValueError, match="that CUDA itself takes"):
+        Options(gpu_memory="16")
+    with memory.limited(torch.device("cuda:0"), 4 * GB), pytest.raises(MemoryError) as refusal:
+        place(outline, gpu_memory="4GB")
+    enough = re.search(r"a gpu_memory of (\S+GB)", str(refusal.value))[1]
+    with memory.limited(torch.device("cuda:0"), parse_bytes("it", enough)):
+        assert place(outline, gpu_memory=enough) is not None
+
+
 def test_a_server_keeps_to_its_share_of_the_card(machine, outline):
     machine(card=24)
     placed = place(outline, limits=Limits(gpu_memory_utilization=0.5), serves=True)
@@ -94,7 +120,7 @@ def test_a_server_keeps_to_its_share_of_the_card(machine, outline):
 @pytest.mark.parametrize(
     ("sizes", "quantize", "message"),
     [
-        ((3, 64), "int4-g128", r"3\.00 GB is available on cuda:0.*would still need 3\.\d\d GB"),
+        ((3, 64), "int4-g128", r"3\.00 GB is available on cuda:0.*still needs 3\.\d\d GB"),
         ((8, 12, 64), "int4-g128", r"on the host needs at least 15\.17 GB.*only 12\.00 GB"),
         ((8, 20), None, r"on the host needs at least 57\.98 GB.*as it loads \(--quantize int4\)"),
     ],

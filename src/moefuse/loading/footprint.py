@@ -63,6 +63,13 @@ def place_weights(
         raise memory.NotEnoughMemory(
             "; ".join(filter(None, [short.describe(checkpoint.name), obstacle, advice]))
         )
+    if needs is not None:  # the weights fit, but little else
+        problem = (
+            f"{checkpoint.name} leaves the GPU too little for a context and a step; {obstacle}"
+        )
+        if options.serves:
+            raise memory.NotEnoughMemory(f"{problem}; free some memory, or take a smaller model")
+        warnings.warn(problem, stacklevel=2)
     if tables and (short := memory.shortage(tables, torch.device("cpu"), ranks)):
         problem = short.describe(f"the n-gram table of {checkpoint.name}")
         raise memory.NotEnoughMemory(f"{problem}; free some memory, or take a smaller model")

@@ -12,9 +12,10 @@ from moefuse.distributed import group
 from moefuse.formats import Scheme
 from moefuse.layers.packing import check_activations
 from moefuse.layers.placement import choose_device, choose_dtype
+from moefuse.runtime.memory import DRIVER_BYTES
 from moefuse.runtime.requests import Limits
 from moefuse.spec import Shard, check_flag
-from moefuse.units import parse_bytes
+from moefuse.units import format_bytes, parse_bytes
 
 _FEED_FORWARD_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2"}
 _ATTENTION_NAMES = {"q_proj", "k_proj", "o_proj"}
@@ -84,6 +85,11 @@ class Options:
         if gpu_memory is not None and self.device.type != "cuda":
             raise ValueError(
                 f"gpu_memory limits a GPU, but the device is '{self.device}'; leave it out"
+            )
+        if self.gpu_memory is not None and self.gpu_memory <= DRIVER_BYTES:
+            raise ValueError(
+                f"gpu_memory must be a size over the {format_bytes(DRIVER_BYTES)} that CUDA itself "
+                f"takes, such as '16GB', not {gpu_memory!r}"
             )
         self.limits, self.serves = limits or Limits(), serves
 

@@ -15,7 +15,7 @@ from moefuse.runtime import memory, sizing
 from moefuse.units import format_bytes
 
 WORKING_BYTES = 1 << 30  # beside the weights: activations, kernels and a short context
-_USUAL_CONTEXT, _SHORTEST_CONTEXT = 32768, 4096
+SHORTEST_CONTEXT = 4096
 _CONTEXT_SHARE = 4  # unless a context is asked for, it gets at most one part in so many
 
 
@@ -71,10 +71,12 @@ def find(needs: Needs, tables: int, options: Options) -> tuple[Placement | None,
     """A placement, or why there is none. The host also holds `tables`."""
     available = available_bytes(options)
     if (placed := divide(needs, available)) is None:
-        return None, (
-            f"with its experts in host memory it would still need {format_bytes(needs.least)} of "
-            "the GPU's, with its context and activations"
-        )
+        least = format_bytes(needs.least)
+        problem = f"with its experts in host memory, a context and a step, it still needs {least}"
+        if options.gpu_memory is not None:
+            enough = needs.least + memory.DRIVER_BYTES + torch.cuda.memory_allocated(options.device)
+            problem += f", which takes a gpu_memory of {math.ceil(enough / 1e8) / 10}GB"
+        return None, problem
     if short := memory.pinned_shortage(needs.experts + tables):
         return None, short.describe("keeping its experts on the host")
     return placed, ""
@@ -95,11 +97,17 @@ def would_offload(weights: int, outline: Outline, options: Options) -> bool:
     device, limits = options.device, options.limits
     if device.type != "cuda" or options.shard.ranks > 1 or memory.is_integrated(device):
         return False
-    spare = WORKING_BYTES + (limits.kv_cache_memory_bytes or 0)
+    if outline.blocks is None or not outline.blocks.activations:
+        return False
+    spare, context = WORKING_BYTES, 0
     if options.serves and not limits.kv_cache_memory_bytes:
-        spare = sizing.serving_spare(limits, _embedding_shape(outline)[0]) + WORKING_BYTES // 4
-    has_experts = outline.blocks is not None and bool(outline.blocks.activations)
-    return has_experts and weights + spare > available_bytes(options)
+        spare = sizing.least_serving_spare(limits, _embedding_shape(outline)[0])
+        context = WORKING_BYTES // 4
+    room = available_bytes(options) - weights - spare
+    # Finding a context's size takes a second, so only if nothing else decides.
+    if room >= context and (limits.max_model_len or limits.kv_cache_memory_bytes):
+        context = _context_bytes(outline, options)[0]
+    return room < context
 
 
 def needs_to_offload(
@@ -146,9 +154,10 @@ def _context_bytes(outline: Outline, options: Options) -> tuple[int, int]:
         layout = foresee_layout(outline.config, options.dtype_for(outline.config.dtype))
     except Exception:  # layers that nobody has read may do anything
         return WORKING_BYTES // 4, 4 * WORKING_BYTES
-    longest = getattr(outline.config, "max_position_embeddings", None) or _USUAL_CONTEXT
+    longest = getattr(outline.config, "max_position_embeddings", None) or sizing.USUAL_CONTEXT
     lengths = (
-        limits.max_model_len or min(each, longest) for each in (_SHORTEST_CONTEXT, _USUAL_CONTEXT)
+        limits.max_model_len or min(each, longest)
+        for each in (SHORTEST_CONTEXT, sizing.USUAL_CONTEXT)
     )
     least, usual = (
         sizing.streaming_cache_bytes(layout, limits, each, options.serves) for each in lengths

@@ -12,7 +12,7 @@ from moefuse.backends.gpu.base import GpuBackend
 from moefuse.backends.reference import look_up
 from moefuse.formats import ActivationFormat
 from moefuse.layers import Experts, banks, packing
-from moefuse.ops.checks import FLOATS, INDICES, check_tensor
+from moefuse.ops.checks import FLOATS, check_tensor
 from moefuse.spec import Routing
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class OffloadedExperts(Experts):
             backend=backend.name,
             stored_bits=None,
             activations=activations,
-            block_scales=False,
+            block_scales=False,  # a pool's experts need not all have them
         )
         is_ready = (given.backend, given.stored_bits) == (backend.name, None)
         data = matrix.data if is_ready else backend.pack(packing.unpack(matrix), layout)
@@ -117,8 +117,7 @@ class OffloadedExperts(Experts):
     ) -> Tensor:
         assert self._cache is not None
         check_tensor("x", x, ("T", self._banks[0].down.layout.rows), FLOATS[1:], self._on)
-        check_tensor("ids", ids, (len(x), "K"), INDICES, self._on)
-        check_tensor("weights", weights, ids.shape, FLOATS, self._on)
+        ops.check_choices(x, weights, ids, expert_map, out)
         if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
             raise RuntimeError("experts in host memory have no derivative; use torch.no_grad()")
         # Narrowing an id must not turn it into another expert's.

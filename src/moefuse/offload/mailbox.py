@@ -24,7 +24,7 @@ _BEGUN, _ENDED, _BROKEN = map(tl.constexpr, range(3))
 _LAST_TICKET = tl.constexpr(1 << 30)
 _BLOCK = 1024
 # A poll crosses the bus in about 1 µs. Unlike a clock, they stop while another process has the GPU.
-_MOST_POLLS = 1 << 24
+_MOST_POLLS = 1 << 28  # minutes, so that a model outlives a short Ctrl-Z
 
 
 @triton.jit

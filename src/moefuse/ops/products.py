@@ -35,16 +35,9 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def run_experts(
-    x: Tensor,
-    operand: Operand,
-    weights: Tensor,
-    ids: Tensor,
-    expert_map: Tensor | None,
-    out: Tensor | None,
-) -> Tensor:
-    banks = operand._packed()
-    _check_input(x, banks[0].gate_up)
+def check_choices(
+    x: Tensor, weights: Tensor, ids: Tensor, expert_map: Tensor | None, out: Tensor | None
+) -> None:
     device = x.device
     check_tensor("ids", ids, (x.shape[0], "K"), INDICES, device)
     check_tensor("weights", weights, ids.shape, FLOATS, device)
@@ -57,6 +50,19 @@ def run_experts(
             raise ValueError("expert_map must have one entry for each routed expert, but is empty")
     if out is not None:
         check_tensor("out", out, x.shape, (x.dtype,), device)
+
+
+def run_experts(
+    x: Tensor,
+    operand: Operand,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    banks = operand._packed()
+    _check_input(x, banks[0].gate_up)
+    check_choices(x, weights, ids, expert_map, out)
     if needs_dispatcher(x, weights, out):
         y = torch.ops.moefuse.experts(x, weights, ids, expert_map, *operand._flattened())
     else:

@@ -100,7 +100,8 @@ class Engine:
     def recover(self, message: str) -> list[Update]:
         """After `step` has raised. Only a request that fails in a step of its own is given up."""
         self.can_recover = False
-        self._synchronize()
+        with running_on(self.runner.device, self.runner.expert_cache):  # whose failure is final
+            self._synchronize()
         for sequence in (chunk.sequence for chunk in self.chunks if not chunk.sequence.ended):
             if len(self.chunks) > 1:
                 self.scheduler.isolate(sequence)

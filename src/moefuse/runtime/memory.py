@@ -22,7 +22,7 @@ from moefuse.units import format_bytes
 
 _PROC = Path("/proc")
 # What CUDA takes beside PyTorch's allocator: its context, the kernels and the graphs.
-_DRIVER_BYTES = 1_000_000_000
+DRIVER_BYTES = 1_000_000_000
 # For each GPU, the share that PyTorch was allowed at first, and then each one that is in force.
 _shares: dict[torch.device, list[float]] = {}
 
@@ -101,7 +101,7 @@ def limited(device: torch.device, most: int | None) -> Iterator[None]:
     if most is None:
         yield
         return
-    share = min(max(most - _DRIVER_BYTES, 0) / torch.cuda.mem_get_info(device)[1], 1.0)
+    share = min(max(most - DRIVER_BYTES, 0) / torch.cuda.mem_get_info(device)[1], 1.0)
     shares = _shares.setdefault(device, [])
     if len(shares) <= 1:
         shares[:] = [torch.cuda.get_per_process_memory_fraction(device)]

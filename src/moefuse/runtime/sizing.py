@@ -23,7 +23,9 @@ _LONE_STEP_FACTOR = 4  # where nobody else waits; recurrent layers' scratch allo
 # With experts in host memory, each step of a prompt brings nearly all of them over the bus.
 _STREAMED_STEP_TOKENS = 4096
 _STREAMED_VALUES = 40  # that such a step holds at its peak, for each token and hidden column
-_STREAMED_SEQUENCES, _STREAMED_SCORES = 32, 256
+STREAMED_SEQUENCES = 16
+_FEW_SCORES = 256  # tokens of prompts that a step scores, where memory is short
+USUAL_CONTEXT = 32768
 _LIBRARY_BYTES = 512 << 20  # workspaces, graphs, and what rounding to the allocator's blocks loses
 _CPU_CACHE_BYTES = 2 << 30
 _GPU_SPARE_BYTES = 2 << 30  # for activations and graphs
@@ -51,8 +53,15 @@ def for_serving(runner: Runner, limits: Limits, context: int, shard: Shard) -> C
     layout, device = runner.layout, runner.device
     experts, length = runner.expert_cache, limits.max_model_len or context
     sequences, budget = _batch_sizes(limits, device, streams=experts is not None)
-    spare = experts.spare_bytes if experts else serving_spare(limits, runner.vocabulary)
-    room = limits.kv_cache_memory_bytes or _usual_room(device, limits, spare, shard)
+    spare = experts.spare_bytes if experts else _serving_spare(budget, runner.vocabulary)
+    room, is_short = (
+        limits.kv_cache_memory_bytes or _usual_room(device, limits, spare, shard),
+        False,
+    )
+    if device.type == "cuda" and not experts and not limits.kv_cache_memory_bytes:
+        wanted = for_one(layout, limits.max_model_len or min(context, USUAL_CONTEXT), budget, True)
+        if is_short := lockstep.least(shard, room) < cache_bytes(layout, wanted):
+            room += spare - least_serving_spare(limits, runner.vocabulary)
     if device.type == "cpu" and not limits.kv_cache_memory_bytes:
         least = for_one(layout, limits.max_model_len or PAGE, budget, True)
         room = max(room, cache_bytes(layout, least))
@@ -65,28 +74,32 @@ def for_serving(runner: Runner, limits: Limits, context: int, shard: Shard) -> C
         warnings.warn(f"{problem}, so that is the limit; for more, raise {remedy}", stacklevel=2)
     sizes = _widened(layout, for_one(layout, fits, budget, True), sequences, room, shard)
     _refuse_shortage(runner, sizes, shard, "lower --max-model-len or --kv-cache-memory-bytes")
-    return replace(sizes, scored_budget=_STREAMED_SCORES) if experts else sizes
+    return replace(sizes, scored_budget=_FEW_SCORES) if experts or is_short else sizes
 
 
 def _batch_sizes(limits: Limits, device: torch.device, *, streams: bool) -> tuple[int, int]:
     """The sequences and the tokens of a server's step."""
     sequences = limits.max_num_seqs or (
-        _STREAMED_SEQUENCES if streams else _MAX_NUM_SEQS[device.type]
+        STREAMED_SEQUENCES if streams else _MAX_NUM_SEQS[device.type]
     )
     usual = _STREAMED_STEP_TOKENS + sequences if streams else _STEP_TOKENS[device.type]
     return sequences, max(sequences, limits.max_num_batched_tokens or usual)
 
 
-def serving_spare(limits: Limits, vocabulary: int) -> int:
-    """The bytes that a server leaves free on a GPU that holds all of the weights."""
-    _, budget = _batch_sizes(limits, _GPU, streams=False)
-    return _GPU_SPARE_BYTES + budget * vocabulary * _BYTES_FOR_A_LOGIT
+def _serving_spare(scores: int, vocabulary: int) -> int:
+    return _GPU_SPARE_BYTES + scores * vocabulary * _BYTES_FOR_A_LOGIT
+
+
+def least_serving_spare(limits: Limits, vocabulary: int) -> int:
+    """The bytes that a server must leave free on a GPU that holds all of the weights."""
+    sequences, budget = _batch_sizes(limits, _GPU, streams=False)
+    return _serving_spare(min(budget, max(sequences, _FEW_SCORES)), vocabulary)
 
 
 def streaming_spare(limits: Limits, hidden: int, vocabulary: int) -> int:
     """The bytes that any engine leaves free beside a cache of experts."""
     sequences, budget = _batch_sizes(limits, _GPU, streams=True)
-    logits = max(sequences, _STREAMED_SCORES) * vocabulary * _BYTES_FOR_A_LOGIT
+    logits = max(sequences, _FEW_SCORES) * vocabulary * _BYTES_FOR_A_LOGIT
     return _LIBRARY_BYTES + logits // 2 + max(logits // 2, 2 * budget * hidden * _STREAMED_VALUES)
 
 

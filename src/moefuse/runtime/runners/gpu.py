@@ -71,9 +71,11 @@ class GpuRunner(PagedRunner):
         self._sizes_seen: set[int] = set()
         super().allocate(sizes)
         most = min(sizes.token_budget, _PIECEWISE_SIZES[-1])
-        if self.expert_cache is not None:  # the bus outlasts Python, and memory is short
-            most = min(most, _PIECEWISE_SIZES[0])
         self._piecewise_sizes = [size for size in _PIECEWISE_SIZES if size < most] + [most]
+        if (
+            self.expert_cache is not None
+        ):  # padding would fetch experts, and the bus outlasts Python
+            self._piecewise_sizes = []
 
     def prepare(self, prompt_tokens: int) -> None:
         super().prepare(prompt_tokens)
@@ -90,7 +92,7 @@ class GpuRunner(PagedRunner):
 
     def _with_prompts(self, chunks: list[Chunk], trace: Trace | None) -> Tensor:
         sizes, tokens = self._piecewise_sizes, sum(chunk.count for chunk in chunks)
-        if not self.uses_graphs or trace is not None or tokens > sizes[-1]:
+        if not self.uses_graphs or trace is not None or tokens > max(sizes, default=0):
             return super()._with_prompts(chunks, trace)
         size = sizes[bisect.bisect_left(sizes, tokens)]
         if size in self._sizes_seen:  # recording takes two passes, which one prompt cannot repay

@@ -17,6 +17,7 @@ from moefuse.runtime.graphs import Recorder, host_operation
 from moefuse.runtime.runners import Runner
 from moefuse.runtime.runners.inputs import InputBuffer, Inputs
 from moefuse.runtime.sequence import Chunk
+from moefuse.runtime.sizing import STREAMED_SEQUENCES
 from moefuse.spec import GQA, MLA, GatedDeltaNet
 
 # Padding rows are alike, and so read only one token's experts more.
@@ -50,6 +51,8 @@ class PagedRunner(Runner):
         self._inputs = InputBuffer(sizes, self.device, self.is_batch_invariant)
         most = min(sizes.max_num_seqs, self._largest_batch or sizes.max_num_seqs)
         usual = *_GRAPH_SIZES, *range(64, most, 32)
+        if self.expert_cache is not None:  # the experts of padding would take slots
+            usual = tuple(sorted({*usual, *range(1, STREAMED_SEQUENCES)}))
         self._graph_sizes = [size for size in usual if size < most] + [most]
         self._pool = torch.cuda.graph_pool_handle() if self.device.type == "cuda" else None
 
