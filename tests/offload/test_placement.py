@@ -12,7 +12,8 @@ import moefuse
 from moefuse.checkpoints import Checkpoint
 from moefuse.loading import Options, footprint
 from moefuse.loading.outline import Outline
-from moefuse.runtime import memory
+from moefuse.runtime import memory, sizing
+from moefuse.runtime.cache import CacheLayout
 from moefuse.runtime.requests import Limits
 from moefuse.spec import Shard
 from moefuse.units import parse_bytes
@@ -109,6 +110,15 @@ def test_a_limit_that_is_too_low_names_one_that_is_not(machine, outline):
     enough = re.search(r"a gpu_memory of (\S+GB)", str(refusal.value))[1]
     with memory.limited(torch.device("cuda:0"), parse_bytes("it", enough)):
         assert place(outline, gpu_memory=enough) is not None
+
+
+@pytest.mark.parametrize(("card", "scores"), [(5, 256), (12, None)])
+def test_a_resident_server_short_of_memory_scores_fewer_tokens_at_once(machine, card, scores):
+    machine(card)
+    layout, device = CacheLayout({None: TOKEN}), torch.device("cuda:0")
+    runner = SimpleNamespace(layout=layout, device=device, vocabulary=151_936, expert_cache=None)
+    sizes = sizing.for_serving(runner, Limits(16_000), 40_000, Shard())
+    assert (sizes.max_model_len, sizes.scored_budget) == (16_000, scores)
 
 
 def test_a_server_keeps_to_its_share_of_the_card(machine, outline):

@@ -124,16 +124,16 @@ class ExpertCache:
     def turn(self) -> Iterator[None]:
         """Around whatever launches calls, or replays them: there is one mailbox for all streams."""
         with self._lock, contextlib.ExitStack() as stack:
-            self._check()
+            self.check()
             if self._last_turn is not None:
                 stack.enter_context(torch.cuda.device(self.device))
                 if not torch.cuda.is_current_stream_capturing():
                     self._last_turn.wait()
                     stack.callback(self._last_turn.record)
             yield
-            self._check()
+            self.check()
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if reason := self.worker.failure():
             raise RuntimeError(
                 f"the experts in host memory have failed ({reason}); load the model again"

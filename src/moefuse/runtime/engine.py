@@ -100,8 +100,7 @@ class Engine:
     def recover(self, message: str) -> list[Update]:
         """After `step` has raised. Only a request that fails in a step of its own is given up."""
         self.can_recover = False
-        with running_on(self.runner.device, self.runner.expert_cache):  # whose failure is final
-            self._synchronize()
+        self._synchronize()
         for sequence in (chunk.sequence for chunk in self.chunks if not chunk.sequence.ended):
             if len(self.chunks) > 1:
                 self.scheduler.isolate(sequence)
@@ -127,7 +126,10 @@ class Engine:
 
     def _synchronize(self) -> None:
         pending, self._pending = self._pending, None
-        for sequence, update in pending.synchronize() if pending else ():
+        arrived = list(pending.synchronize()) if pending else []
+        if self.runner.expert_cache is not None:  # whose failure is final, and spoils these
+            self.runner.expert_cache.check()
+        for sequence, update in arrived:
             if sequence.ended:
                 continue
             self._updates.append(update)
