@@ -116,7 +116,7 @@ class Stream {
     kernels_.widen((step_.forced + first).data, step_.forced.type, hidden_, residual);
   }
 
-  // Here, because PyTorch's tanh wakes MKL's threads, which then spin on the pool's cores.
+  // Here, because between steps PyTorch has one thread.
   void cap(Output logits, Index count) {
     constexpr Index run = 1024;
     const float limit = decoder_.logit_softcap;

@@ -78,6 +78,27 @@ def test_generating_gives_back_its_threads(is_interrupted, tmp_path):
     assert seen == [1, 3]
 
 
+@pytest.mark.parametrize("operation", [torch.exp, torch.tanh, lambda x: x @ x])
+def test_work_between_tokens_wakes_no_other_thread(operation, tmp_path):
+    """They would go on spinning, on the cores of the next step. MKL counts its threads apart."""
+    model, _ = load_pair(tmp_path, "mixtral")
+    x, shares = torch.rand(400, 400), []
+
+    def watch(ids, scores):
+        time.sleep(0.1)  # until idle threads are asleep
+        own, everyone = time.thread_time(), time.process_time()
+        while time.thread_time() < own + 0.05:
+            operation(x)
+        shares.append((time.process_time() - everyone) / (time.thread_time() - own) - 1)
+        return scores
+
+    with threads(2):
+        settings = torch.__config__.parallel_info()
+        model.generate(torch.tensor([[5, 6]]), max_new_tokens=1, logits_processor=[watch])
+        assert torch.__config__.parallel_info() == settings
+    assert shares[0] < 0.1
+
+
 def test_a_signal_stops_a_long_prompt(tmp_path):
     model, _ = load_pair(tmp_path, "mixtral")
     ids = torch.randint(96, (1, 400_000))  # minutes of work

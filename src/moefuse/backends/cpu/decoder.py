@@ -1,5 +1,6 @@
 """A whole decoder's forward pass in one native call."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -35,8 +36,22 @@ class States(NamedTuple):
 
 
 Cache = _core.Cache
-# Between these, this thread's kernels run on lasting threads and PyTorch on one; see csrc/threads.
-start_thread_pool, stop_thread_pool = _core.start_thread_pool, _core.stop_thread_pool
+# PyTorch leaves exp, tanh and matrix products to MKL, if it has that, which counts threads apart.
+_set_mkl_threads = getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", lambda _: 0)
+
+
+def start_thread_pool() -> None:
+    """Until it is stopped, this thread's kernels run on lasting threads; see csrc/threads.
+
+    PyTorch runs on this thread alone meanwhile, since its others would spin on the pool's cores.
+    """
+    _core.start_thread_pool()
+    _set_mkl_threads(torch.get_num_threads())
+
+
+def stop_thread_pool() -> None:
+    _core.stop_thread_pool()
+    _set_mkl_threads(torch.get_num_threads())
 
 
 class NativeDecoder:
