@@ -75,6 +75,7 @@ bool has_amx() {
 const Kernels amx_kernels = [] {
   Kernels kernels = avx512_vnni::kernels;
   kernels.gemm = avx512_vnni::gemm_with_amx;
+  kernels.has_amx = true;
   return kernels;
 }();
 constexpr InstructionSet with_amx{"amx", &amx_kernels, has_amx};

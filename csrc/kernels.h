@@ -18,8 +18,9 @@ struct BlockFormat {
 };
 
 // A token's int8 activations are a run of blocks: this header, then the block's values. Each pair
-// of numbers is for columns 0, 1 and for columns 2, 3, modulo 4, and may wrap around.
-struct BlockHeader {
+// of numbers is for columns 0, 1 and for columns 2, 3, modulo 4, and may wrap around. Its size is
+// a multiple of 32, so that no 32 of the values lie across two cache lines.
+struct alignas(32) BlockHeader {
   static constexpr int pairs_may_saturate = 1, sixes_may_wrap = 2;
 
   float scale;         // NaN if the block held a value that is not finite
@@ -40,8 +41,25 @@ struct Outlier {
 };
 constexpr int most_outliers = column_alignment / 2;  // in a run of `column_alignment` values
 
-// Enough tokens to repay dequantizing a tile, and few enough that their sums stay in the L1 cache.
-constexpr int tile_tokens = 64;
+// Runs of `column_alignment` values, to be turned into blocks and some outliers.
+struct Runs {
+  static constexpr int most = 16;
+
+  float* values;  // which are spoiled
+  int count;
+  bool is_hidden;  // an expert's hidden values
+  Byte* blocks;
+  Index stride;  // from one run's blocks to the next's
+  Outlier outliers[most][most_outliers];
+  int outlier_counts[most];
+};
+
+// Enough tokens to repay dequantizing a tile, and few enough that their rows stay in the L2 cache.
+constexpr int tile_tokens = 128;
+
+// AMX leaves to the vector kernel what that does as fast: few tokens, and NVFP4,
+// whose blocks of 16 columns would be nearly all epilogue.
+constexpr int fewest_amx_tokens = 6, fewest_amx_columns = 32;
 
 // Sets `sums` to a bias plus the products of one tile with several tokens.
 struct GemmTile {
@@ -128,10 +146,7 @@ constexpr int read_streams = 4;
 struct Kernels {
   void (*widen)(const Byte* source, Element type, Index count, float* target);
   void (*narrow)(const float* source, Index count, Byte* target, Element type);
-  // Turns `column_alignment` values into blocks and some outliers, whose number it
-  // returns. It spoils `values`. `is_hidden` marks an expert's hidden values.
-  int (*quantize)(float* values, BlockFormat format, bool is_hidden, Byte* blocks,
-                  Outlier* outliers);
+  void (*quantize)(BlockFormat format, Runs& runs);
   // In place on `gate`. `up` may be null, and `count` is a multiple of `width_alignment`.
   void (*activate)(const Activation& activation, float* gate, const float* up, Index count);
   void (*gemm)(const GemmTile& product);
@@ -157,6 +172,9 @@ struct Kernels {
 
   // Of `read_streams` runs of whole cache lines, read side by side. It wraps around.
   std::uint32_t (*sum_words)(const Byte* data, Index stream_bytes);
+
+  // If so, `gemm` needs evenly spaced rows of int8 activations from `fewest_amx_tokens` on.
+  bool has_amx = false;
 };
 
 // Throws std::invalid_argument, with the reason, if this CPU or build cannot run them.

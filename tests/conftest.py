@@ -18,7 +18,8 @@ from tests.support.interpreter import mend_interpreter
 mend_interpreter()
 
 _IS_ARM = platform.machine() in ("aarch64", "arm64")
-CPU_BACKENDS = ["portable", "neon-dot"] if _IS_ARM else ["portable", "avx2", "avx512-vnni"]
+_X86_BACKENDS = ["avx2", "avx512-vnni", "amx"]
+CPU_BACKENDS = ["portable", *(["neon-dot"] if _IS_ARM else _X86_BACKENDS)]
 GPU_BACKENDS = ["hopper", "triton"]
 
 

@@ -41,10 +41,11 @@ struct Tile {
   Index rows() const { return std::min<Index>(matrix.layout.rows - first_row(), tile_rows); }
 };
 
-// Sets `sums` to the tile's bias plus its products with the rows `row_of(position)` of `x`.
+// Sets `sums` to the tile's bias plus its products with the rows `row_of(position)` of `x`,
+// which are read from `copy` if there is one.
 template <class RowOf>
 void multiply(const Kernels& kernels, const Tile& tile, const Byte* next_tile, const Operand& x,
-              Range batch, const RowOf& row_of, TileRow* sums) {
+              Range batch, const RowOf& row_of, TileRow* sums, const Byte* copy = nullptr) {
   const Matrix& matrix = tile.matrix;
   const Layout& layout = matrix.layout;
   TileRow bias;
@@ -58,7 +59,7 @@ void multiply(const Kernels& kernels, const Tile& tile, const Byte* next_tile, c
   const int tokens = static_cast<int>(batch.size());
   for (int token = 0; token < tokens; ++token) {
     const Index row = row_of(batch.begin + token);
-    activations[token] = x.row(row);
+    activations[token] = copy ? copy + token * x.stride() : x.row(row);
     outliers[token] = x.outliers(row);
   }
   kernels.gemm({layout, tile.data(), next_tile, matrix.bias.data ? bias : nullptr, x.format.columns,
@@ -67,8 +68,16 @@ void multiply(const Kernels& kernels, const Tile& tile, const Byte* next_tile, c
 
 void write(const Kernels& kernels, const Tile& tile, Range tokens, const TileRow* sums,
            Output out) {
+  const Index width = tile.matrix.layout.rows;
   for (Index token = tokens.begin; token < tokens.end; ++token) {
-    const Output target = out + (token * tile.matrix.layout.rows + tile.first_row());
+    const Output target = out + (token * width + tile.first_row());
+    // The processor sees no stream in rows so far apart, and its stores would miss one at a time.
+    if (constexpr Index lead = 8; token + lead < tokens.end) {
+      const Output ahead = target + lead * width;
+      for (Byte* line = ahead.data; line < (ahead + tile.rows()).data; line += cache_line) {
+        __builtin_prefetch(line, 1);
+      }
+    }
     kernels.narrow(sums[token - tokens.begin], tile.rows(), target.data, target.type);
   }
 }
@@ -151,6 +160,41 @@ Operand token_inputs(const Processor& processor, const Matrix& matrix, Input x, 
   return rows;
 }
 
+// AMX reads evenly spaced rows, so each worker keeps a copy of those of the expert that it is on.
+class ExpertRows {
+ public:
+  ExpertRows(const Processor& processor, const Schedule& schedule, const Operand& x, bool by_slot)
+      : schedule_(schedule), x_(x) {
+    if (!processor.kernels.has_amx || !x.format.columns || by_slot) return;
+    for (const Schedule::Run& run : schedule.runs) longest_ = std::max(longest_, run.slots.size());
+    if (longest_ < fewest_amx_tokens) return;
+    held_.resize(processor.pool.size());
+    copies_ = processor.scratch.take<Byte>(processor.pool.size() * longest_ * x.stride());
+  }
+
+  // From one of the run's slots on, or null if the kernel needs no copy.
+  const Byte* from(const Schedule::Run& run, Index slot, int worker) {
+    if (!copies_ || run.slots.size() < fewest_amx_tokens) return nullptr;
+    const auto place = [&](Index each) {
+      return &copies_[(worker * longest_ + each - run.slots.begin) * x_.stride()];
+    };
+    if (held_[worker] != &run) {
+      held_[worker] = &run;
+      for (Index each = run.slots.begin; each < run.slots.end; ++each) {
+        std::memcpy(place(each), x_.row(schedule_.slots[each].token), x_.stride());
+      }
+    }
+    return place(slot);
+  }
+
+ private:
+  const Schedule& schedule_;
+  const Operand& x_;
+  Index longest_ = 0;
+  std::vector<const Schedule::Run*> held_;
+  Scratch::Buffer<Byte> copies_;
+};
+
 // Sets each slot's row of `hidden`. A task is one tile of one expert.
 void project_up(const Processor& processor, const Bank& bank, const Schedule& schedule,
                 const Operand& x, Operand& hidden) {
@@ -159,7 +203,8 @@ void project_up(const Processor& processor, const Bank& bank, const Schedule& sc
   const bool by_slot = bank.gate_up.order;
   const auto row_of = [&](Index slot) { return by_slot ? slot : schedule.slots[slot].token; };
   const Index tasks = std::ssize(schedule.runs) * tiles;
-  processor.pool.for_each(tasks, [&](Index task, int) {
+  ExpertRows copies(processor, schedule, x, by_slot);
+  processor.pool.for_each(tasks, [&](Index task, int worker) {
     const Schedule::Run& run = schedule.runs[task / tiles];
     const Index following = std::min(task + 1, tasks - 1);
     const Tile next{bank.gate_up, schedule.runs[following / tiles].expert, following % tiles};
@@ -168,14 +213,12 @@ void project_up(const Processor& processor, const Bank& bank, const Schedule& sc
       for (Index part = 0; part < parts; ++part) {
         const Tile tile{bank.gate_up, run.expert, task % tiles, part};
         const Byte* next_tile = part + 1 < parts ? tile.end() : next.data();
-        multiply(kernels, tile, next_tile, x, batch, row_of, sums[part]);
+        multiply(kernels, tile, next_tile, x, batch, row_of, sums[part],
+                 copies.from(run, batch.begin, worker));
       }
-      for (Index position = 0; position < batch.size(); ++position) {
-        float* gate = sums[0][position];
-        kernels.activate(bank.activation, gate, parts == 2 ? sums[1][position] : nullptr,
-                         tile_rows);
-        hidden.set(batch.begin + position, task % tiles, gate, /*is_hidden=*/true);
-      }
+      kernels.activate(bank.activation, *sums[0], parts == 2 ? *sums[1] : nullptr,
+                       batch.size() * tile_rows);
+      hidden.set_hidden(batch, task % tiles, sums[0]);
     });
   });
   hidden.finish();
@@ -216,35 +259,46 @@ void project_down_by_expert(const Processor& processor, const Matrix& down,
   });
 }
 
-// A task owns one tile of the output for a span of tokens and visits every expert in turn, so
+// A task owns some tiles of the output for a span of tokens and visits every expert in turn, so
 // sums have a fixed order without atomics or a buffer for each slot.
 void project_down_by_tile(const Processor& processor, const Matrix& down, const Schedule& schedule,
                           const Operand& hidden, Index tokens, Output out) {
   const Index tiles = down.layout.tiles, runs = std::ssize(schedule.runs);
+  const Index wanted_tasks = 4 * processor.pool.size();
+  // Each band of tiles reads the hidden values again, which are too many for the L2 cache.
+  const Index bands = std::min(std::max(divide_up(tiles, 4), wanted_tasks), tiles);
   // Each span reads the weights again, so tokens are split only while threads are short of tasks.
-  const Index spans = std::min(divide_up(4 * processor.pool.size(), tiles), divide_up(tokens, 64));
-  const Index longest_span = divide_up(tokens, spans);
-  const auto scratch = processor.scratch.take<TileRow>(processor.pool.size() * longest_span);
-  processor.pool.for_each(tiles * spans, [&](Index task, int worker) {
-    const Index index = task / spans;
+  const Index spans = std::min(divide_up(wanted_tasks, tiles), divide_up(tokens, 64));
+  const Index most_totals = divide_up(tiles, bands) * divide_up(tokens, spans);
+  const auto scratch = processor.scratch.take<TileRow>(processor.pool.size() * most_totals);
+  processor.pool.for_each(bands * spans, [&](Index task, int worker) {
+    const Range band = Range{0, tiles}.chunk(task / spans, bands);
     const Range span = Range{0, tokens}.chunk(task % spans, spans);
-    TileRow* totals = &scratch[worker * longest_span];
-    std::memset(totals, 0, span.size() * sizeof(TileRow));
+    const auto totals = [&](Index index) {
+      return &scratch[worker * most_totals + (index - band.begin) * span.size()];
+    };
+    std::memset(totals(band.begin), 0, band.size() * span.size() * sizeof(TileRow));
     for (Index turn = 0; turn < runs; ++turn) {
       const Schedule::Run& run = schedule.runs[turn];
-      const Tile tile{down, run.expert, index};
-      const Tile next{down, schedule.runs[(turn + 1) % runs].expert, index + (turn + 1) / runs};
+      const Tile following{down, schedule.runs[(turn + 1) % runs].expert,
+                           turn + 1 < runs ? band.begin : band.end};
       for_each_chunk(schedule.slots_of(run, span), tile_tokens, [&](Range batch) {
-        alignas(64) TileRow sums[tile_tokens];
-        multiply(processor.kernels, tile, next.data(), hidden, batch, std::identity{}, sums);
-        for (Index position = 0; position < batch.size(); ++position) {
-          const auto [token, expert, weight] = schedule.slots[batch.begin + position];
-          processor.kernels.add_scaled(sums[position], weight, tile_rows,
-                                       totals[token - span.begin]);
+        for (Index index = band.begin; index < band.end; ++index) {
+          const Tile tile{down, run.expert, index};
+          const Byte* next = index + 1 < band.end ? tile.end() : following.data();
+          alignas(64) TileRow sums[tile_tokens];
+          multiply(processor.kernels, tile, next, hidden, batch, std::identity{}, sums);
+          for (Index position = 0; position < batch.size(); ++position) {
+            const auto [token, expert, weight] = schedule.slots[batch.begin + position];
+            processor.kernels.add_scaled(sums[position], weight, tile_rows,
+                                         totals(index)[token - span.begin]);
+          }
         }
       });
     }
-    write(processor.kernels, {down, 0, index}, span, totals, out);
+    for (Index index = band.begin; index < band.end; ++index) {
+      write(processor.kernels, {down, 0, index}, span, totals(index), out);
+    }
   });
 }
 

@@ -21,10 +21,10 @@ inline Index run_bytes(BlockFormat format) {
   return column_alignment / format.columns * (sizeof(BlockHeader) + format.columns);
 }
 
-// The extra cache line keeps rows of a power of two from all falling in the same cache sets.
+// An odd number of cache lines keeps the rows from all falling in the same cache sets.
 inline Index row_bytes(const Matrix& matrix) {
   const Index runs = matrix.layout.padded_columns / column_alignment;
-  return runs * run_bytes(block_format(matrix)) + cache_line;
+  return (divide_up(runs * run_bytes(block_format(matrix)), cache_line) | 1) * cache_line;
 }
 
 // Threads may set any runs at once. `finish` comes after the last of them, and before any is read.
@@ -47,20 +47,19 @@ class Operand {
   const BlockFormat format;
 
   Index runs() const { return divide_up(columns_, column_alignment); }
+  Index stride() const { return row_bytes_; }
   const Byte* row(Index index) const { return data_.get() + index * row_bytes_; }
   const Outlier* outliers(Index row) const { return outlier_count_ ? lists_[row] : nullptr; }
 
-  // Sets one run of `column_alignment` columns. Any of `values` beyond the row's end become zero.
-  void set(Index row, Index run, float* values, bool is_hidden) {
+  // Sets one run in each of `rows`, from an expert's hidden values, which it spoils.
+  void set_hidden(Range rows, Index run, float (*values)[column_alignment]) {
     const Index used = std::min<Index>(columns_ - run * column_alignment, column_alignment);
-    std::fill(values + used, values + column_alignment, 0.0f);
-    Byte* target = data_.get() + row * row_bytes_ + run * run_bytes_;
-    if (format.columns) {
-      Outlier found[most_outliers];
-      const int count = kernels_.quantize(values, format, is_hidden, target, found);
-      lists_[run * rows_ + row] = count ? list_of({found, found + count}, run) : nullptr;
-    } else {
-      std::memcpy(target, values, column_alignment * sizeof(float));
+    for (Index row = 0; row < rows.size(); ++row) {
+      std::fill(values[row] + used, values[row] + column_alignment, 0.0f);
+    }
+    for (Index row = rows.begin; row < rows.end; row += Runs::most) {
+      set(row, run, std::min<Index>(rows.end - row, Runs::most), values[row - rows.begin],
+          /*is_hidden=*/true);
     }
   }
 
@@ -71,10 +70,11 @@ class Operand {
 
   void fill(Index row, Input x, Index token, const std::int32_t* order, Range part) {
     x = x + token * columns_;
-    for (Index run = part.begin; run < part.end; ++run) {
-      const Index column = run * column_alignment;
-      alignas(64) float values[column_alignment];
-      const Index count = std::min<Index>(columns_ - column, column_alignment);
+    for (Index run = part.begin; run < part.end; run += Runs::most) {
+      const Index column = run * column_alignment,
+                  runs = std::min<Index>(part.end - run, Runs::most);
+      alignas(64) float values[Runs::most * column_alignment];
+      const Index count = std::min(columns_ - column, runs * column_alignment);
       if (!order) {
         kernels_.widen((x + column).data, x.type, count, values);
       } else if (x.type == Element::float32) {
@@ -82,7 +82,8 @@ class Operand {
       } else {
         gather<std::uint16_t>(x, order + column, count, values);
       }
-      set(row, run, values, /*is_hidden=*/false);
+      std::fill(values + count, values + runs * column_alignment, 0.0f);
+      set(row, run, runs, values, /*is_hidden=*/false);
     }
   }
 
@@ -103,6 +104,26 @@ class Operand {
   }
 
  private:
+  // Sets `count` runs from this one on: down its column if they are hidden, or else along its row.
+  void set(Index row, Index run, Index count, float* values, bool is_hidden) {
+    Runs runs;
+    runs.values = values;
+    runs.count = static_cast<int>(count);
+    runs.is_hidden = is_hidden;
+    runs.blocks = data_.get() + row * row_bytes_ + run * run_bytes_;
+    runs.stride = is_hidden ? row_bytes_ : run_bytes_;
+    if (format.columns) kernels_.quantize(format, runs);
+    for (Index each = 0; each < count; ++each, ++(is_hidden ? row : run)) {
+      if (format.columns) {
+        const std::span found(runs.outliers[each], runs.outlier_counts[each]);
+        lists_[run * rows_ + row] = found.empty() ? nullptr : list_of(found, run);
+      } else {
+        std::memcpy(runs.blocks + each * runs.stride, values + each * column_alignment,
+                    column_alignment * sizeof(float));
+      }
+    }
+  }
+
   Outlier* list_of(std::span<const Outlier> found, Index run) {
     Outlier* place =
         &outliers_[__atomic_fetch_add(&outlier_count_, std::ssize(found), __ATOMIC_RELAXED)];
@@ -117,7 +138,7 @@ class Operand {
   // An index outside the row gives all ones, which is NaN in every type.
   template <class Bits>
   void gather(Input row, const std::int32_t* order, Index count, float* values) const {
-    Bits picked[column_alignment];
+    Bits picked[Runs::most * column_alignment];
     for (Index column = 0; column < count; ++column) {
       const Index source = static_cast<std::uint32_t>(order[column]);
       Bits bits = ~Bits{};

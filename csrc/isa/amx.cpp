@@ -22,12 +22,15 @@ struct Amx {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(rows), "r"(stride), "i"(tmm) : "memory");
   }
 
-  // c = a @ b, in signed bytes. A row of `b` has four consecutive terms for each column of `c`.
+  template <int tmm>
+  MOEFUSE_INLINE static void clear() {
+    asm volatile("tilezero %%tmm%c0" : : "i"(tmm));
+  }
+
+  // c += a @ b, in signed bytes. A row of `b` has four consecutive terms for each column of `c`.
   template <int c, int a, int b>
   MOEFUSE_INLINE static void multiply() {
-    asm volatile("tilezero %%tmm%c0\n\ttdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0"
-                 :
-                 : "i"(c), "i"(a), "i"(b));
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(c), "i"(a), "i"(b));
   }
 };
 

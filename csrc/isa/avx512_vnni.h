@@ -41,6 +41,10 @@ MOEFUSE_INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
   return as<Ints>(_mm512_dpwssd_epi32(as<__m512i>(sums), as<__m512i>(a), as<__m512i>(b)));
 }
 
+MOEFUSE_INLINE bool is_any(Ints values) {
+  return _mm512_test_epi32_mask(as<__m512i>(values), as<__m512i>(values));
+}
+
 MOEFUSE_INLINE Ints load_bytes(const Byte* source) {
   return as<Ints>(_mm512_cvtepu8_epi32(load<__m128i>(source)));
 }

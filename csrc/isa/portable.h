@@ -44,6 +44,9 @@ MOEFUSE_INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
   return sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 }
 
+// Whether any lane is not zero. Only the AMX kernel asks.
+MOEFUSE_INLINE bool is_any(Ints values) { return values[0] | values[1] | values[2] | values[3]; }
+
 // One unsigned byte, or 16 bits, to each lane.
 MOEFUSE_INLINE Ints load_bytes(const Byte* source) {
   return Ints{source[0], source[1], source[2], source[3]};

@@ -22,8 +22,10 @@ MOEFUSE_INLINE void exponentiate(Floats (&x)[count]) {
   constexpr float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
   constexpr float log2_e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
   Floats shifted[count], r[count];
+  float least = -88, most = 89;
+  asm("" : "+m"(least), "+m"(most));  // with constants, GCC compares and blends
   unrolled<count>([&](int v) {
-    x[v] = at_least(at_most(x[v], 89), -88);
+    x[v] = at_least(at_most(x[v], most), least);
     shifted[v] = multiply_add(x[v], splat(log2_e), splat(rounding_shift));
   });
   unrolled<count>([&](int v) {

@@ -1,245 +1,228 @@
-// The GEMM microkernel for many tokens of int8 activations on AMX, whose tile registers are called
-// `tmm` here. `Amx` is its instructions, or an emulation of them.
+// The GEMM microkernel for many tokens of int8 activations on AMX. `Amx` is its instructions, or an
+// emulation of them.
 //
-// One instruction multiplies a block of 16 tokens by a panel, whose lines already have the form
-// that it takes. Its sums are exact, and vector code scales them just as simd/gemm.h does, so both
-// give the same bits. That epilogue takes longer than the products. It runs one M tile behind
-// them, so that neither waits for the other's loads and stores.
+// One instruction multiplies a block of an M tile, which is up to 16 tokens, by a panel. Its sums
+// are exact, and vector code scales them just as simd/gemm.h does, so both give the same bits. That
+// epilogue sets the speed: beside tile loads and stores, a Xeon runs one vector
+// instruction a cycle, which makes 48 cycles for the product's 16. It runs a piece behind the
+// products, so that neither waits for the other's loads and stores.
 #pragma once
 
-#include "simd/gemm.h"
+#include "simd/amx_blocks.h"
+
+// For lambdas. Unless they are inlined early, GCC keeps the arrays that they capture in memory.
+#define MOEFUSE_EARLY __attribute__((always_inline))
 
 namespace moefuse::MOEFUSE_ISA {
 
-constexpr int tmm_rows = 16, tmm_row_bytes = 64;
-constexpr int panel_vectors = panel_rows / lanes;
+// So many blocks are dequantized together, and each has a tmm for its tokens.
+constexpr int span_blocks = 4;
 
-// Registers are not renamed, so the sums take turns in three. Each panel's weights have their own.
-constexpr int sum_tmms = 3, token_tmm = 3, first_weight_tmm = 4;
+// Tmms are not renamed, so each kind takes turns in its own.
+constexpr int sum_tmm(int turn) { return turn % 2; }
+constexpr int weight_tmm(int turn) { return 2 + turn % 2; }
+constexpr int token_tmm(int turn) { return 4 + turn % span_blocks; }
 
 struct alignas(64) TmmConfig {
   Byte palette = 1, reserved[15] = {};
   std::uint16_t row_bytes[16] = {};
   Byte rows[16] = {};
 
-  MOEFUSE_INLINE explicit TmmConfig(int block_columns) {
-    for (int tmm = 0; tmm < first_weight_tmm + tile_panels; ++tmm) {
-      rows[tmm] = tmm >= first_weight_tmm ? block_columns / 4 : tmm_rows;
-      row_bytes[tmm] = tmm == token_tmm ? block_columns : tmm_row_bytes;
-    }
+  MOEFUSE_INLINE TmmConfig(int tokens, int columns) {
+    unrolled<span_blocks>([&](int turn) {
+      rows[sum_tmm(turn)] = rows[token_tmm(turn)] = tokens;
+      rows[weight_tmm(turn)] = columns / 4;
+      row_bytes[sum_tmm(turn)] = row_bytes[weight_tmm(turn)] = tmm_row_bytes;
+      row_bytes[token_tmm(turn)] = columns;
+    });
   }
 };
 
-// One tmm's worth for each panel.
-template <class Vector>
-struct alignas(64) PanelTmms {
-  Vector rows[tile_panels][tmm_rows][panel_vectors];
-
-  MOEFUSE_INLINE Vector& at(int row, int vector) {
-    return rows[panel_of(vector)][row][vector % panel_vectors];
-  }
-};
-
-// Calls `body.operator()<panel>()`, since an instruction names its tmm by a constant.
-template <int panel = 0, class Body>
-MOEFUSE_INLINE void for_each_panel(const Body& body) {
-  body.template operator()<panel>();
-  if constexpr (panel + 1 < tile_panels) for_each_panel<panel + 1>(body);
+// Calls `body.operator()<index>()` for each index, since an instruction names its tmm by a
+// constant.
+template <int count, int index = 0, class Body>
+MOEFUSE_INLINE void for_each_constant(const Body& body) {
+  body.template operator()<index>();
+  if constexpr (index + 1 < count) for_each_constant<count, index + 1>(body);
 }
 
-// Codes become signed bytes. Less its zero point, a code of under 8 bits still fits one.
-template <class Dequantizer>
-struct AmxDequantizer {
-  static constexpr bool applies_zeros = Dequantizer::bits < 8;
-  static constexpr int centre = applies_zeros ? 0 : 128;
+// One panel of a span, times one M tile.
+struct Piece {
+  int blocks, panel;
+  const Scaling* scalings;
+  const Byte* activations;  // of the first token
+  float* sums;              // of the first token, for this panel
+  float* last_sums;         // of the last
+};
 
-  [[gnu::noinline, gnu::flatten]] static void block(const Layout& layout, const Stretch& here,
-                                                    int columns, Group& group,
-                                                    PanelTmms<Words>& weights) {
-    constexpr int step_bytes = step_columns * panel_rows * Dequantizer::bits / 8;
-    const Index code_bytes = columns * layout.column_bytes, stream_bytes = here.stream_bytes;
-    if (here.bytes > code_bytes) read_group<AmxDequantizer, Dequantizer>(layout, here.begin, group);
-    UnsignedBytes zeros[tile_vectors];
-    unrolled<tile_vectors>([&](int v) {
-      const Ints zero =
-          applies_zeros ? __builtin_convertvector(group.zeros[v], Ints) : splat(centre);
-      zeros[v] = as<UnsignedBytes>(as<Words>(zero) * 0x01010101);
-    });
-    const Byte* codes = here.begin + here.bytes - code_bytes;
-    for (int step = 0; step < columns / step_columns; ++step, codes += step_bytes) {
-      unrolled<tile_vectors>([&](int v) {
-        Words quads[4];  // all read before any is stored, or each would load its lines again
-        unrolled<4>([&](int quad) {
-          quads[quad] = Dequantizer::quad(codes + panel_of(v) * stream_bytes, row_of(v), quad);
-        });
-        unrolled<4>([&](int quad) {
-          weights.at(4 * step + quad, v) = as<Words>(as<UnsignedBytes>(quads[quad]) - zeros[v]);
+struct AmxState {
+  AmxBlock blocks[span_blocks];
+  alignas(64) Tmm<Ints> totals[span_blocks];
+  Index row_bytes, weight_share;
+  // With each block, a piece prefetches a share of the next span's weights into the L2 cache, and a
+  // row of the next M tile.
+  const Byte *weights_ahead, *rows_ahead;
+};
+
+// Multiplies a piece. Block by block, its totals replace those that the `earlier` one's epilogue
+// has just used. Not inlined, so that its pointers stay in registers.
+template <class Amx, int parts, bool has_zeros, int rows>
+[[gnu::noinline, gnu::flatten]] void multiply_piece(AmxState& state, const Piece& piece,
+                                                    const Piece& earlier) {
+  constexpr int part_bytes = sizeof(BlockHeader) + tmm_row_bytes / parts;
+  const Index row_bytes = state.row_bytes;
+  const Byte *weights_ahead = state.weights_ahead, *rows_ahead = state.rows_ahead;
+  float *const first_sums = earlier.sums, *const last_sums = earlier.last_sums;
+  const auto place = [&](int token, int v) {
+    return (token + 1 < rows ? first_sums + token * tile_rows : last_sums) + v * lanes;
+  };
+  Floats sums[rows][panel_vectors];
+  unrolled<rows>([&](int token) MOEFUSE_EARLY {
+    unrolled<panel_vectors>([&](int v)
+                                MOEFUSE_EARLY { sums[token][v] = load<Floats>(place(token, v)); });
+  });
+  for_each_constant<span_blocks>([&]<int block>() MOEFUSE_EARLY {
+    if (block < piece.blocks) [[likely]] {
+      const Byte* values = piece.activations + piece.scalings[block].offset + sizeof(BlockHeader);
+      Amx::template clear<sum_tmm(block)>();
+      for_each_constant<parts>([&]<int part>() MOEFUSE_EARLY {
+        constexpr int turn = block * parts + part;
+        if (parts > 1 || piece.panel == 0) {  // or else the tmm still has them
+          Amx::template load<token_tmm(turn)>(values + part * part_bytes, row_bytes);
+        }
+        Amx::template load<weight_tmm(turn)>(
+            state.blocks[block].panels[piece.panel][part * tmm_rows / parts], tmm_row_bytes);
+        Amx::template multiply<sum_tmm(block), token_tmm(turn), weight_tmm(turn)>();
+      });
+    }
+    for (const Byte* end = weights_ahead + state.weight_share; weights_ahead < end;
+         weights_ahead += cache_line)
+      __builtin_prefetch(weights_ahead, 0, 2);
+    unrolled<span_blocks * parts * part_bytes / cache_line>(
+        [&](int line) { prefetch(rows_ahead + line * cache_line); });
+    rows_ahead += row_bytes;
+    if (block < earlier.blocks) [[likely]] {
+      const Scaling& scaling = earlier.scalings[block];
+      unrolled<panel_vectors>([&](int part) MOEFUSE_EARLY {
+        const int v = earlier.panel * panel_vectors + part;
+        const Floats scales = scaling.group.scales[v];
+        const Floats zeros = has_zeros ? scaling.group.zeros[v] : Floats{};
+        const Byte* header = earlier.activations + scaling.offset;
+        unrolled<rows>([&](int token) MOEFUSE_EARLY {
+          asm("" : "+r"(header));  // or GCC would keep each row's address, and spill them
+          Floats exact = to_floats(state.totals[block][token][part]);
+          if (has_zeros)
+            exact = multiply_add(
+                zeros, splat(load<float>(header + offsetof(BlockHeader, negative_sum))), exact);
+          Floats& sum = sums[token][part];
+          sum =
+              multiply_add(exact, scales * load<float>(header + offsetof(BlockHeader, scale)), sum);
+          header += row_bytes;
         });
       });
     }
-  }
-};
-using DequantizeBlock = void (*)(const Layout&, const Stretch&, int, Group&, PanelTmms<Words>&);
-
-// One block of up to 16 tokens, gathered, since a tmm's rows must be evenly spaced.
-struct alignas(64) MTile {
-  Byte values[tmm_rows][tmm_row_bytes];
-  float scales[tmm_rows] = {}, negative_sums[tmm_rows] = {};
-
-  template <bool has_zeros>
-  MOEFUSE_INLINE void gather(const Byte* const* activations, int count, Index offset) {
-#pragma GCC unroll 2
-    for (int token = 0; token < count; ++token) {
-      const Byte* block = activations[token] + offset;
-      prefetch(block + 3 * cache_line);
-      scales[token] = load<float>(block + offsetof(BlockHeader, scale));
-      if (has_zeros)
-        negative_sums[token] = load<float>(block + offsetof(BlockHeader, negative_sum));
-      // A short block takes along what follows it, at worst its row's spare cache line.
-      __builtin_memcpy(values[token], block + sizeof(BlockHeader), tmm_row_bytes);
-    }
-  }
-};
-
-// Scales an M tile's integer sums into its float ones, four tokens at a time.
-template <bool has_zeros>
-struct AmxEpilogue {
-  int tokens;
-  const MTile* m_tile;
-  const Group* group;
-  PanelTmms<Floats>* sums;
-
-  MOEFUSE_INLINE void add(int panel, PanelTmms<Ints>& totals) const {
-    unrolled<panel_vectors>([&](int part) {
-      const int v = panel * panel_vectors + part;
-      const Floats scales = group->scales[v], zeros = has_zeros ? group->zeros[v] : Floats{};
-      unrolled<tmm_rows>([&](int token) {
-        if (token / 4 * 4 >= tokens) [[unlikely]]
-          return;
-        Floats exact = to_floats(totals.at(token, v));
-        if (has_zeros) exact = multiply_add(zeros, splat(m_tile->negative_sums[token]), exact);
-        Floats& sum = sums->at(token, v);
-        sum = multiply_add(exact, scales * m_tile->scales[token], sum);
-      });
-    });
-  }
-};
-
-// Multiplies an M tile by the weights in their tmms. Panel by panel, its `totals` replace those
-// that the earlier M tile's epilogue has just used. Not inlined, so that its pointers stay in
-// registers. Structs passed by value would be copied through the stack, and stall store forwarding.
-template <class Amx, bool has_zeros>
-[[gnu::noinline, gnu::flatten]] void multiply_m_tile(PanelTmms<Ints>& totals, const MTile& m_tile,
-                                                     const AmxEpilogue<has_zeros>& earlier,
-                                                     const Byte* ahead, Index stream_bytes,
-                                                     Index ahead_bytes) {
-  const AmxEpilogue<has_zeros> epilogue = earlier;
-  Amx::template load<token_tmm>(m_tile.values, tmm_row_bytes);
-  for_each_panel([&]<int panel>() {
-    Amx::template multiply<panel % sum_tmms, token_tmm, first_weight_tmm + panel>();
-    for (Index offset = 0; offset < ahead_bytes; offset += cache_line) prefetch(ahead + offset);
-    ahead += stream_bytes;
-    epilogue.add(panel, totals);
-    Amx::template store<panel % sum_tmms>(totals.rows[panel], tmm_row_bytes);
+    if (block < piece.blocks) [[likely]]
+      Amx::template store<sum_tmm(block)>(state.totals[block], tmm_row_bytes);
+  });
+  unrolled<rows>([&](int token) MOEFUSE_EARLY {
+    unrolled<panel_vectors>([&](int v) MOEFUSE_EARLY { store(place(token, v), sums[token][v]); });
   });
 }
 
-// `zero` is that of symmetric codes, less the dequantizer's `centre`.
-template <class Amx, bool has_zeros>
-[[gnu::noinline, gnu::flatten]] void multiply_tile_on_amx(const GemmTile& given,
-                                                          DequantizeBlock dequantize, float zero) {
+template <class Amx, class Blocks, bool has_zeros>
+[[gnu::noinline, gnu::flatten]] void multiply_tile_on_amx(const GemmTile& given) {
   const Layout layout = given.layout;
   const GemmTile product = given;
-  const int columns = product.block_columns, tokens = product.tokens;
-  const int m_tiles = (tokens + tmm_rows - 1) / tmm_rows;
-  const Index block_bytes = sizeof(BlockHeader) + columns;
-  const Index end = layout.padded_columns / columns * block_bytes;
-  const TmmConfig config(columns);
+  // M tiles are as equal as can be. The first few take along a token of the next, and drop its
+  // sums.
+  const int m_tiles = (product.tokens + tmm_rows - 1) / tmm_rows;
+  const int rows = (product.tokens + m_tiles - 1) / m_tiles;
+  const int short_m_tiles = m_tiles * rows - product.tokens;
+  const auto first_of = [&](int m) { return m * rows - smaller(m, short_m_tiles); };
+  void (*multiply)(AmxState&, const Piece&, const Piece&) = nullptr;
+  with_count<tmm_rows>(rows, [&]<int count>() {
+    if constexpr (count >= fewest_amx_tokens)
+      multiply = multiply_piece<Amx, Blocks::parts, has_zeros, count>;
+  });
+  const TmmConfig config(rows, product.block_columns);
   Amx::configure(&config);
+  start_sums(product);
 
-  struct {  // together, so that loads do not alias recent stores that are 4 KB away
-    PanelTmms<Floats> sums[tile_tokens / tmm_rows];
-    PanelTmms<Ints> totals;
-    PanelTmms<Words> weights;
-  } buffers;
-  const auto sum_of = [&](unsigned token, int v) -> Floats& {
-    return buffers.sums[token / tmm_rows].at(token % tmm_rows, v);
-  };
-  for (int token = 0; token < (tokens + 3) / 4 * 4; ++token) {
-    unrolled<tile_vectors>([&](int v) {
-      sum_of(token, v) = product.bias ? load<Floats>(product.bias + v * lanes) : Floats{};
-    });
-  }
-
-  Walk walk(layout, product, columns), prefetcher = walk;
-  for (Index lead = 0; lead < prefetch_distance;) lead += prefetcher.next().bytes;
-  const Index stretch_bytes = columns * layout.column_bytes + layout.header_bytes;
-  const Index share = (stretch_bytes / cache_line / m_tiles + 1) * cache_line;
-  Group group, kept[2];  // an epilogue may still need the last block's
-  unrolled<tile_vectors>([&](int v) { group.zeros[v] = splat(zero); });
-  MTile ring[3], *past = ring, *present = ring + 1, *next = ring + 2;
-  const auto tokens_of = [&](int m) { return smaller(tokens - m * tmm_rows, tmm_rows); };
-  const auto gather = [&](MTile* target, int m, Index offset) {
-    target->gather<has_zeros>(product.activations + m * tmm_rows, tokens_of(m), offset);
-  };
-
-  gather(present, 0, 0);
-  AmxEpilogue<has_zeros> epilogue{0, past, kept, buffers.sums};
-  for (Index offset = 0, turn = 0; offset < end; offset += block_bytes, turn ^= 1) {
-    dequantize(layout, walk.next(), columns, group, buffers.weights);
-    unrolled<tile_vectors>([&](int v) {
-      kept[turn].scales[v] = group.scales[v];
-      if (has_zeros) kept[turn].zeros[v] = group.zeros[v];
-    });
-    for_each_panel([&]<int panel>() {
-      Amx::template load<first_weight_tmm + panel>(buffers.weights.rows[panel], tmm_row_bytes);
-    });
-    const Byte* ahead = prefetcher.next().begin;
-    for (int m = 0; m < m_tiles; ++m, ahead += share) {
-      if (m + 1 < m_tiles) {
-        gather(next, m + 1, offset);
-      } else if (offset + block_bytes < end) {
-        gather(next, 0, offset + block_bytes);
-      }
-      multiply_m_tile<Amx>(buffers.totals, *present, epilogue, ahead, layout.stream_bytes, share);
-      epilogue = {tokens_of(m), present, &kept[turn], buffers.sums + m};
-      MTile* const spare = past;
-      past = present, present = next, next = spare;
+  Blocks source(product);
+  const int columns = Blocks::parts * product.block_columns;
+  const Index span_bytes = span_blocks * (columns + Blocks::parts * sizeof(BlockHeader));
+  AmxState state;
+  state.row_bytes = product.activations[1] - product.activations[0];
+  state.weight_share =
+      (columns * (layout.column_bytes + 1) / m_tiles + cache_line - 1) / cache_line * cache_line;
+  Scaling scalings[2][span_blocks];  // an epilogue may still need the last span's
+  alignas(64) float dropped[tile_rows] = {};
+  Piece pieces[2] = {{0, 0, nullptr, nullptr, *product.sums, dropped}};
+  for (int turn = 0; !source.is_over(); turn ^= 1) {
+    int blocks = 0;
+    for (; blocks < span_blocks && !source.is_over(); ++blocks) {
+      source.next(state.blocks[blocks], scalings[turn][blocks]);
+    }
+    const Byte* const weights_ahead = Walk(source.walk).next().begin;
+    for (int m = 0; m < m_tiles; ++m) {
+      const int first = first_of(m);
+      const Byte* const activations = product.activations[first];
+      const Byte* const next_rows = (m + 1 < m_tiles ? product.activations[first_of(m + 1)]
+                                                     : product.activations[0] + span_bytes) +
+                                    scalings[turn][0].offset;
+      float* const sums = product.sums[first];
+      float* const last_sums = m < short_m_tiles ? dropped : product.sums[first + rows - 1];
+      unrolled<tile_panels>([&](int panel) {
+        state.weights_ahead =
+            weights_ahead + panel * layout.stream_bytes + m * span_blocks * state.weight_share;
+        state.rows_ahead = next_rows + panel * span_blocks * state.row_bytes;
+        const int row = panel * panel_rows;
+        Piece &piece = pieces[(panel + 1) % 2], &earlier = pieces[panel % 2];
+        piece = {blocks, panel, scalings[turn], activations, sums + row, last_sums + row};
+        multiply(state, piece, earlier);
+      });
     }
   }
-  for (int panel = 0; panel < tile_panels; ++panel) epilogue.add(panel, buffers.totals);
+  multiply(state, {}, pieces[0]);
   Amx::release();
-
-  for (int token = 0; token < tokens; ++token) {
-    unrolled<tile_vectors>(
-        [&](int v) { store(product.sums[token] + v * lanes, sum_of(token, v)); });
-  }
 }
 
 template <class Amx, class Dequantizer>
 void multiply_on_amx(const GemmTile& product) {
-  using Signed = AmxDequantizer<Dequantizer>;
-  const bool has_zeros = !Signed::applies_zeros && product.layout.format.has_zeros;
-  (has_zeros ? multiply_tile_on_amx<Amx, true>
-             : multiply_tile_on_amx<Amx, false>)(product, Signed::block,
-                                                 Dequantizer::middle_code - Signed::centre);
+  using Blocks = IntegerBlocks<Dequantizer>;
+  if (product.layout.format.has_zeros) {
+    multiply_tile_on_amx<Amx, Blocks, !Blocks::applies_zeros>(product);
+  } else {
+    multiply_tile_on_amx<Amx, Blocks, false>(product);
+  }
   add_outliers<Dequantizer>(product);
+}
+
+template <class Amx>
+void multiply_mxfp4(const GemmTile& product) {
+  if (product.tokens >= fewest_amx_tokens) {
+    multiply_tile_on_amx<Amx, Mxfp4Blocks, false>(product);
+  } else {
+    with_count<fewest_amx_tokens - 1>(product.tokens,
+                                      [&]<int tokens>() { multiply_group_pairs<tokens>(product); });
+  }
+  add_outliers<Fp4IntegerDequantizer>(product);
 }
 
 extern const Kernels kernels;
 
-// Leaves to the vector kernel what that does as fast on Sapphire Rapids: few tokens, and NVFP4,
-// whose blocks of 16 columns are nearly all epilogue.
 template <class Amx>
 void amx_gemm(const GemmTile& product) {
-  const Format& format = product.layout.format;
-  const int fewest_tokens = format.element == Element::int4 ? 8 : 12;
-  if (product.block_columns < 32 || product.tokens < fewest_tokens) return kernels.gemm(product);
-  if (format.element == Element::int4) return multiply_on_amx<Amx, IntegerDequantizer<4>>(product);
-  if (format.element == Element::int6) return multiply_on_amx<Amx, Int6Dequantizer>(product);
-  if (format.element == Element::int8) return multiply_on_amx<Amx, IntegerDequantizer<8>>(product);
-  multiply_in_units(product, Fp4IntegerDequantizer::unit(format.scale_type),
-                    multiply_on_amx<Amx, Fp4IntegerDequantizer>);
+  const Element element = product.layout.format.element;
+  if (product.block_columns < fewest_amx_columns) return kernels.gemm(product);
+  if (element == Element::fp4) {
+    return multiply_in_units(product, Fp4IntegerDequantizer::unit(Element::e8m0),
+                             multiply_mxfp4<Amx>);
+  }
+  if (product.tokens < fewest_amx_tokens) return kernels.gemm(product);
+  if (element == Element::int4) return multiply_on_amx<Amx, IntegerDequantizer<4>>(product);
+  if (element == Element::int6) return multiply_on_amx<Amx, Int6Dequantizer>(product);
+  multiply_on_amx<Amx, IntegerDequantizer<8>>(product);
 }
 
 }  // namespace moefuse::MOEFUSE_ISA

@@ -153,6 +153,14 @@ struct IntegerArithmetic {
   MOEFUSE_INLINE static void accumulate(const Source& source, const Group& group,
                                         const Block& block, int first) {
     Ints totals[tokens][vectors] = {};
+    multiply(source, block, first, totals);
+    unrolled<tokens>([&](int t) { block.add_exact<!is_fp4>(t, first, totals[t], group); });
+  }
+
+  // `totals` start as zeros.
+  template <int tokens, int vectors, class Source>
+  MOEFUSE_INLINE static void multiply(const Source& source, const Block& block, int first,
+                                      Ints (&totals)[tokens][vectors]) {
     unrolled<digits>([&](int digit) {
       Ints sums[tokens][vectors];
       unrolled<tokens>([&](int t) {
@@ -186,7 +194,6 @@ struct IntegerArithmetic {
         });
       });
     });
-    unrolled<tokens>([&](int t) { block.add_exact<!is_fp4>(t, first, totals[t], group); });
   }
 
  protected:

@@ -10,6 +10,23 @@ constexpr int query_vectors = prompt_queries / lanes;
 constexpr int product_rows = 4;
 using QueryRow = Floats[query_vectors];
 
+// Lanes of `a` and `b` in turn, from the `first` of each on.
+template <int first, int... lane>
+MOEFUSE_INLINE Floats interleave(Floats a, Floats b, Lanes<lane...>) {
+  return __builtin_shufflevector(a, b, (first + lane / 2 + lane % 2 * lanes)...);
+}
+
+MOEFUSE_INLINE void transpose(Floats (&square)[lanes]) {
+  unrolled<__builtin_ctz(lanes)>([&](int) {
+    Floats mixed[lanes];
+    unrolled<lanes / 2>([&](int row) {
+      mixed[2 * row] = interleave<0>(square[row], square[row + lanes / 2], each_lane);
+      mixed[2 * row + 1] = interleave<lanes / 2>(square[row], square[row + lanes / 2], each_lane);
+    });
+    unrolled<lanes>([&](int row) { square[row] = mixed[row]; });
+  });
+}
+
 // target[row] = start(row) + the sum over `depth` of factor(row, depth) * source[depth]
 // for the vectors of queries from `first` on.
 template <int first = 0, class Start, class Factor>
@@ -38,21 +55,74 @@ MOEFUSE_INLINE void multiply_queries(Index rows, Index depths, const Start& star
   }
 }
 
+MOEFUSE_INLINE void hide_keys(const PromptQueries& queries, int first, int count,
+                              QueryRow* scores) {
+  for (int v = 0; v < query_vectors; ++v) {
+    const Ints begin = load<Ints>(queries.begins + v * lanes) - first;
+    const Ints end = load<Ints>(queries.ends + v * lanes) - first;
+    for (int key = 0; key < count; ++key) {
+      scores[key][v] = (begin <= key) & (key < end) ? scores[key][v] : splat(minus_infinity);
+    }
+  }
+}
+
+struct OnlineSoftmax {
+  QueryRow largest, totals = {};
+  QueryRow shrinks;  // what the last block's larger scores make of the earlier sums
+
+  // Finite, so that a query that has seen no key yet takes no difference of infinities.
+  MOEFUSE_INLINE OnlineSoftmax() {
+    for (Floats& vector : largest) vector = splat(-__FLT_MAX__);
+  }
+
+  // Turns a block's scores into weights, several vectors side by side to hide the latencies.
+  MOEFUSE_INLINE void add(int count, QueryRow* scores) {
+    constexpr int vectors = 4;
+    for (int first = 0; first < query_vectors; first += vectors) {
+      Floats peaks[vectors], sums[vectors], powers[vectors];
+      unrolled<vectors>([&](int v) { peaks[v] = largest[first + v], sums[v] = Floats{}; });
+      for (int key = 0; key < count; ++key) {
+        unrolled<vectors>([&](int v) { peaks[v] = larger(peaks[v], scores[key][first + v]); });
+      }
+      for (int key = 0; key < count; ++key) {
+        unrolled<vectors>([&](int v) { powers[v] = scores[key][first + v] - peaks[v]; });
+        exponentiate(powers);
+        unrolled<vectors>([&](int v) { sums[v] += scores[key][first + v] = powers[v]; });
+      }
+      unrolled<vectors>([&](int v) {
+        shrinks[first + v] = exponential(largest[first + v] - peaks[v]);
+        totals[first + v] = multiply_add(totals[first + v], shrinks[first + v], sums[v]);
+        largest[first + v] = peaks[v];
+      });
+    }
+  }
+};
+
 [[gnu::flatten]] inline void attend_prompt(const CachedHead& head, const PromptQueries& queries,
                                            float* scratch) {
   const Index width = head.width, value_width = head.value_width;
   QueryRow* const columns = reinterpret_cast<QueryRow*>(scratch);
   QueryRow *const sums = columns + width, *const weights = sums + value_width;
   float* const block = reinterpret_cast<float*>(weights + prompt_keys);
-  __builtin_memset(scratch, 0, (width + value_width) * sizeof(QueryRow));
-  for (int query = 0; query < queries.count; ++query) {
-    for (Index column = 0; column < width; ++column) {
-      scratch[column * prompt_queries + query] = queries.inputs[query][column];
+  __builtin_memset(sums, 0, value_width * sizeof(QueryRow));
+  for (int v = 0; v < query_vectors; ++v) {
+    for (Index column = 0; column < width; column += lanes) {
+      Floats square[lanes];
+      unrolled<lanes>([&](int lane) {
+        const int query = v * lanes + lane;
+        square[lane] =
+            query < queries.count ? load<Floats>(queries.inputs[query] + column) : Floats{};
+      });
+      transpose(square);
+      unrolled<lanes>([&](int lane) { columns[column + lane][v] = square[lane]; });
     }
   }
-  // Finite, so that a query that has seen no key yet takes no difference of infinities.
-  QueryRow largest, totals = {}, shrinks;
-  for (Floats& vector : largest) vector = splat(-__FLT_MAX__);
+  Range common{0, head.length};  // the keys that every query sees
+  for (int query = 0; query < queries.count; ++query) {
+    common.begin = larger<Index>(common.begin, queries.begins[query]);
+    common.end = smaller<Index>(common.end, queries.ends[query]);
+  }
+  OnlineSoftmax softmax;
 
   for (Index first = 0; first < head.length; first += prompt_keys) {
     const Index count = smaller<Index>(head.length - first, prompt_keys);
@@ -67,34 +137,32 @@ MOEFUSE_INLINE void multiply_queries(Index rows, Index depths, const Start& star
     multiply_queries(
         padded, width, [](Index, int) { return Floats{}; },
         [&](Index key, Index column) { return block[key * width + column]; }, columns, weights);
-    for (int v = 0; v < query_vectors; ++v) {
-      const Ints begin = load<Ints>(queries.begins + v * lanes) - static_cast<int>(first);
-      const Ints end = load<Ints>(queries.ends + v * lanes) - static_cast<int>(first);
-      Floats peak = largest[v], total = {};
-      for (int key = 0; key < count; ++key) {
-        weights[key][v] = (begin <= key) & (key < end) ? weights[key][v] : splat(minus_infinity);
-        peak = larger(peak, weights[key][v]);
-      }
-      for (int key = 0; key < count; ++key) {
-        total += weights[key][v] = exponential(weights[key][v] - peak);
-      }
-      shrinks[v] = exponential(largest[v] - peak);
-      totals[v] = multiply_add(totals[v], shrinks[v], total);
-      largest[v] = peak;
-    }
+    if (first < common.begin || first + count > common.end)
+      hide_keys(queries, first, count, weights);
+    softmax.add(count, weights);
     gather(head.values, head.value_slot_bytes, value_width);
     multiply_queries(
-        value_width, count, [&](Index column, int v) { return sums[column][v] * shrinks[v]; },
+        value_width, count,
+        [&](Index column, int v) { return sums[column][v] * softmax.shrinks[v]; },
         [&](Index column, Index key) { return block[key * value_width + column]; }, weights, sums);
   }
 
   for (int query = 0; query < queries.count; ++query) {
-    const float total = totals[query / lanes][query % lanes];
-    const float factor = queries.begins[query] < queries.ends[query] ? 1 / total : 0;
-    *queries.log_totals[query] = largest[query / lanes][query % lanes] + __builtin_logf(total);
-    const float* source = reinterpret_cast<const float*>(sums) + query;
-    for (Index column = 0; column < value_width; ++column) {
-      queries.outputs[query][column] = source[column * prompt_queries] * factor;
+    const int v = query / lanes, lane = query % lanes;
+    *queries.log_totals[query] = softmax.largest[v][lane] + __builtin_logf(softmax.totals[v][lane]);
+  }
+  for (int v = 0; v * lanes < queries.count; ++v) {
+    const Ints sees_any =
+        load<Ints>(queries.begins + v * lanes) < load<Ints>(queries.ends + v * lanes);
+    const Floats factors = sees_any ? 1 / softmax.totals[v] : Floats{};
+    for (Index column = 0; column < value_width; column += lanes) {
+      Floats square[lanes];
+      unrolled<lanes>([&](int lane) { square[lane] = sums[column + lane][v] * factors; });
+      transpose(square);
+      unrolled<lanes>([&](int lane) {
+        const int query = v * lanes + lane;
+        if (query < queries.count) store(queries.outputs[query] + column, square[lane]);
+      });
     }
   }
 }

@@ -34,7 +34,7 @@ MOEFUSE_INLINE Words values_of(const Byte* block, int quad) {
 // row's, and sums start from minus both. `largest_activation` keeps each factor within a byte.
 template <class Dequantizer, int quads>
 struct PairedBlock {
-  static constexpr int digits = Dequantizer::bits / 4, pairs = quads / 2;
+  static constexpr int columns = 4 * quads, digits = Dequantizer::bits / 4, pairs = quads / 2;
   static constexpr int middle = middle_digit<is_fp4_integer<Dequantizer>>;
   static constexpr int refusal = BlockHeader::pairs_may_saturate;
 
@@ -43,7 +43,7 @@ struct PairedBlock {
   Ints starts[digits][tile_vectors];
 
   template <class Source>
-  MOEFUSE_INLINE explicit PairedBlock(const Source& source) {
+  MOEFUSE_INLINE void set(const Source& source) {
     for (int digit = 0; digit < digits; ++digit) {
       for (int v = 0; v < tile_vectors; ++v) {
         Ints own = {};
@@ -119,12 +119,13 @@ struct SixBitArithmetic : IntegerArithmetic<6> {
 // The same for many tokens.
 template <int quads>
 struct SixBitBlock {
+  static constexpr int columns = 4 * quads;
   static constexpr int refusal = BlockHeader::sixes_may_wrap;
 
   Words codes[quads][tile_vectors];
 
   template <class Source>
-  MOEFUSE_INLINE explicit SixBitBlock(const Source& source) {
+  MOEFUSE_INLINE void set(const Source& source) {
     for (int step = 0; step < quads / 4; ++step) {
       unrolled<tile_vectors>([&](int v) {
         unrolled<4>([&](int quad) { codes[4 * step + quad][v] = source.at(step, quad, v); });

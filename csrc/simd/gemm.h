@@ -12,92 +12,9 @@
 
 #include "simd/few_multiplies.h"
 #include "simd/outliers.h"
-#include "simd/small_floats.h"
+#include "simd/packed_blocks.h"
 
 namespace moefuse::MOEFUSE_ISA {
-
-// The bytes of one block in the first panel, with its group's header if it starts one.
-struct Stretch {
-  const Byte* begin;
-  Index bytes, stream_bytes;
-
-  // The `lines` lines from `offset` on, in the panel that `vector` is the first of, if any.
-  template <int lines>
-  MOEFUSE_INLINE void prefetch_at(Index offset, int vector) const {
-    if (row_of(vector) != 0) return;
-    const Byte* first = begin + panel_of(vector) * stream_bytes + offset;
-    unrolled<lines>([&](int line) { prefetch(first + line * cache_line); });
-  }
-
-  MOEFUSE_INLINE void prefetch_rest(Index offset) const {
-    for (; offset < bytes; offset += cache_line) {
-      unrolled<tile_vectors>([&](int vector) { prefetch_at<1>(offset, vector); });
-    }
-  }
-};
-
-// Walks a tile's blocks, and then those of the next tile.
-class Walk {
- public:
-  MOEFUSE_INLINE Walk(const Layout& layout, const GemmTile& product, int columns)
-      : layout_(layout),
-        columns_(columns),
-        at_(product.tile),
-        end_(at_ + layout_.panel_bytes),
-        next_tile_(product.next_tile) {}
-
-  MOEFUSE_INLINE Stretch next() {
-    if (at_ == end_) {
-      at_ = next_tile_;
-      group_left_ = 0;
-    }
-    Stretch block{at_, columns_ * layout_.column_bytes, layout_.stream_bytes};
-    if (group_left_ == 0) {
-      block.bytes += layout_.header_bytes;
-      group_left_ = layout_.group_columns;
-    }
-    group_left_ -= columns_;
-    at_ += block.bytes;
-    return block;
-  }
-
- private:
-  const Layout& layout_;
-  const int columns_;
-  const Byte *at_, *const end_, *const next_tile_;
-  Index group_left_ = 0;
-};
-
-template <class Arithmetic, class Dequantizer>
-struct PackedBlock {
-  static constexpr int step_bytes = step_columns * panel_rows * Dequantizer::bits / 8;
-
-  const Byte* codes;  // in the first panel
-  const Group& group;
-  const Stretch& ahead;
-
-  MOEFUSE_INLINE void start_step(int step, int vector) const {
-    ahead.prefetch_at<step_bytes / cache_line>(step * step_bytes, vector);
-  }
-
-  MOEFUSE_INLINE auto at(int step, int index, int vector) const {
-    const Byte* bytes = codes + panel_of(vector) * ahead.stream_bytes + step * step_bytes;
-    return Arithmetic::template dequantize<Dequantizer>(bytes, row_of(vector), index,
-                                                        group.zeros[vector]);
-  }
-
-  template <class Weights, int vectors>
-  MOEFUSE_INLINE void fill(int step, int index, int first, Weights (&weights)[vectors]) const {
-    if constexpr (saves_multiplies && std::is_same_v<Dequantizer, Fp8Dequantizer>) {
-      unrolled<vectors / 2>([&](int panel) {
-        const Byte* bytes = codes + (panel_of(first) + panel) * ahead.stream_bytes;
-        Dequantizer::panel_column(bytes + step * step_bytes, index, weights + 2 * panel);
-      });
-    } else {
-      unrolled<vectors>([&](int v) { weights[v] = at(step, index, first + v); });
-    }
-  }
-};
 
 template <class Arithmetic>
 struct DequantizedBlock {
@@ -155,13 +72,6 @@ MOEFUSE_INLINE void accumulate(const Source& source, const Group& group, const B
   }
 }
 
-// Calls `body.operator()<count>()` for a count that is only known at run time.
-template <int most, class Body>
-MOEFUSE_INLINE void with_count(int count, const Body& body) {
-  if (count == most) return body.template operator()<most>();
-  if constexpr (most > 1) with_count<most - 1>(count, body);
-}
-
 // Not inlined, so that all dequantizers share it.
 template <class Arithmetic>
 [[gnu::noinline, gnu::flatten]] void accumulate_dequantized(
@@ -214,65 +124,95 @@ MOEFUSE_INLINE void accumulate_few(const PackedBlock<Arithmetic, Dequantizer>& s
   }
 }
 
-// One token at a time over all the rows, since its loop then has registers for the extra terms.
+template <class Dequantized>
+struct SpanBlock {
+  Dequantized weights;
+  Group group;
+  const Byte* codes;
+  Stretch ahead;  // its counterpart in the next span
+};
+
+// Loads are what is scarce here, and a prefetch counts as one. Not inlined, so that its pointers
+// stay in registers.
+template <class Dequantizer, class Dequantized>
+[[gnu::noinline, gnu::flatten]] void accumulate_span(const SpanBlock<Dequantized>* begin,
+                                                     const SpanBlock<Dequantized>* end,
+                                                     const GemmTile& product, Index offset) {
+  constexpr int steps = Dequantized::columns / step_columns;
+  constexpr int block_bytes = sizeof(BlockHeader) + Dequantized::columns;
+  constexpr int lines = 2;  // of each panel, that a token prefetches with each block
+  const Byte* const* activations = product.activations;
+  const Byte* const* const last = activations + product.tokens - 1;
+  float (*sums)[tile_rows] = product.sums;
+  const auto* wanted = begin;
+  for (Index prefetched = 0; activations <= last; ++activations, ++sums) {
+    const Byte* values = *activations + offset;
+    const Index to_next_token = activations[activations < last] - *activations;
+    for (const auto* each = begin; each < end; ++each, values += block_bytes) {
+      if (wanted < end) {
+        const Stretch& ahead = wanted->ahead;
+        unrolled<tile_vectors>([&](int v) { ahead.prefetch_at<lines>(prefetched, v); });
+        if ((prefetched += lines * cache_line) >= ahead.bytes) prefetched = 0, ++wanted;
+      }
+      prefetch(values + to_next_token + sizeof(BlockHeader));
+      const Block block{steps, &values, 0, sums};
+      if (block.flags(0) & Dequantized::refusal) [[unlikely]] {
+        accumulate_refused<Dequantizer>(each->codes, each->group, each->ahead.stream_bytes, steps,
+                                        values, sums);
+        continue;
+      }
+      asm("" : : "r"(each) : "memory");  // or GCC would hoist its loads, only to spill them
+      Ints totals[tile_vectors];
+      each->weights.multiply(values, totals);
+      block.add_exact<Dequantizer::bits != 6 && !is_fp4_integer<Dequantizer>>(0, 0, totals,
+                                                                              each->group);
+    }
+  }
+}
+
+// Many tokens where multiplications are scarce. One token goes over all the rows, since its loop
+// then has registers for the extra terms. It takes a span of blocks that fills most of the L1
+// cache, so that its sums and activations come from the L2 cache once for them all.
 template <class Dequantized, class Arithmetic, class Dequantizer>
-MOEFUSE_INLINE void accumulate_each(const PackedBlock<Arithmetic, Dequantizer>& source, Block block,
-                                    int tokens) {
-  const Group& group = source.group;
-  const Stretch& ahead = source.ahead;
-  constexpr Index share = 2 * cache_line;  // of each panel, that one token prefetches
-  const Dequantized dequantized(source);
-  Index prefetched = 0;
-  for (; tokens > 0; --tokens, ++block.activations, ++block.sums) {
-    const Byte* values = block.of(0);
-    if (prefetched < ahead.bytes) {
-      unrolled<tile_vectors>([&](int v) { ahead.prefetch_at<share / cache_line>(prefetched, v); });
-      prefetched += share;
-    }
-    prefetch(values + 2 * cache_line);
-    if (block.flags(0) & Dequantized::refusal) {
-      accumulate_refused<Dequantizer>(source.codes, group, ahead.stream_bytes, block.steps, values,
-                                      block.sums);
-      continue;
-    }
-    asm("" : : "r"(&dequantized) : "memory");  // or GCC would hoist its loads, only to spill them
-    Ints totals[tile_vectors];
-    dequantized.multiply(values, totals);
-    block.add_exact<Dequantizer::bits != 6 && !is_fp4_integer<Dequantizer>>(0, 0, totals, group);
-  }
-  ahead.prefetch_rest(prefetched);
-}
-
-template <class Arithmetic, class Dequantizer>
-MOEFUSE_INLINE void accumulate_many(const PackedBlock<Arithmetic, Dequantizer>& packed,
-                                    const Block& block, int tokens) {
-  const auto run = [&]<int quads>() {
-    if constexpr (Dequantizer::bits == 6) {
-      accumulate_each<SixBitBlock<quads>>(packed, block, tokens);
-    } else {
-      accumulate_each<PairedBlock<Dequantizer, quads>>(packed, block, tokens);
-    }
-  };
-  if (block.steps == 2) return run.template operator()<8>();
-  run.template operator()<is_fp4_integer<Dequantizer> ? 4 : 16>();
-}
-
-template <class Arithmetic, class Dequantizer>
-MOEFUSE_INLINE void read_group(const Layout& layout, const Byte* header, Group& group) {
-  const Index stream_bytes = layout.stream_bytes;
-  if constexpr (Dequantizer::has_scales) {
-    with_scale_type<Dequantizer>(layout.format.scale_type, [&]<Element type>() {
-      unrolled<tile_panels>([&](int panel) {
-        load_scales<type>(header + panel * stream_bytes, group.scales + panel * panel_rows / lanes);
+[[gnu::noinline, gnu::flatten]] void multiply_tile_by_token(const GemmTile& given) {
+  constexpr int columns = Dequantized::columns;
+  constexpr int capacity = (20 << 10) / sizeof(SpanBlock<Dequantized>);
+  const Layout layout = given.layout;
+  const GemmTile product = given;
+  start_sums(product);
+  const Index code_bytes = columns * layout.column_bytes, blocks = layout.padded_columns / columns;
+  // Memory idles while a span is dequantized, and few tokens could not make up for a long one.
+  const Index most = smaller<Index>(smaller(product.tokens / 16 + 1, capacity), blocks);
+  Walk walk(layout, product, columns), prefetcher = walk;
+  for (Index block = 0; block < most; ++block) prefetcher.next();
+  Group group = default_group<Arithmetic, Dequantizer>();
+  SpanBlock<Dequantized> span[capacity];
+  for (Index first = 0; first < blocks; first += most) {
+    const auto* const end = span + smaller(blocks - first, most);
+    for (auto* each = span; each < end; ++each) {
+      const Stretch here = walk.next();
+      if (here.bytes > code_bytes) read_group<Arithmetic, Dequantizer>(layout, here.begin, group);
+      unrolled<tile_vectors>([&](int v) {
+        each->group.scales[v] = group.scales[v];
+        each->group.zeros[v] = group.zeros[v];
       });
-    });
-    if (!layout.format.has_zeros) return;
-    const Byte* zeros = header + panel_rows * layout.scale_bytes;
-    unrolled<tile_vectors>([&](int vector) {
-      const Byte* source = zeros + panel_of(vector) * stream_bytes + row_of(vector);
-      group.zeros[vector] = to_floats(load_bytes(source) - Arithmetic::centre);
-    });
+      each->codes = here.begin + here.bytes - code_bytes;
+      each->ahead = prefetcher.next();
+      each->weights.set(PackedBlock<Arithmetic, Dequantizer>{each->codes, group, here});
+    }
+    accumulate_span<Dequantizer>(span, end, product, first * Arithmetic::block_bytes(columns));
   }
+}
+
+template <class Arithmetic, class Dequantizer>
+void multiply_by_token(const GemmTile& product) {
+  const auto run = [&]<int quads>() {
+    using Dequantized = std::conditional_t<Dequantizer::bits == 6, SixBitBlock<quads>,
+                                           PairedBlock<Dequantizer, quads>>;
+    multiply_tile_by_token<Dequantized, Arithmetic, Dequantizer>(product);
+  };
+  if (product.block_columns == 32) return run.template operator()<8>();
+  run.template operator()<is_fp4_integer<Dequantizer> ? 4 : 16>();
 }
 
 // `tokens` is the product's number of them, or 0 to dequantize each block for any number.
@@ -281,21 +221,13 @@ template <class Arithmetic, class Dequantizer, int tokens>
   // Copies, which the compiler knows that no store to the sums can change.
   const Layout layout = given.layout;
   const GemmTile product = given;
-  for (int token = 0; token < product.tokens; ++token) {
-    for (int row = 0; row < tile_rows; row += lanes) {
-      store(product.sums[token] + row, product.bias ? load<Floats>(product.bias + row) : Floats{});
-    }
-  }
+  start_sums(product);
   const int columns = Arithmetic::block_columns(product);
   const Index code_bytes = columns * layout.column_bytes;
   Block block{columns / step_columns, product.activations, 0, product.sums};
   Walk walk(layout, product, columns), prefetcher = walk;
   for (Index lead = 0; lead < prefetch_distance;) lead += prefetcher.next().bytes;
-  Group group;
-  unrolled<tile_vectors>([&](int vector) {
-    group.scales[vector] = splat(1.0f);
-    group.zeros[vector] = to_floats(splat(Dequantizer::middle_code - Arithmetic::centre));
-  });
+  Group group = default_group<Arithmetic, Dequantizer>();
   for (Index column = 0; column < layout.padded_columns; column += columns) {
     const Stretch here = walk.next(), ahead = prefetcher.next();
     if (here.bytes > code_bytes) read_group<Arithmetic, Dequantizer>(layout, here.begin, group);
@@ -304,8 +236,6 @@ template <class Arithmetic, class Dequantizer, int tokens>
     if constexpr (tokens > 0) {
       accumulate_few<Arithmetic, tokens>(packed, block);
       ahead.prefetch_rest(code_bytes);
-    } else if constexpr (Arithmetic::has_fewer_multiplies) {
-      accumulate_many(packed, block, product.tokens);
     } else {
       accumulate_dequantized<Arithmetic>({packed, block.steps}, group, block, product.tokens,
                                          ahead);
@@ -318,7 +248,11 @@ template <class Arithmetic, class Dequantizer>
 void multiply_with(const GemmTile& product) {
   constexpr int most = Arithmetic::most_streaming_tokens;
   if (product.tokens >= Arithmetic::fewest_dequantized_tokens) {
-    return multiply_tile<Arithmetic, Dequantizer, 0>(product);
+    if constexpr (Arithmetic::has_fewer_multiplies) {
+      return multiply_by_token<Arithmetic, Dequantizer>(product);
+    } else {
+      return multiply_tile<Arithmetic, Dequantizer, 0>(product);
+    }
   }
   GemmTile pass = product;
   for (int left = product.tokens; left > 0; left -= pass.tokens) {

@@ -36,35 +36,33 @@ MOEFUSE_INLINE bool is_outlier(const float* values, float largest, bool is_hidde
         [&](int test) { counts[1 + test] -= as<Words>(sizes > thresholds[test]); });
   }
   unrolled<outlier_test_count>([&](int test) { counts[0] |= counts[1 + test] << 8 * (1 + test); });
-  std::uint32_t totals = 0;
-  for (int lane = 0; lane < lanes; ++lane) totals += counts[0][lane];
+  const std::uint32_t totals = sum_across<1>(counts[0])[0];
   bool is_rare = false;
   unrolled<outlier_test_count>([&](int test) {
     is_rare |= (totals >> 8 * (1 + test) & 0xFF) * outlier_tests[test].rarity <= (totals & 0xFF);
   });
-  return is_rare && largest > 0;
+  return is_rare & (largest > 0) & (largest <= __FLT_MAX__);
 }
 
-// Moves a block's outliers to `found`, the largest first, and leaves zeros in their places. The
-// block begins at `first_column` of its run. Returns the largest magnitude that is left, as bits.
+// Moves a block's outliers to `found`, from its `largest` value on, and leaves zeros in their
+// places. The block begins at `first_column` of its run. Returns the largest magnitude that is
+// left.
 template <int columns>
-MOEFUSE_INLINE std::int32_t take_outliers(float* run, int first_column, bool is_hidden,
-                                          Outlier*& found) {
-  float* const values = run + first_column;
-  for (int taken = 0;; ++taken) {
-    const std::int32_t largest_bits = largest_magnitude<columns>(values);
-    if (largest_bits >= 0x7F800000 || taken == columns * most_outliers / column_alignment ||
-        !is_outlier<columns>(values, as<float>(largest_bits), is_hidden)) {
-      return largest_bits;
-    }
+MOEFUSE_INLINE float take_outliers(float* values, float largest, int first_column, bool is_hidden,
+                                   Outlier* found, int& count) {
+  int left = columns * most_outliers / column_alignment;
+  do {
     int place = 0;  // a maximum, since a search would mispredict its end
     for (int column = 0; column < columns; ++column) {
-      const bool is_largest = (as<std::int32_t>(values[column]) & 0x7FFFFFFF) == largest_bits;
+      const bool is_largest =
+          (as<std::int32_t>(values[column]) & 0x7FFFFFFF) == as<std::int32_t>(largest);
       place = larger(place, column & -is_largest);
     }
-    *found++ = {values[place], first_column + place, nullptr};
+    found[count++] = {values[place], first_column + place, nullptr};
     values[place] = 0;
-  }
+    largest = as<float>(largest_magnitude<columns>(values));
+  } while (--left > 0 && is_outlier<columns>(values, largest, is_hidden));
+  return largest;
 }
 
 // An outlier, and where its column lies in a tile's first panel.

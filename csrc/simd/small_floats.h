@@ -19,6 +19,10 @@ MOEFUSE_INLINE Floats from_e4m3(Halves codes) {
   return load_float16(reinterpret_cast<const Byte*>(&halves));
 }
 
+MOEFUSE_INLINE Floats from_e8m0(Ints codes) {
+  return as<Floats>(larger(codes << 23, splat(as<std::int32_t>(0x1p-127f))));
+}
+
 struct Fp8Dequantizer {
   static constexpr int bits = 8;
   static constexpr bool has_scales = true;
@@ -97,10 +101,8 @@ MOEFUSE_INLINE void load_scales(const Byte* header, Floats* scales) {
       scales[v] = load_float16(reinterpret_cast<const Byte*>(halves + v * lanes));
     });
   } else {
-    unrolled<panel_rows / lanes>([&](int v) {
-      scales[v] = as<Floats>(
-          larger(load_bytes(header + v * lanes) << 23, splat(as<std::int32_t>(0x1p-127f))));
-    });
+    unrolled<panel_rows / lanes>(
+        [&](int v) { scales[v] = from_e8m0(load_bytes(header + v * lanes)); });
   }
 }
 

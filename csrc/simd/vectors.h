@@ -5,6 +5,8 @@
 // keeps one copy of such a function, and might keep the one that this CPU cannot run.
 #pragma once
 
+#include <utility>
+
 #include "kernels.h"
 
 #define MOEFUSE_INLINE [[gnu::always_inline]] inline
@@ -75,6 +77,34 @@ template <int count, class Body>
 MOEFUSE_INLINE void unrolled(const Body& body) {
 #pragma GCC unroll 32
   for (int index = 0; index < count; ++index) body(index);
+}
+
+// Calls `body.operator()<count>()` for a count that is only known at run time.
+template <int most, class Body>
+MOEFUSE_INLINE void with_count(int count, const Body& body) {
+  if (count == most) return body.template operator()<most>();
+  if constexpr (most > 1) with_count<most - 1>(count, body);
+}
+
+// Names each lane's number as a constant, which shuffles need.
+template <int... lane>
+using Lanes = std::integer_sequence<int, lane...>;
+constexpr std::make_integer_sequence<int, lanes> each_lane;
+
+template <int distance, int... lane>
+MOEFUSE_INLINE Words swap_lanes(Words vector, Lanes<lane...>) {
+  return __builtin_shufflevector(vector, vector, (lane ^ distance)...);
+}
+
+// Each lane becomes the sum of all those that are a multiple of `period` away. It wraps around.
+template <int period>
+MOEFUSE_INLINE Words sum_across(Words vector) {
+  if constexpr (period == lanes) {
+    return vector;
+  } else {
+    vector = sum_across<2 * period>(vector);
+    return vector + swap_lanes<period>(vector, each_lane);
+  }
 }
 
 }  // namespace moefuse::MOEFUSE_ISA

@@ -111,7 +111,9 @@ struct RandomMatrix {
     const bool is_fp8 = format.element == Element::fp8, is_e4m3 = format.scale_type == Element::fp8;
     Stored scales(format.scale_type, is_fp8 ? rows * layout.groups : 0);
     while (std::ssize(scales.values) < rows * layout.groups) {
-      const Byte code = is_e4m3 ? random_e4m3() : 120 + generator() % 8;
+      // AMX joins two groups whose exponents are within 3 in all rows. The second pair just misses.
+      const int exponents = std::ssize(scales.values) % layout.groups / 2 == 1 ? 5 : 4;
+      const Byte code = is_e4m3 ? random_e4m3() : 120 + generator() % exponents;
       scales.bytes.push_back(code);
       scales.values.push_back(is_e4m3 ? small_float(code, 4, 3) : std::ldexp(1, code - 127));
     }
@@ -151,7 +153,7 @@ struct RandomMatrix {
 
 void check_linear(const Processor& processor, Format format, bool int8_activations,
                   std::initializer_list<Index> token_counts = {1, 2, 3, 4, 5, 6, 13}) {
-  constexpr Index rows = 75, columns = 200;
+  constexpr Index rows = 75, columns = 328;
   const RandomMatrix weight(processor.pool, {format, 1, rows, columns}, 1);
   const int top = format.element == Element::fp4 ? 115 : 120;
   for (const Index tokens : token_counts) {
@@ -169,6 +171,9 @@ void check_linear(const Processor& processor, Format format, bool int8_activatio
     const Matrix matrix = weight.packed(int8_activations);
     project(processor, {{matrix, output(y.data())}}, input(x.data()), tokens);
     expect("linear of " + std::to_string(bits_of(format.element)) + " bits", y, expected, 1e-5);
+    std::vector<float> alone(rows);
+    project(processor, {{matrix, output(alone.data())}}, input(&x[(tokens - 1) * columns]), 1);
+    expect("a token alone", alone, {y.end() - rows, y.end()}, 1e-30);
   }
 }
 
@@ -310,7 +315,8 @@ void check_amx(const Processor& processor) {
       {Element::int4, 0, Element::float16, false},   {Element::int6, 128, Element::bfloat16, false},
       {Element::int8, 128, Element::float16, false}, {Element::int8, 32, Element::bfloat16, true},
       {Element::fp4, 32, Element::e8m0, false}};
-  for (const Format& format : formats) check_linear(processor, format, true, {13, 16, 35, 127});
+  for (const Format& format : formats)
+    check_linear(processor, format, true, {3, 5, 7, 16, 35, 131});
   check_moe(processor, true);
 }
 
@@ -347,6 +353,7 @@ int main(int count, char** names) {
   }
   Kernels emulated = kernels_named("portable");
   emulated.gemm = portable::gemm_with_emulated_amx;
+  emulated.has_amx = true;
   for (const char* name : std::span(names + 1, names + count)) {
     const bool is_emulated = name == std::string("emulated-amx");
     Scratch scratch;

@@ -47,7 +47,12 @@ void ldtilecfg(const void* config) {
   }
 }
 
-[[gnu::noinline]] void tdpbssd_from_zero(int c, int a, int b) {
+[[gnu::noinline]] void tilezero(int tmm) {
+  fault_unless(state.rows(tmm), "tilezero");
+  std::memset(state.data[tmm], 0, sizeof state.data[tmm]);
+}
+
+[[gnu::noinline]] void tdpbssd(int c, int a, int b) {
   fault_unless(c != a && a != b && b != c && state.rows(c) && state.rows(c) == state.rows(a) &&
                    state.row_bytes(a) == 4 * state.rows(b) &&
                    state.row_bytes(c) == state.row_bytes(b),
@@ -56,7 +61,8 @@ void ldtilecfg(const void* config) {
   const int depth = state.row_bytes(a), width = state.row_bytes(c) / 4;
   for (int m = 0; m < state.rows(c); ++m) {
     for (int n = 0; n < width; ++n) {
-      std::int32_t sum = 0;
+      std::int32_t sum;
+      std::memcpy(&sum, &state.data[c][m][4 * n], sizeof sum);
       for (int k = 0; k < depth; ++k) sum += left[m][k] * right[k / 4][4 * n + k % 4];
       std::memcpy(&state.data[c][m][4 * n], &sum, sizeof sum);
     }
@@ -77,9 +83,14 @@ struct EmulatedAmx {
     tilestored(tmm, static_cast<Byte*>(rows), stride);
   }
 
+  template <int tmm>
+  static void clear() {
+    tilezero(tmm);
+  }
+
   template <int c, int a, int b>
   static void multiply() {
-    tdpbssd_from_zero(c, a, b);
+    tdpbssd(c, a, b);
   }
 };
 

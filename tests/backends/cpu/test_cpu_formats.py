@@ -57,6 +57,22 @@ def test_every_fp4_code_is_exact_with_every_scale(cpu_target, kind, activation_d
     assert torch.equal(values_in_use(weight, batch, activation_dtype), expected)
 
 
+def test_mxfp4_s_neighbouring_scales_may_be_any_distance_apart(cpu_target):
+    """AMX joins two groups if all 64 rows of a tile are within 3 powers of two. One row differs."""
+    gaps = torch.tensor([0, 3, -3, 4, 1, -4, 9, 40, -2, 3])
+    exponents = torch.randint(118, 122, (70, len(gaps), 2))
+    exponents[[17, 69]] = 120 + torch.stack([0 * gaps, gaps], 1)
+    codes = torch.randint(16, (70, 64 * len(gaps)), dtype=torch.uint8)
+    scales = exponents.flatten(1).byte().view(MXFP4.scale_type)
+    weight = moefuse.QuantizedWeight(codes, scales, element="fp4", group_size=32)
+    factors = 2.0 ** (exponents.flatten(1).double() - 127)
+    expected = small_float(codes, 2, 1) * factors.repeat_interleave(32, 1)
+    for batch in 5, 37:
+        assert torch.equal(values_in_use(weight, batch), expected)
+    linear, x = moefuse.Linear.from_quantized(weight), torch.randn(37, codes.shape[1])
+    assert torch.equal(linear(x), torch.cat([linear(each) for each in x.split(1)]))
+
+
 @pytest.mark.parametrize("kind", [NVFP4, MXFP4], ids=str)
 def test_each_row_has_its_own_global_scale_which_spares_the_bias(cpu_target, kind):
     weight, _ = random_weight(kind, (131, 72), "cpu")

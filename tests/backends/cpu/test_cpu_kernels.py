@@ -113,9 +113,9 @@ def test_a_token_has_the_same_bits_in_any_batch(cpu_target, kind, activation_dty
         assert torch.equal(run(tokens), whole[-tokens:])
 
 
-@pytest.mark.parametrize("kind", [*INT8_ACTIVATION_KINDS, Kind("bfloat16")], ids=str)
+@pytest.mark.parametrize("kind", [each for each in INT8_ACTIVATION_KINDS if each != MXFP4], ids=str)
 def test_amx_gives_the_bits_of_avx512(force_backend, kind):
-    """So the tests of that backend speak for this one. `.ci/arm` checks it without the hardware."""
+    """Except for MXFP4, whose groups it joins. `.ci/arm` checks it without the hardware."""
 
     def run(backend):
         force_backend(backend)
