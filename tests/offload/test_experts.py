@@ -225,7 +225,7 @@ def test_a_graph_follows_new_routing(gpu_target, tokens):
     from moefuse.offload.warm_up import warm_up
     from moefuse.runtime.graphs import Recorder
 
-    model = Model(gpu_target, [Layer(INT4, (32, 512, 256), "cpu") for _ in range(2)], 20)
+    model = Model(gpu_target, [Layer(INT4, (32, 512, 256), "cpu") for _ in range(2)], 20, "float")
     warm_up(model.cache, model.dtype)
     model.set_costs(EVEN)
     x, *choices = held = [each.cuda() for each in model.cases[0].inputs(tokens, 2, model.dtype)]
@@ -242,7 +242,7 @@ def test_a_graph_follows_new_routing(gpu_target, tokens):
 
 @pytest.mark.gpu
 def test_threads_and_streams_take_turns(gpu_target):
-    model, errors = two_layers(gpu_target, 3), []
+    model, errors = two_layers(gpu_target, 3, activations="float"), []
     model.set_costs(EVEN)
 
     def work(layer):

@@ -121,6 +121,15 @@ def test_a_resident_server_short_of_memory_scores_fewer_tokens_at_once(machine, 
     assert (sizes.max_model_len, sizes.scored_budget) == (16_000, scores)
 
 
+def test_an_engine_gets_the_context_that_was_set_aside(machine):
+    machine(card=2)  # libraries have taken some of the spare bytes by then
+    experts = SimpleNamespace(context_bytes=8192 * TOKEN, spare_bytes=int(1.5 * GB))
+    layout, device = CacheLayout({None: TOKEN}), torch.device("cuda:0")
+    runner = SimpleNamespace(layout=layout, device=device, vocabulary=9, expert_cache=experts)
+    assert sizing.for_serving(runner, Limits(8000), 40_000, Shard()).token_budget > 4096
+    assert sizing.for_call(runner, 1, 40_000, 1, Shard()).max_model_len == 8192 - 32
+
+
 def test_a_server_keeps_to_its_share_of_the_card(machine, outline):
     machine(card=24)
     placed = place(outline, limits=Limits(gpu_memory_utilization=0.5), serves=True)

@@ -210,7 +210,7 @@ def _add_expert_cache(model: Any, placed: placement.Placement, options: Options)
         raise memory.NotEnoughMemory(
             f"the experts cannot stay in host memory, because {reason}; use --device cpu"
         ) from None
-    cache.spare_bytes = placed.spare
+    cache.context_bytes, cache.spare_bytes = placed.context, placed.spare
     warm_up(cache, model.dtype)
     logging.getLogger("moefuse").warning(
         "moefuse keeps %s", dataclasses.replace(placed, expert_cache=cache.bytes).describe()

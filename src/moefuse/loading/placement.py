@@ -17,6 +17,8 @@ from moefuse.units import format_bytes
 WORKING_BYTES = 1 << 30  # beside the weights: activations, kernels and a short context
 SHORTEST_CONTEXT = 4096
 _CONTEXT_SHARE = 4  # unless a context is asked for, it gets at most one part in so many
+# Packing and joining the layers' dense weights leaves gaps between them in PyTorch's allocator.
+_STRANDED_SHARE, _MOST_STRANDED_BYTES = 0.4, 3 << 29
 
 
 class Needs(NamedTuple):
@@ -130,6 +132,8 @@ def needs_to_offload(
     }
     vocabulary, hidden = _embedding_shape(outline)
     spare = sizing.streaming_spare(options.limits, hidden, vocabulary)
+    dense = (each["bytes"] for each in modules if each["name"] in outline.inner)
+    spare += min(int(_STRANDED_SHARE * sum(dense)), _MOST_STRANDED_BYTES)
     contexts = _context_bytes(outline, options)
     return Needs(
         weights - others, all_slots, sum(slots.values()), others + widened, spare, *contexts

@@ -80,7 +80,8 @@ class ExpertCache:
         room: int,
     ) -> None:
         self.device = device
-        self.spare_bytes = 0  # of the GPU's, which an engine must leave free for its steps
+        # What the GPU has left beside it: for an engine's key-value cache, and for its steps.
+        self.context_bytes = self.spare_bytes = 0
         pools = list(_pools_for(banks, room))
         self.pools = [Slots(banks[own[0]], slots, device, activations) for own, slots in pools]
         self.bytes = sum(slots.count * slot_bytes(slots.bank) for slots in self.pools)

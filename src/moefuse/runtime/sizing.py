@@ -53,10 +53,9 @@ def for_serving(runner: Runner, limits: Limits, context: int, shard: Shard) -> C
     layout, device = runner.layout, runner.device
     experts, length = runner.expert_cache, limits.max_model_len or context
     sequences, budget = _batch_sizes(limits, device, streams=experts is not None)
-    spare = experts.spare_bytes if experts else _serving_spare(budget, runner.vocabulary)
-    room, is_short = (
-        limits.kv_cache_memory_bytes or _usual_room(device, limits, spare, shard),
-        False,
+    spare, is_short = _serving_spare(budget, runner.vocabulary), False
+    room = limits.kv_cache_memory_bytes or (
+        experts.context_bytes if experts else _usual_room(device, limits, spare, shard)
     )
     if device.type == "cuda" and not experts and not limits.kv_cache_memory_bytes:
         wanted = for_one(layout, limits.max_model_len or min(context, USUAL_CONTEXT), budget, True)
@@ -120,8 +119,9 @@ def for_call(runner: Runner, needed: int, wanted: int, sequences: int, shard: Sh
     least = for_one(layout, needed, budget, False)
     way_out = "free some memory, or take fewer tokens"
     _refuse_shortage(runner, least, shard, way_out + ", or give --max-model-len" * bool(experts))
-    free = _free_bytes(device, shard)
-    room = free - experts.spare_bytes if experts else free // 2  # the rest is for activations
+    room = _free_bytes(device, shard) // 2  # the rest is for activations, and for the program
+    if experts is not None:
+        room = min(experts.context_bytes, 2 * room - experts.spare_bytes // 2)
     length = max(needed, lockstep.least(shard, _longest(layout, wanted, budget, False, room)))
     return _widened(layout, for_one(layout, length, budget, False), sequences, room, shard)
 
