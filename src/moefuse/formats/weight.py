@@ -80,10 +80,10 @@ def format_of(weight: Weight) -> Format:
 
 
 def has_block_scales(weight: Weight) -> bool:
-    """Whether each run of 64 rows shares its FP8 scales, as in checkpoints with blocks."""
+    """Whether each run of 128 rows shares its FP8 scales, as in checkpoints with blocks."""
     if isinstance(weight, Tensor) or weight.element != "fp8":
         return False
-    first_rows = torch.arange(weight.scales.shape[-2], device=weight.scales.device) // 64 * 64
+    first_rows = torch.arange(weight.scales.shape[-2], device=weight.scales.device) // 128 * 128
     return torch.equal(weight.scales, weight.scales.index_select(-2, first_rows))
 
 

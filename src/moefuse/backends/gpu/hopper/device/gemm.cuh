@@ -7,7 +7,7 @@
 
 enum class Role { gate_up, down, dense };
 
-// What one of a weight's scales covers: a row, all of a part's rows in a K tile, or one of those.
+// What one of a weight's scales covers: a row, 128 rows of a K tile, or one row of it.
 enum class Scaling { rows, blocks, groups };
 
 struct Matrix {

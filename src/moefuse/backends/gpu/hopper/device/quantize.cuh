@@ -45,22 +45,26 @@ inline float larger_magnitude(float so_far, float value) {
   return so_far;
 }
 
-// Quantizes one token's K tile, whose values are spread over `LANES` neighbouring lanes.
-template <class Quantized, int LANES>
+// Of values that are spread over `LANES` neighbouring lanes.
+template <int LANES, int COUNT>
+inline float largest_magnitude(const float (&values)[COUNT]) {
+  float largest = 0x1p-100f;  // so that zeros and dead experts have a finite inverse
+#pragma unroll
+  for (const float value : values) largest = larger_magnitude(largest, value);
+#pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2) {
+    largest = larger_magnitude(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
+  }
+  return largest;
+}
+
+// Quantizes one token's K tile.
+template <class Quantized>
 struct GroupQuantizer {
   float scale, inverse;
 
-  template <int COUNT>
-  explicit GroupQuantizer(const float (&values)[COUNT]) {
-    float largest = 0x1p-100f;  // so that zeros and dead experts have a finite inverse
-#pragma unroll
-    for (const float value : values) largest = larger_magnitude(largest, value);
-#pragma unroll
-    for (int distance = 1; distance < LANES; distance *= 2) {
-      largest = larger_magnitude(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
-    }
-    scale = largest * (1 / Quantized::LARGEST), inverse = Quantized::LARGEST / largest;
-  }
+  explicit GroupQuantizer(float largest)
+      : scale(largest * (1 / Quantized::LARGEST)), inverse(Quantized::LARGEST / largest) {}
 
   // Two neighbouring columns, and the two that are 8 further on.
   uint32 word(const float* near, const float* far) const {
@@ -103,7 +107,7 @@ inline void quantize_rows(const QuantizeArguments& arguments) {
         values[8 * half + 2 * pair] = both.x, values[8 * half + 2 * pair + 1] = both.y;
       }
     }
-    const GroupQuantizer<Quantized, 8> quantizer(values);
+    const GroupQuantizer<Quantized> quantizer(largest_magnitude<8>(values));
     if (index >= count) continue;
     arguments.codes[index] = quantizer.vector(values);
     if (index % 8 == 0) arguments.scales[index / 8] = quantizer.scale;

@@ -45,7 +45,7 @@ __forceinline__ void exchange_and_store_hidden(const float (&sums)[2][TILE_N / 2
                   : staged(run / 4 + each / 2 * 2, reader, run % 4 * 2 + each % 2);
       }
       barrier.arrive();
-      const GroupQuantizer<typename Gemm::Quantized, 8> quantizer(values);
+      const GroupQuantizer<typename Gemm::Quantized> quantizer(largest_magnitude<8>(values));
       if (const int token = first + reader; token < item.tokens) {
         *reinterpret_cast<uint4*>(tile.codes(token) + run * 128) = quantizer.vector(values);
         if (run == 0) tile.scales[token] = quantizer.scale;

@@ -1,8 +1,8 @@
 // The grouped GEMM's consumers and their epilogue, where weights and activations both have 8 bits.
 //
-// Promoting takes a second set of sums, so there are two warpgroups with twice the registers. Each
-// takes 64 tokens of the N tile, times all four M tiles of a stage. For gate and up that is one K
-// tile of down, so four lanes hold all of a token's values in it, and quantize them at once.
+// Each of the two warpgroups takes 64 tokens of the N tile, times all four M tiles of a stage. For
+// gate and up that is one K tile of down, so four lanes hold all of a token's values in it, and
+// quantize them at once. Where there are only 64 tokens, each takes two of the M tiles instead.
 #pragma once
 
 #include "grouped_epilogue.cuh"
@@ -21,32 +21,58 @@ inline void add_biases(float (&sums)[COUNT], const Matrix& matrix, int expert, i
   }
 }
 
+// Each warp has 2 KB, within its warpgroup's share.
+inline uint4* staging_of_warp(Pipeline& pipeline, int warp) {
+  return pipeline.staging[warp / 4 + (warp & 2)] + warp % 2 * 128;
+}
+
+// Where each warpgroup has half of its tokens' group.
+inline void share_largest(float (&largest)[2], Pipeline& pipeline) {
+  const auto of_warp = [&](int warp) -> float2& {
+    return reinterpret_cast<float2*>(staging_of_warp(pipeline, warp))[lane_index()];
+  };
+  Barrier& barrier = pipeline.pair_reductions[0];
+  of_warp(warp_index()) = {largest[0], largest[1]};
+  barrier.arrive(), barrier.wait(0);
+  const float2 other = of_warp(warp_index() ^ 4);
+  largest[0] = larger_magnitude(largest[0], other.x);
+  largest[1] = larger_magnitude(largest[1], other.y);
+  barrier.arrive(), barrier.wait(1);
+}
+
 template <class Gemm, int COUNT>
-inline void store_quantized_hidden(const float (&sums)[COUNT], const GroupedArguments& arguments,
-                                   const WorkItem& item, int m_tile, int first_token) {
-  constexpr int PARTS = Gemm::PARTS, VALUES = QUANTIZED_TILE_K / 4;
+inline void store_quantized_hidden(const float (&sums)[COUNT], Pipeline& pipeline,
+                                   const GroupedArguments& arguments, const WorkItem& item,
+                                   int m_tile, int first_token) {
+  constexpr int PARTS = Gemm::PARTS, GROUP_TILES = 2 * PARTS;
+  constexpr bool SHARED = COUNT < GROUP_TILES * TILE_SUMS;
+  constexpr int VALUES = SHARED ? 16 : 32;  // of a token's group, in this thread
   const int lane = lane_index();
 #pragma unroll
-  for (int group = 0; group < COUNT / (2 * PARTS * VALUES); ++group) {
-    const int first = group * 2 * PARTS * VALUES;
-    const HiddenTile tile(arguments, item, m_tile / (2 * PARTS) + group);
+  for (int first = 0; first < COUNT; first += GROUP_TILES * TILE_SUMS) {
+    float values[2][VALUES], largest[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const int run = first_token + 8 * side;
-      if (run >= item.tokens) continue;
-      float values[VALUES];
 #pragma unroll
       for (int each = 0; each < VALUES; ++each) {
         const float* gate = sums + first + each / 2 * 4 * PARTS + 2 * side + each % 2;
-        values[each] = Gemm::hidden(gate[0], gate[4 * (PARTS - 1)]);
+        values[side][each] = Gemm::hidden(gate[0], gate[4 * (PARTS - 1)]);
       }
-      const GroupQuantizer<typename Gemm::Quantized, 4> quantizer(values);
-      uint32* codes = reinterpret_cast<uint32*>(tile.codes(run)) + lane;
+      largest[side] = largest_magnitude<4>(values[side]);
+    }
+    if constexpr (SHARED) share_largest(largest, pipeline);
+    const HiddenTile tile(arguments, item, (m_tile + first / TILE_SUMS) / GROUP_TILES);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int run = first_token + 8 * side, half = SHARED ? m_tile / 2 % 2 : 0;
+      if (run >= item.tokens) continue;
+      const GroupQuantizer<typename Gemm::Quantized> quantizer(largest[side]);
+      uint32* codes = reinterpret_cast<uint32*>(tile.codes(run)) + 128 * half + lane;
 #pragma unroll
       for (int word = 0; word < VALUES / 4; ++word) {
-        codes[32 * word] = quantizer.word(values + 4 * word, values + 4 * word + 2);
+        codes[32 * word] = quantizer.word(values[side] + 4 * word, values[side] + 4 * word + 2);
       }
-      if (lane % 4 == 0) tile.scales[run + lane / 4] = quantizer.scale;
+      if (lane % 4 == 0 && !half) tile.scales[run + lane / 4] = quantizer.scale;
     }
   }
 }
@@ -58,8 +84,7 @@ inline void store_results(const float (&sums)[COUNT], Pipeline& pipeline,
                           int first_token) {
   const int lane = lane_index(), token = first_token + lane / 8;
   const int column = 64 * m_tile + lane % 8 * 8, tokens = item.tokens - token;
-  const int warp = first_token / 16;
-  const Shared staging = shared_address(pipeline.staging[warp / 4 + (warp & 2)]) + warp % 2 * 2048;
+  const Shared staging = shared_address(staging_of_warp(pipeline, warp_index()));
   uint8* to = arguments.y + 2 * (int64(item.start + token) * arguments.pitch + column);
 #pragma unroll
   for (int tile = 0; tile < COUNT / TILE_SUMS; ++tile) {
@@ -85,50 +110,53 @@ inline void store_results(const float (&sums)[COUNT], Pipeline& pipeline,
   }
 }
 
-// Where the item has fewer M tiles than `M_TILES`, the last sums are of stale bytes, and not
-// stored.
+// Where the item has fewer M tiles, the last sums are of stale bytes, and not stored.
 template <class Gemm, int SLOT_BYTES, int M_TILES>
-inline void multiply_w8a8_pass(Pipeline& pipeline, const GroupedArguments& arguments,
-                               const WorkItem& item, int m_tile, PipelineState& state) {
+__forceinline__ void multiply_w8a8_pass(Pipeline& pipeline, const GroupedArguments& arguments,
+                                        const WorkItem& item, int m_tile, int first_slot,
+                                        int first_token, PipelineState& state) {
   const Matrix& matrix = (Gemm::ROLE == Role::down ? arguments.second : arguments.first).matrix;
-  const int first_token = 16 * warp_index(), tile_n = __shfl_sync(ALL_LANES, item.tile_n, 0);
-  W8A8Mainloop<Gemm, M_TILES, SLOT_BYTES> mainloop(tile_n, first_token);
+  W8A8Mainloop<Gemm, M_TILES, SLOT_BYTES> mainloop(item.tile_n, first_token);
   for (int left = matrix.k_tiles; left--; state.advance(arguments.stages)) {
-    const Shared weights = pipeline.weights<SLOT_BYTES>(arguments, state.index, 0);
+    const Shared weights = pipeline.weights<SLOT_BYTES>(arguments, state.index, first_slot);
     pipeline.full[state.index].wait(state.parity);
     mainloop.multiply(weights, pipeline.input(arguments, state.index));
-    if (Gemm::SCALING == Scaling::rows && !left) mainloop.scale_rows(weights);
+    if (!left) mainloop.finish(weights);
     pipeline.release(state.index, arguments.schedule.cluster_size);
   }
-  if (first_token >= tile_n) return;
 
   if constexpr (Gemm::HAS_BIAS) add_biases<Gemm>(mainloop.sums, matrix, item.expert, m_tile);
   if constexpr (same_type<typename Gemm::Output, StretchedFloat16>) {
     StretchedFloat16::squeeze(mainloop.sums);
   }
   if constexpr (Gemm::ROLE == Role::gate_up) {
-    store_quantized_hidden<Gemm>(mainloop.sums, arguments, item, m_tile, first_token);
-  } else {
+    store_quantized_hidden<Gemm>(mainloop.sums, pipeline, arguments, item, m_tile, first_token);
+  } else if (first_token < item.tokens) {
     store_results<Gemm>(mainloop.sums, pipeline, arguments, item, m_tile, first_token);
   }
 }
 
 template <class Gemm, int SLOT_BYTES>
-inline void multiply_w8a8_item(Pipeline& pipeline, const GroupedArguments& arguments,
-                               const WorkItem& item, PipelineState& state) {
+__forceinline__ void multiply_w8a8_item(Pipeline& pipeline, const GroupedArguments& arguments,
+                                        const WorkItem& item, PipelineState& state) {
   const Matrix& matrix = (Gemm::ROLE == Role::down ? arguments.second : arguments.first).matrix;
-  const bool has_tokens = 64 * (warp_index() / 4) < __shfl_sync(ALL_LANES, item.tokens, 0);
+  const bool few_tokens = __shfl_sync(ALL_LANES, item.tokens, 0) <= 64;
+  const int first_slot = few_tokens ? 2 * consumer_index() : 0;
+  const int first_token = 16 * warp_index() - 32 * first_slot;
   const int end = __shfl_sync(ALL_LANES, item.end_m_tile, 0);
-  for (int m_tile = __shfl_sync(ALL_LANES, item.first_m_tile, 0); m_tile < end; m_tile += 4) {
-    if (!has_tokens) {
+  for (int first = __shfl_sync(ALL_LANES, item.first_m_tile, 0); first < end; first += 4) {
+    const int m_tile = first + first_slot;
+    if (m_tile >= end) {
       for (int left = matrix.k_tiles; left--; state.advance(arguments.stages)) {
         pipeline.full[state.index].wait(state.parity);
         pipeline.release(state.index, arguments.schedule.cluster_size);
       }
-    } else if (Gemm::PARTS == 2 || end - m_tile > 2) {
-      multiply_w8a8_pass<Gemm, SLOT_BYTES, 4>(pipeline, arguments, item, m_tile, state);
-    } else if constexpr (Gemm::PARTS == 1) {
-      multiply_w8a8_pass<Gemm, SLOT_BYTES, 2>(pipeline, arguments, item, m_tile, state);
+    } else if (few_tokens || end - m_tile <= 2) {
+      multiply_w8a8_pass<Gemm, SLOT_BYTES, 2>(pipeline, arguments, item, m_tile, first_slot,
+                                              first_token, state);
+    } else {
+      multiply_w8a8_pass<Gemm, SLOT_BYTES, 4>(pipeline, arguments, item, m_tile, 0, first_token,
+                                              state);
     }
   }
 }

@@ -48,13 +48,23 @@ class W8A8Mainloop {
 
   using Operands = Conditional<UNSIGNED, Uint8, Fp8>;
 
-  int codes_offset_, scales_offset_;  // of this thread's, in a stage's input
-  float scaled_totals_[2] = {};       // of each token's activations, over all K tiles
+  // A K tile's last M tile is promoted during the next one, unless that needs its stage.
+  static constexpr bool DEFERS = Gemm::SCALING != Scaling::groups;
+  static constexpr int LAST = M_TILES - 1;
 
   struct Tokens {
     uint32 codes[STEPS][4];
     float scales[2], totals[2];
   };
+  // For the sums of one M tile: [token][the even or the odd runs of 8 rows, gate's or up's].
+  struct Factors {
+    float of[2][Gemm::PARTS];
+  };
+
+  int codes_offset_, scales_offset_;  // of this thread's, in a stage's input
+  float scaled_totals_[2] = {};       // of each token's activations, over all K tiles
+  Sum partials_[2][TILE_SUMS] = {};
+  Factors factors_ = {};
 
   static void add_up_codes(Tokens& tokens) {
 #pragma unroll
@@ -69,42 +79,49 @@ class W8A8Mainloop {
     }
   }
 
-  static void start(Sum (&partial)[TILE_SUMS], const Tokens& tokens, Shared weights) {
+  void start(int tile, const Tokens& tokens, Shared weights) {
+    const auto at = [&](int step) {
+      return matrix_descriptor(weights, tile * SLOT_BYTES + step * 2048, 128, 256);
+    };
     wgmma_fence();
-    wgmma<false>(Operands{}, partial, tokens.codes[0], matrix_descriptor(weights, 0, 128, 256));
+    wgmma<false>(Operands{}, partials_[tile % 2], tokens.codes[0], at(0));
 #pragma unroll
     for (int step = 1; step < STEPS; ++step) {
-      wgmma<true>(Operands{}, partial, tokens.codes[step],
-                  matrix_descriptor(weights, step * 2048, 128, 256));
+      wgmma<true>(Operands{}, partials_[tile % 2], tokens.codes[step], at(step));
     }
     wgmma_commit();
   }
 
-  // Waits for `partial`, which `LATER` M tiles follow.
-  template <int LATER>
-  static void promote(float* sums, Sum (&partial)[TILE_SUMS], const Tokens& tokens,
-                      Shared weights) {
-    if constexpr (Gemm::SCALING == Scaling::groups) {
-      wgmma_wait<LATER>(partial);
-      for_each_row_scale<Format>(weights, [&](int index, int token, float scale, float zero) {
-        const float sum = UNSIGNED ? partial[index] - zero * tokens.totals[token] : partial[index];
-        sums[index] += sum * (scale * tokens.scales[token]);
-      });
-    } else {
-      float2 scales = {1, 1};  // of the even and the odd runs of 8 rows: gate's and up's
-      if constexpr (Gemm::SCALING == Scaling::blocks) {
-        scales =
-            load_scales<typename Format::Stored>({.scales = weights + Format::CODE_BYTES}, 0, 1);
-      }
-      wgmma_wait<LATER>(partial);
+  static float2 block_scales(Shared weights) {
+    const Weights at = {.scales = weights + Format::CODE_BYTES};
+    return Gemm::SCALING == Scaling::blocks ? load_scales<typename Format::Stored>(at, 0, 1)
+                                            : float2{1, 1};
+  }
+
+  void set_factors(const Tokens& tokens, float2 block) {
 #pragma unroll
-      for (int index = 0; index < TILE_SUMS; ++index) {
-        const float scale = Gemm::PARTS == 2 && index / 4 % 2 ? scales.y : scales.x;
-        sums[index] += partial[index] * (scale * tokens.scales[index / 2 % 2]);
-      }
+    for (int each = 0; each < 2 * Gemm::PARTS; ++each) {
+      factors_.of[each % 2][each / 2] = tokens.scales[each % 2] * (each / 2 ? block.y : block.x);
     }
+  }
+
+  void promote(int tile) {
 #pragma unroll
-    for (int index = 0; index < TILE_SUMS; ++index) keep_here(sums[index]);
+    for (int index = 0; index < TILE_SUMS; ++index) {
+      float& sum = sums[tile * TILE_SUMS + index];
+      sum += partials_[tile % 2][index] * factors_.of[index / 2 % 2][index / 4 % Gemm::PARTS];
+      keep_here(sum);
+    }
+  }
+
+  void promote_by_rows(int tile, const Tokens& tokens, Shared weights) {
+    for_each_row_scale<Format>(weights, [&](int index, int token, float scale, float zero) {
+      const Sum partial = partials_[tile % 2][index];
+      float& sum = sums[tile * TILE_SUMS + index];
+      sum += (UNSIGNED ? partial - zero * tokens.totals[token] : partial) *
+             (scale * tokens.scales[token]);
+      keep_here(sum);
+    });
   }
 
  public:
@@ -129,25 +146,35 @@ class W8A8Mainloop {
     tokens.scales[0] = __uint_as_float(load_word(scales));
     tokens.scales[1] = __uint_as_float(load_word(scales + 32));
 
-    Sum partials[2][TILE_SUMS];
-    start(partials[0], tokens, weights);
+    float2 block = block_scales(weights);
+    start(0, tokens, weights);
+    if constexpr (DEFERS) promote(LAST);
     if constexpr (UNSIGNED) {
       add_up_codes(tokens);
       scaled_totals_[0] += tokens.totals[0] * tokens.scales[0];
       scaled_totals_[1] += tokens.totals[1] * tokens.scales[1];
     }
 #pragma unroll
-    for (int tile = 0; tile < M_TILES - 1; ++tile, weights += SLOT_BYTES) {
-      start(partials[(tile + 1) % 2], tokens, weights + SLOT_BYTES);
-      promote<1>(sums + tile * TILE_SUMS, partials[tile % 2], tokens, weights);
+    for (int tile = 0; tile < LAST; ++tile) {
+      constexpr int BLOCK_TILES = 2 * Gemm::PARTS;  // 128 rows of each part
+      if (tile % BLOCK_TILES == 0) {
+        set_factors(tokens, block);
+        if (tile + BLOCK_TILES < M_TILES) block = block_scales(weights + BLOCK_TILES * SLOT_BYTES);
+      }
+      start(tile + 1, tokens, weights);
+      wgmma_wait<1>(partials_[tile % 2]);
+      DEFERS ? promote(tile) : promote_by_rows(tile, tokens, weights + tile * SLOT_BYTES);
     }
-    promote<0>(sums + (M_TILES - 1) * TILE_SUMS, partials[(M_TILES - 1) % 2], tokens, weights);
+    wgmma_wait<0>(partials_[LAST % 2]);
+    if constexpr (!DEFERS) promote_by_rows(LAST, tokens, weights + LAST * SLOT_BYTES);
   }
 
   // With the last K tile. Scales of whole rows are repeated in each, and applied only here.
-  void scale_rows(Shared weights) {
+  void finish(Shared weights) {
+    if constexpr (DEFERS) promote(LAST);
+    constexpr int SCALED_TILES = Gemm::SCALING == Scaling::rows ? M_TILES : 0;
 #pragma unroll
-    for (int tile = 0; tile < M_TILES; ++tile, weights += SLOT_BYTES) {
+    for (int tile = 0; tile < SCALED_TILES; ++tile, weights += SLOT_BYTES) {
       for_each_row_scale<Format>(weights, [&](int index, int token, float scale, float zero) {
         float& sum = sums[tile * TILE_SUMS + index];
         sum = (UNSIGNED ? sum - zero * scaled_totals_[token] : sum) * scale;
