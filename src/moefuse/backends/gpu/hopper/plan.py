@@ -289,7 +289,8 @@ def quantizing_pays(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts:
     is_fp8, rows = shapes[0].element == "fp8", shapes[0].rows
     if len(shapes) == 1:  # quantizing the input is paid for by the rows, and there is no split-K
         return tokens >= 128 and rows >= 2048 and rows * tokens > (1 << 20 if is_fp8 else 1 << 22)
-    return tokens * top_k >= (24 if is_fp8 else 192) * experts
+    least_load = 24 if is_fp8 else 192 if shapes[0].k_tiles >= 16 else 512
+    return tokens * top_k >= least_load * experts
 
 
 def plan_quantize(rows: int, k_tiles: int, card: Card) -> Launch:
