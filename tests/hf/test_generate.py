@@ -26,7 +26,7 @@ MASK = torch.tensor([[0] * 7 + [1] * 4, [1] * 11, [0] + [1] * 10])
 @pytest.fixture(scope="module", params=["qwen2_moe", "qwen3_next"])
 def pair(request, tmp_path_factory):
     """On a GPU the stock layers stand in for stock transformers, so that both round alike."""
-    torch.manual_seed(0)
+    torch.manual_seed(4)  # no two likeliest tokens then come within float16's rounding
     folder, sizes = tmp_path_factory.mktemp("model"), {"num_experts_per_tok": 4}
     stock = save_random_model(folder, request.param, vocab_size=len(TOKENIZER), **sizes)
     if ON_GPU:

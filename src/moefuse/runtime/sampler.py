@@ -152,8 +152,7 @@ def _draw(logits: Tensor, chunks: list[Chunk]) -> Tensor:
     )
     weights[:, :vocabulary] = logits
     weights.sub_(weights.amax(1, keepdim=True)).div_(temperature.float())  # the largest becomes 1
-    # On a CPU, `exp` wakes MKL's threads, which then spin on the cores of the native step.
-    weights = weights.mul_(math.log2(math.e)).exp2_() if weights.is_cpu else weights.exp_()
+    weights.exp_()
     is_ranked = any(top_k < vocabulary or top_p < 1 for top_k, top_p, *_ in settings)
     if is_ranked:
         least = least.maximum(_last_kept(weights, most.long(), share))
