@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from moefuse import Activation, Routing, backends
+from moefuse import Activation, Routing
 from moefuse.backends import Layout, gpu
 from moefuse.formats import ActivationFormat, Format
 from tests.support.processes import slow
@@ -36,15 +36,6 @@ def test_triton_kernels_compile_for(architecture):
         assert kernel["cubin_bytes"] > 0
         assert kernel["fits"]
         assert kernel["tensor_cores"] == (kernel["name"] == "gemm_kernel")
-
-
-@pytest.fixture
-def hopper():
-    try:
-        backends.named("hopper")
-    except ValueError as reason:
-        pytest.skip(str(reason))
-    return gpu.hopper
 
 
 def check_compiles(hopper, text):

@@ -3,20 +3,13 @@
 import pytest
 import torch
 
-from moefuse import backends
 from moefuse.backends.attention import PagedLayer, Rotary
 from moefuse.spec import GQA, MLA, GatedDeltaNet
 
 
 @pytest.fixture
-def remarks_on():
-    try:
-        backends.named("hopper")
-    except ValueError as reason:
-        pytest.skip(str(reason))
-    from moefuse.backends.gpu.hopper import compiler
-
-    return lambda text: compiler.compile_source(text, "--ptxas-options=-v")[1]
+def remarks_on(hopper):
+    return lambda text: hopper.compiler.compile_source(text, "--ptxas-options=-v")[1]
 
 
 @pytest.mark.parametrize(
