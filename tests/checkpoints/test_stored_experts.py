@@ -134,7 +134,7 @@ def test_quantized_activations_are_mentioned_once(tmp_path, cpu_kernels):
         warnings.simplefilter("always")
         model = moefuse.load(tmp_path, device="cpu")
         assert relative_error(model(IDS).logits, logits) < 1e-4
-    assert sum("16-bit ones" in str(each.message) for each in said) == 1
+    assert sum("asks for quantized activations" in str(each.message) for each in said) == 1
 
 
 def test_a_quantized_embedding_is_expanded_with_a_warning(tmp_path, cpu_kernels):

@@ -60,6 +60,8 @@ def plan_gemm(
         # A program makes whole groups of hidden values, and keeps a second set of sums.
         rows, tile_k, input_bytes, tokens = rows * sizes.parts, BLOCK_COLUMNS, 1, min(tokens, 64)
     stage_bytes = rows // TILE_M * sizes.block_bytes * tile_k // BLOCK_COLUMNS
+    if quantizes and sizes.code_bytes < TILE_M * BLOCK_COLUMNS:
+        stage_bytes *= 2  # as compiled, a stage of 4-bit codes then takes twice their size
     stages = min(4, target.shared_bytes // (stage_bytes + input_bytes * tokens * tile_k + 1024))
 
     splits, is_small = 1, may_split and tokens <= 32
