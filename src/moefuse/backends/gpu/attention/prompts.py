@@ -10,6 +10,7 @@ from torch import Tensor
 from moefuse.backends.attention import TILE, Heads, PagedBatch, PagedLayer
 from moefuse.backends.gpu.attention.heads import (
     LOG2_E,
+    SMALLEST_MMA,
     Sizes,
     absorb,
     cached_block,
@@ -156,10 +157,11 @@ class _Tiling(NamedTuple):
 @functools.cache
 def _tiling(sizes: Sizes, shared_bytes: int) -> _Tiling:
     """With fewer rows than 128, reading keys and values from the L2 cache is what takes time."""
-    rows = TILE if sizes.padded_value_width <= 256 else TILE // 2
-    block, token_bytes = 64, 2 * (sizes.padded_width + sizes.padded_value_width)
-    while 2 * rows * sizes.padded_width + 2 * block * token_bytes > 0.9 * shared_bytes:
-        rows, block = (rows, block // 2) if block > 32 or rows == 32 else (rows // 2, block)
+    most_rows = TILE if sizes.padded_value_width <= 256 else TILE // 2
+    token_bytes = 2 * (sizes.padded_width + sizes.padded_value_width)
+    for rows, block in (most_rows, 64), (most_rows, 32), (64, 32), (32, 32), (32, SMALLEST_MMA):
+        if 2 * rows * sizes.padded_width + 2 * block * token_bytes <= 0.9 * shared_bytes:
+            break
     return _Tiling(rows, block, 4 if token_bytes <= 512 else 8, 3)
 
 
