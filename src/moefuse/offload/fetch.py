@@ -18,6 +18,7 @@ from torch import Tensor
 from moefuse.backends import Layout, Packed
 from moefuse.backends.cpu.core import _core, native_layout
 from moefuse.backends.gpu.layout import geometry
+from moefuse.offload.mailbox import copy_values
 from moefuse.offload.pinning import launch
 
 # A few large programs fill the bus, and leave the other multiprocessors to the GEMMs.
@@ -236,15 +237,6 @@ def _move_row_scales(
     tl.store(target_at + (pair * 2 + half) * 4 + byte % 4, values)
 
 
-@triton.jit
-def _copy_row(
-    source: tl.tensor, target: tl.tensor, LENGTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    for first in range(0, LENGTH, BLOCK):
-        each = first + tl.arange(0, BLOCK)
-        tl.store(target + each, tl.load(source + each, each < LENGTH), each < LENGTH)
-
-
 @triton.jit(do_not_specialize_on_alignment=["fetches_at"])
 def fetch_kernel(
     fetches_at: tl.tensor,
@@ -283,6 +275,6 @@ def fetch_kernel(
             scales_at = slots_at + (slot + 1) * TO.expert_bytes - (TO.m_tiles - m_tile) * 256
             _move_row_scales(host_at, starts, exists, scales_at, FROM)
         if BIAS > 0 and task % TASKS == 0:
-            _copy_row(host_biases_at + expert * BIAS, slot_biases_at + slot * BIAS, BIAS, 4096)
+            copy_values(host_biases_at + expert * BIAS, slot_biases_at + slot * BIAS, BIAS, 4096)
         if ORDER > 0 and task % TASKS == 0:
-            _copy_row(host_orders_at + expert * ORDER, slot_orders_at + slot * ORDER, ORDER, 4096)
+            copy_values(host_orders_at + expert * ORDER, slot_orders_at + slot * ORDER, ORDER, 4096)

@@ -61,7 +61,7 @@ def _await(
 
 
 @triton.jit
-def _send(
+def copy_values(
     source_at: tl.tensor, target_at: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     for first in range(0, count, BLOCK):
@@ -98,10 +98,10 @@ def post_kernel(
     was_abandoned = last != tl.load(state_at + _ENDED)
     if was_abandoned:  # by an exception between two launches; the worker may still be at it
         _await(words_at, state_at, last, polls, _COMPUTED, ARCHITECTURE)
-    _send(ids_at, sent_ids_at, tokens * top_k, BLOCK)
+    copy_values(ids_at, sent_ids_at, tokens * top_k, BLOCK)
     if tokens <= ROWS:
-        _send(weights_at, sent_weights_at, tokens * top_k, BLOCK)
-        _send(x_at, sent_x_at, tokens * WIDTH, 4 * BLOCK)
+        copy_values(weights_at, sent_weights_at, tokens * top_k, BLOCK)
+        copy_values(x_at, sent_x_at, tokens * WIDTH, 4 * BLOCK)
     description = layer, tokens, top_k, waves, size, by_id, was_abandoned
     for word in tl.static_range(7):
         tl.store(words_at + 1 + word, description[word])
