@@ -72,9 +72,8 @@ class GpuRunner(PagedRunner):
         super().allocate(sizes)
         most = min(sizes.token_budget, _PIECEWISE_SIZES[-1])
         self._piecewise_sizes = [size for size in _PIECEWISE_SIZES if size < most] + [most]
-        if (
-            self.expert_cache is not None
-        ):  # padding would fetch experts, and the bus outlasts Python
+        # With experts in host memory, padding would fetch some, and the bus outlasts Python.
+        if self.expert_cache is not None:
             self._piecewise_sizes = []
 
     def prepare(self, prompt_tokens: int) -> None:
@@ -131,10 +130,8 @@ class GpuRunner(PagedRunner):
         return add_and_normalize(stream, update, [weights.final_norm])[1][0]
 
     def _logits(self, x: Tensor, kept: Tensor | None) -> Tensor:
-        spec, logits = (
-            self._spec,
-            self._weights.head(x if kept is None else x.index_select(0, kept)),
-        )
+        spec = self._spec
+        logits = self._weights.head(x if kept is None else x.index_select(0, kept))
         return spec.capped(logits if spec.logit_divisor == 1 else logits / spec.logit_divisor)
 
 

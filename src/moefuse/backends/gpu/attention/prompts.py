@@ -151,7 +151,6 @@ class _Tiling(NamedTuple):
     rows: int
     block: int  # cached tokens in one product
     warps: int
-    stages: int
 
 
 @functools.cache
@@ -162,7 +161,7 @@ def _tiling(sizes: Sizes, shared_bytes: int) -> _Tiling:
     for rows, block in (most_rows, 64), (most_rows, 32), (64, 32), (32, 32), (32, SMALLEST_MMA):
         if 2 * rows * sizes.padded_width + 2 * block * token_bytes <= 0.9 * shared_bytes:
             break
-    return _Tiling(rows, block, 4 if token_bytes <= 512 else 8, 3)
+    return _Tiling(rows, block, 4 if token_bytes <= 512 else 8)
 
 
 def store(layer: PagedLayer, new: Heads, batch: PagedBatch) -> None:
@@ -190,5 +189,5 @@ def prefill(layer: PagedLayer, queries: Tensor, batch: PagedBatch, out: Tensor) 
         *(batch.tiles, queries, queries.stride()[:2], layer.sinks, *gate_arguments(layer), out),
         *(window_of(layer), float(kind.scale), tiling.rows, tiling.block, sizes),
         num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_stages=3,
     )
