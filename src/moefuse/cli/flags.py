@@ -32,8 +32,8 @@ Quantize = Annotated[
 ActivationDtype = Annotated[
     str | None,
     Option(
-        help="float, int8 or fp8. By default int8 for integer weights on a CPU, and on Hopper "
-        "the 8 bits that a checkpoint asks for, where they are faster."
+        help="float, int8 or fp8. By default int8 for integer and FP4 weights on a CPU, and on "
+        "Hopper the 8 bits that a checkpoint asks for, where they are faster."
     ),
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
