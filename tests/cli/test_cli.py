@@ -255,6 +255,14 @@ def test_batch_invariant_reaches_the_layers(command, known_machine, tmp_path, mi
         assert any(call.args[1] for call in spy.call_args_list) == bool(flag)
 
 
+def test_bench_layer_keeps_its_columns_under_a_long_scheme(command, known_machine):
+    schemes = "int4-g128-sym-shuffled,none"
+    _, out, _ = command("bench", "layer", *SHAPE, "--tokens", 1, "--quantize", schemes)
+    headings, *rows = out.splitlines()[-3:]
+    assert [row.index("fused") for row in rows] == [headings.index("mode")] * 2
+    assert rows[0].split()[0] == "int4-g128-sym-shuffled"
+
+
 def test_bench_layer_takes_a_models_shape_and_routing(command, known_machine):
     folder = FIXTURES / "ct_deepseek_v3_w4a16_g32"
     config = json.loads((folder / "config.json").read_text())

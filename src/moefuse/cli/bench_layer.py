@@ -12,7 +12,7 @@ from moefuse.cli import flags
 from moefuse.cli.bench_output import Json, Output, Plot, parse_counts, parse_list
 
 _MODES = ("fused", "apart", "routing")
-_COLUMNS = "{:<15}{:<10}{:<8}{:>5}{:>7}{:>11}{:>11}{:>11}{:>11}{:>7}{:>9}"
+_COLUMNS = "{:<23}{:<10}{:<8}{:>5}{:>7}{:>11}{:>11}{:>11}{:>11}{:>7}{:>9}"
 _HEADINGS = "weights,dtype,mode,skew,tokens,median µs,p10,p90,floor,share,error"
 
 
