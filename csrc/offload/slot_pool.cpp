@@ -73,19 +73,17 @@ Tally SlotPool::plan(Index layer, std::span<const Index> uses, Index tokens, con
     const auto misses = std::stable_partition(next, end, is_hit);
     list[0] = end - misses;
     tally.fetched += list[0];
-    for (; next != end; ++next) {
-      Expert& expert = experts_[first + *next];
-      if (next >= misses) {
-        expert.slot = victim();
-        Index& holder = slots_[expert.slot].holder;
-        if (holder >= 0) experts_[holder].slot = -1;
-        holder = first + *next;
-        list[1 + 2 * (next - misses)] = *next;
-        list[2 + 2 * (next - misses)] = expert.slot;
-      }
-      slots_[expert.slot].busy_until = wave_ + lag;
-      slots_[expert.slot].is_unproven = next >= misses && tokens > 1;
-      plan[*next] = wave * slots + expert.slot;
+    const auto hold = [&](Index id, bool is_unproven) {
+      const Expert& expert = experts_[first + id];
+      slots_[expert.slot] = {first + id, expert.score, wave_ + lag, is_unproven};
+      plan[id] = wave * slots + expert.slot;
+    };
+    for (; next != misses; ++next) hold(*next, false);
+    for (const auto& [worth, slot] : victims(end - misses)) {
+      if (const Index holder = slots_[slot].holder; holder >= 0) experts_[holder].slot = -1;
+      list[1 + 2 * (next - misses)] = *next;
+      list[2 + 2 * (next - misses)] = experts_[first + *next].slot = slot;
+      hold(*next++, tokens > 1);
     }
   }
   ++wave_;  // the next call's first fetch waits for all of this one
@@ -98,9 +96,10 @@ void SlotPool::add_uses(Index first, std::span<const Index> uses, Index tokens) 
   const float kept = std::exp2(-tokens / half_life);
   const float weight = (1 - kept) / (tokens * (1 - std::exp2(-1 / half_life)));
   for (Index id = 0; id < std::ssize(uses); ++id) {
-    float& score = experts_[first + id].score;
+    auto& [score, slot] = experts_[first + id];
     score = score * kept + uses[id] * weight;
     if (score < 1e-20f) score = 0;  // subnormals are slow
+    if (slot >= 0) slots_[slot].score = score;
   }
 }
 
@@ -110,7 +109,7 @@ Index SlotPool::count_fetches(Index first, std::span<const Index> missed,
                               std::span<const Index> uses, const Costs& costs) const {
   if (missed.empty() || std::isinf(costs.compute)) return std::ssize(missed);
   const auto compute = [&](Index id) { return costs.compute + costs.compute_per_token * uses[id]; };
-  const float lowest = std::max(worth(slots_[victim()]), 0.0f);
+  const float lowest = std::max(victims(1)[0].first, 0.0f);
   float left = 0, saved = 0;
   for (const Index id : missed) left += compute(id);
   float least = left;
@@ -124,15 +123,21 @@ Index SlotPool::count_fetches(Index first, std::span<const Index> missed,
   return best;
 }
 
-// The unproven go sooner, or a prompt would evict the later layers' experts just before their turn.
-float SlotPool::worth(const Slot& slot) const {
-  if (slot.busy_until > wave_) return INFINITY;
-  return slot.holder < 0 ? -INFINITY : experts_[slot.holder].score - chance_lead * slot.is_unproven;
-}
-
-Index SlotPool::victim() const {
-  const auto by_worth = [&](const Slot& slot) { return worth(slot); };
-  return std::ranges::min_element(slots_, {}, by_worth) - slots_.begin();
+// The slots of least worth, in one pass: the GPU waits meanwhile. The unproven go sooner, or a
+// prompt would evict the later layers' experts just before their turn.
+std::vector<SlotPool::Victim> SlotPool::victims(Index count) const {
+  std::vector<Victim> heap(count, {INFINITY, -1});
+  for (Index index = 0; count > 0 && index < std::ssize(slots_); ++index) {
+    const Slot& slot = slots_[index];
+    const float worth = slot.score - chance_lead * slot.is_unproven;
+    if (worth >= heap.front().first || slot.busy_until > wave_) continue;
+    std::ranges::pop_heap(heap);
+    heap.back() = {worth, index};
+    std::ranges::push_heap(heap);
+  }
+  std::ranges::sort_heap(heap);
+  require(count == 0 || heap.back().second >= 0, "too many slots are still in use");
+  return heap;
 }
 
 }  // namespace moefuse

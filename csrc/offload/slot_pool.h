@@ -3,7 +3,9 @@
 // An expert's score is its recent uses, halved every `half_life` tokens. The lowest is evicted.
 #pragma once
 
+#include <cmath>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "types.h"
@@ -59,6 +61,7 @@ class SlotPool {
   };
   struct Slot {
     Index holder = -1;
+    float score = -INFINITY;   // the holder's, kept here so that a search reads slots alone
     Index busy_until = 0;      // the first wave that may overwrite it
     bool is_unproven = false;  // fetched for a batch, and not hit since
   };
@@ -66,8 +69,8 @@ class SlotPool {
   void add_uses(Index first, std::span<const Index> uses, Index tokens);
   Index count_fetches(Index first, std::span<const Index> missed, std::span<const Index> uses,
                       const Costs& costs) const;
-  float worth(const Slot& slot) const;
-  Index victim() const;
+  using Victim = std::pair<float, Index>;  // a slot's worth, and the slot
+  std::vector<Victim> victims(Index count) const;
 
   std::vector<Index> firsts_;  // of each layer in `experts_`
   std::vector<Expert> experts_;
