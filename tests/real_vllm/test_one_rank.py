@@ -2,6 +2,7 @@
 
 import functools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -242,6 +243,22 @@ def test_refusals(tmp_path, options, message):
     folder = served_copy("awq_mixtral_g32_sharded", tmp_path)
     with pytest.raises(ValueError, match=message), started(folder, **options):
         pass
+
+
+def test_batch_invariance_reaches_our_layers(tmp_path, monkeypatch):
+    def layouts(model):
+        modules = list(model.modules())
+        dense = [each._packed() for each in modules if isinstance(each, moefuse.Linear)]
+        routed = [each._packed()[0].down for each in modules if isinstance(each, moefuse.Experts)]
+        return [{each.layout.batch_invariant for each in kind} for kind in (dense, routed)]
+
+    # For the plugin alone: vLLM's own invariant kernels need a GPU.
+    envs = SimpleNamespace(VLLM_BATCH_INVARIANT=True)
+    for module in "experts", "linear":
+        monkeypatch.setattr(f"moefuse.vllm_plugin.{module}.envs", envs)
+    with started(served_copy("awq_mixtral_g32_sharded", tmp_path)) as llm:
+        assert llm.apply_model(layouts) == [[{True}, {True}]]
+        assert error_from_the_quantizer(llm, "awq_mixtral_g32_sharded") < 1e-3
 
 
 def test_rows_that_pad_a_batch_reach_no_expert(tmp_path):

@@ -1,6 +1,7 @@
 """What vLLM calls on a forward pass, on a stand-in for its layers: compiled, and replayed."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +14,15 @@ from moefuse.layers import sharding
 from moefuse.spec import Shard
 from moefuse.vllm_plugin import forward
 from tests.support import cases
-from tests.support.cases import ACT_ORDER, INT4, Layer, random_weight, tolerance, worst_row_error
+from tests.support.cases import (
+    ACT_ORDER,
+    FP8,
+    INT4,
+    Layer,
+    random_weight,
+    tolerance,
+    worst_row_error,
+)
 
 EXPERTS, HIDDEN, WIDTH = 6, 256, 384  # three groups, so two tensor ranks are uneven
 ROUTING = moefuse.Routing(2, scoring="sigmoid", routed_scale=1.5)
@@ -139,6 +148,50 @@ def test_compiled_graphs_replay_from_one_pool(gpu_target, by_expert):
             static.copy_(fresh)
         graph.replay()
         model.check(results, inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@torch.inference_mode()
+def test_a_checkpoints_eight_bits_follow_each_graphs_batch(force_backend, dtype):
+    """One compiled graph serves all sizes, and must not keep the format that it was traced with."""
+    force_backend("hopper")
+    torch.compiler.reset()
+    kind, asked = replace(FP8, blocks=True), formats.ActivationFormat("fp8", optional=True)
+    case, device = Layer(kind, (EXPERTS, HIDDEN, WIDTH), "cuda"), torch.device("cuda:0")
+    weight, values = random_weight(kind, (4096, HIDDEN), device)
+    moe, dense, is_padding = nn.Module(), nn.Module(), torch.zeros(300, device=device).bool()
+
+    def read(run, cut):
+        return tuple(formats.map_tensors(each, lambda t: t[run]) for each in case.stored)
+
+    whole = sharding.WholeExperts(read, EXPERTS, WIDTH, kind.group_size)
+    part = sharding.shard_experts(whole, Shard(), device, activations=asked)
+    forward.hold_experts(moe, part, ROUTING, None)
+    forward.hold_matrices(dense, [layers.pack_linear(weight, None, device, asked)], 4096)
+
+    @torch.compile(fullgraph=True, dynamic=True)
+    def run(x, logits, is_padding):
+        routed = Experts(is_padding).apply_monolithic(moe, x, logits)
+        return routed, forward.LinearForward().apply(dense, x)
+
+    pool, captured = torch.cuda.graph_pool_handle(), []
+    for tokens in 300, 8:
+        x, logits = (torch.randn(tokens, size, device=device) for size in (HIDDEN, EXPERTS))
+        inputs, graph = (x.to(dtype), logits, is_padding[:tokens].clone()), torch.cuda.CUDAGraph()
+        run(*inputs)
+        with torch.cuda.graph(graph, pool):
+            captured.append((graph, inputs, run(*inputs)))
+    for graph, (x, logits, is_padding), results in 2 * captured[::-1]:
+        x.normal_(), logits.normal_()
+        x[-1], logits[-1], is_padding[-1] = math.nan, math.nan, True
+        graph.replay()
+        assert not results[0][-1].any()
+        choices = cases.expected_route(logits[:-1], ROUTING)
+        expected = case.expected(x[:-1], *choices), x[:-1].double() @ values.T
+        least, most = (0.02, 0.12) if len(x) == 300 else (0, tolerance(dtype))
+        for actual, wanted in zip(results, expected, strict=True):
+            assert least < worst_row_error(actual[:-1], wanted) < most
 
 
 @pytest.mark.parametrize("rows", [0, 40])

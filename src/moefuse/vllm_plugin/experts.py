@@ -74,6 +74,8 @@ class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
             return None
         if rows > (self._engine.compilation_config.max_cudagraph_capture_size or 0):
             return None  # vLLM pads to fit a graph, and a mask costs a long prompt 8%
+        if envs.VLLM_BATCH_INVARIANT:  # a mask would take another routing kernel for some batches
+            return None
         context = get_forward_context()
         if not envs.VLLM_MOE_SKIP_PADDING or context.is_padding is None:
             return None
@@ -156,7 +158,8 @@ class MoefuseExpertsMethod(forward.ExpertsForward, FusedMoEMethodBase):
 
         whole = WholeExperts(read, shape.count, width, unit, stored.biases, stored.kinds)
         activations = self._received.activations(device)
-        return shard_experts(whole, shard, device, self._activation, activations).experts
+        experts = shard_experts(whole, shard, device, self._activation, activations).experts
+        return experts and experts._set_batch_invariant(envs.VLLM_BATCH_INVARIANT)
 
     def _fused_routing(self, layer: Any) -> Routing | None:
         engine = self._engine

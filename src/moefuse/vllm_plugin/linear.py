@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from vllm import envs
 from vllm.model_executor.layers.linear import (
     LinearMethodBase,
     QKVParallelLinear,
@@ -21,7 +22,7 @@ from moefuse.checkpoints import CheckpointError, Weights
 from moefuse.checkpoints.quantization import Quantization
 from moefuse.checkpoints.shard_ranges import COLUMNS, ROWS, ShardRange
 from moefuse.formats import Weight
-from moefuse.layers import pack_linear
+from moefuse.layers import Linear, pack_linear
 from moefuse.layers.sharding import pack_columns
 from moefuse.vllm_plugin import forward, probing
 from moefuse.vllm_plugin.received import PARTS, GuardedSlot, Received, Slot, cast, known_as
@@ -169,9 +170,14 @@ class MoefuseLinearMethod(forward.LinearForward, LinearMethodBase):
 
     def _pack(self, weight: Weight) -> nn.Module:
         weight, activations = cast(weight, self._dtype), self._received.activations(self._device)
+        packed: nn.Module
         if self._has_all_columns:
-            return pack_linear(weight, None, self._device, activations)
-        return pack_columns(weight, self._columns, None, self._device, activations)
+            packed = pack_linear(weight, None, self._device, activations)
+        else:
+            packed = pack_columns(weight, self._columns, None, self._device, activations)
+        for linear in (each for each in packed.modules() if isinstance(each, Linear)):
+            linear._set_batch_invariant(envs.VLLM_BATCH_INVARIANT)
+        return packed
 
 
 class DequantizingLinearMethod(MoefuseLinearMethod, UnquantizedLinearMethod):

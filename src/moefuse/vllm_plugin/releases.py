@@ -17,7 +17,7 @@ _LAYERS = "vllm.model_executor.layers"
 _MOE, _HEADS = f"{_LAYERS}.fused_moe", f"{_LAYERS}.vocab_parallel_embedding"
 # What we read of vLLM's objects. The tests hold this to the plugin's source.
 MEMBERS = {
-    "vllm.envs": "VLLM_MOE_SKIP_PADDING VLLM_USE_MODELSCOPE",
+    "vllm.envs": "VLLM_BATCH_INVARIANT VLLM_MOE_SKIP_PADDING VLLM_USE_MODELSCOPE",
     "vllm.config:VllmConfig": (
         "additional_config aux_output_config compilation_config device_config load_config "
         "lora_config model_config offload_config parallel_config quant_config"
