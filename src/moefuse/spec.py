@@ -31,7 +31,7 @@ def check_size(name: str, size: int, limit: int, things: str, way_out: str) -> N
         raise ValueError(f"{name} has {size} {things}, but the limit is {limit}; {way_out}")
 
 
-def _check_count(name: str, value: int) -> None:
+def check_count(name: str, value: int) -> None:
     if not isinstance(value, int) or isinstance(value, bool):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if value < 1:
@@ -67,8 +67,8 @@ class Routing:
     epsilon: float = 1e-20
 
     def __post_init__(self) -> None:
-        _check_count("top_k", self.top_k)
-        _check_count("groups", self.groups)
+        check_count("top_k", self.top_k)
+        check_count("groups", self.groups)
         _check_finite("routed_scale", self.routed_scale)
         _check_finite("epsilon", self.epsilon)
         if not 0 <= self.epsilon <= 1:
@@ -82,7 +82,7 @@ class Routing:
         if self.group_score is not None:
             check_choice("group_score", self.group_score, GROUP_SCORES)
         if self.top_groups is not None:
-            _check_count("top_groups", self.top_groups)
+            check_count("top_groups", self.top_groups)
             if self.top_groups > self.groups:
                 raise ValueError(f"top_groups={self.top_groups} is more than groups={self.groups}")
 
@@ -136,7 +136,7 @@ class Shard:
     by_expert: bool = False
 
     def __post_init__(self) -> None:
-        _check_count("ranks", self.ranks)
+        check_count("ranks", self.ranks)
         if self.rank not in range(self.ranks):
             raise ValueError(f"rank must lie in 0..{self.ranks - 1}, not {self.rank!r}")
 

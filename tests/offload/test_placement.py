@@ -10,7 +10,7 @@ import torch
 
 import moefuse
 from moefuse.checkpoints import Checkpoint
-from moefuse.loading import Options, footprint
+from moefuse.loading import Options, footprint, inspect_checkpoint, placement
 from moefuse.loading.outline import Outline
 from moefuse.runtime import memory, sizing
 from moefuse.runtime.cache import CacheLayout
@@ -61,8 +61,8 @@ def outline():
     return Outline(Checkpoint(QWEN, None))
 
 
-def place(outline, quantize="int4-g128", ranks=1, **given):
-    options = Options(quantize=quantize, **given)
+def place(outline, quantize="int4-g128", ranks=1, needed=0, **given):
+    options = Options(quantize=quantize, **given).needing(needed)
     options.shard = Shard(0, ranks)
     return footprint.place_weights(Checkpoint(QWEN, None), outline, options, random_weights=True)
 
@@ -91,6 +91,29 @@ def test_a_context_that_is_asked_for_can_move_the_experts(machine, outline):
     machine(card=20)
     assert place(outline, limits=Limits(20_000)) is None
     assert place(outline, limits=Limits(22_000)).context > 22_000 * TOKEN
+
+
+def test_a_known_prompt_gets_room_and_takes_none_away(machine, outline):
+    machine(card=8)
+    usual = place(outline)
+    assert usual.context > 10_000 * TOKEN and place(outline, needed=5000) == usual
+    assert place(outline, needed=36_000).context > 36_000 * TOKEN
+    machine(card=20)
+    assert place(outline, needed=20_000) is None
+    assert place(outline, needed=22_000).context > 22_000 * TOKEN
+
+
+def test_load_takes_the_length_of_a_context(machine, monkeypatch):
+    def stop(checkpoint, outline, options, random_weights):
+        raise LookupError(footprint.place_weights(checkpoint, outline, options, True))
+
+    machine(card=8)
+    monkeypatch.setattr("moefuse.loading.loader.place_weights", stop)
+    with pytest.raises(LookupError) as stopped:
+        moefuse.load(QWEN, quantize="int4-g128", max_model_len=36_000)
+    assert stopped.value.args[0].context == pytest.approx(36_000 * TOKEN, rel=0.01)
+    with pytest.raises(ValueError, match="max_model_len must be at least 1"):
+        moefuse.load(QWEN, max_model_len=0)
 
 
 def test_weights_that_fit_with_nothing_to_spare(machine, outline):
@@ -128,6 +151,21 @@ def test_an_engine_gets_the_context_that_was_set_aside(machine):
     runner = SimpleNamespace(layout=layout, device=device, vocabulary=9, expert_cache=experts)
     assert sizing.for_serving(runner, Limits(8000), 40_000, Shard()).token_budget > 4096
     assert sizing.for_call(runner, 1, 40_000, 1, Shard()).max_model_len == 8192 - 32
+
+
+def served_sizes(outline, limits):
+    placed = place(outline, limits=limits, serves=True)
+    experts = SimpleNamespace(context_bytes=placed.context, spare_bytes=placed.spare)
+    layout = placement.foresee_layout(outline.config, torch.bfloat16)
+    device = torch.device("cuda:0")
+    runner = SimpleNamespace(layout=layout, device=device, vocabulary=9, expert_cache=experts)
+    return sizing.for_serving(runner, limits, 40_000, Shard())
+
+
+def test_a_server_with_a_short_context_holds_several(machine, outline):
+    machine(card=16)
+    assert served_sizes(outline, Limits(4096)).tokens >= 6 * 4096
+    assert served_sizes(outline, Limits(4096, max_num_seqs=1)).tokens < 2 * 4096
 
 
 def test_a_server_keeps_to_its_share_of_the_card(machine, outline):
@@ -168,6 +206,23 @@ def test_inspect_foresees_it_within_the_limit(machine, command):
     )
     assert shares == [1, 7 / 80, 1]
     assert "Placement   15.17 GB of experts in host memory" in command(*arguments)[1]
+
+
+def test_inspect_foresees_a_server_that_alone_moves_its_experts(machine, outline, command):
+    machine(card=20)
+    arguments = "inspect", QWEN, "--quantize", "int4-g128"
+    served = place(outline, serves=True).describe()
+    assert f"Serve, chat {served}" in (text := command(*arguments)[1]) and "Placement" not in text
+    report = json.loads(command(*arguments, "--max-model-len", 30_000, "--json")[1])
+    assert report["placement"] == vars(place(outline, limits=Limits(30_000)))
+    assert report["cache"]["context"] == 30_000
+
+
+def test_inspect_says_why_there_is_no_placement(machine):
+    machine(card=8, host=12)
+    with pytest.warns(UserWarning, match=r"too little room.*on the host needs at least 15\.17 GB"):
+        report = inspect_checkpoint(Checkpoint(QWEN, None), Options(quantize="int4-g128"))
+    assert report["placement"] is None
 
 
 def test_limits_end_in_any_order(machine):

@@ -51,7 +51,8 @@ def latency(
     with progress.stage("Measuring the machine"), limited(options.device, options.gpu_memory):
         machine = measure_machine(options.device)
     output.show_machine(machine)
-    loaded = load_checkpoint(checkpoint, options, random_weights=load_format == "dummy")
+    is_random = load_format == "dummy"
+    loaded = load_checkpoint(checkpoint, options.needing(longest), random_weights=is_random)
     engine = lone_engine(loaded, longest, longest)
     for pair in pairs:
         with progress.stage("Timing"):

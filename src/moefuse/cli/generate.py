@@ -46,7 +46,7 @@ def generate(
     from moefuse.loading import describe_kernels, load_checkpoint
     from moefuse.loading.placement import SHORTEST_CONTEXT
     from moefuse.runtime.completion import complete
-    from moefuse.runtime.requests import Limits, Request
+    from moefuse.runtime.requests import Request
 
     checkpoint, options = loading.open()
     if is_piped and options.shard.ranks > 1:
@@ -54,11 +54,8 @@ def generate(
     codec, total = Codec(checkpoint), loading.token_limit(checkpoint)
     prompt_ids = codec.encode_prompt(prompt, total, system)
     limit = _answer_limit(len(prompt_ids), max_new_tokens, total)
-    if len(prompt_ids) > SHORTEST_CONTEXT:  # which is all that a placement is sure to leave
-        options.limits = Limits(
-            loading.max_model_len or len(prompt_ids) + min(limit, SHORTEST_CONTEXT)
-        )
-    loaded = load_checkpoint(checkpoint, options)
+    likely = len(prompt_ids) + min(limit, SHORTEST_CONTEXT)
+    loaded = load_checkpoint(checkpoint, options.needing(likely))
     # An answer may end at any token, so only the prompt is sure to need room.
     engine = lone_engine(loaded, len(prompt_ids), len(prompt_ids) + limit)
     if (room := engine.sizes.max_model_len + 1 - len(prompt_ids)) < limit:

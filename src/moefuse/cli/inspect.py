@@ -23,6 +23,7 @@ def inspect(
     quantize: flags.Quantize = None,
     revision: flags.Revision = None,
     adapter: flags.Adapter = None,
+    max_model_len: flags.MaxModelLen = None,
     gpu_memory: flags.GpuMemory = None,
 ) -> None:
     """Show a model's routing, formats and memory, without reading or downloading its weights."""
@@ -31,8 +32,12 @@ def inspect(
     flags.import_libraries("loading")
     from moefuse.checkpoints import Checkpoint
     from moefuse.loading import Options, inspect_checkpoint
+    from moefuse.runtime.requests import Limits
 
-    options = Options(device=device, dtype=dtype, quantize=quantize, gpu_memory=gpu_memory)
+    limits = Limits(max_model_len)
+    options = Options(
+        device=device, dtype=dtype, quantize=quantize, gpu_memory=gpu_memory, limits=limits
+    )
     report = inspect_checkpoint(Checkpoint(model, revision, adapter=adapter), options)
     if as_json:
         print(json.dumps(report))
@@ -65,13 +70,19 @@ def _summary(report: Record) -> Iterator[tuple[str, str]]:
     size, free = format_bytes(report["bytes"]), format_bytes(report["free_bytes"])
     yield "Memory", f"about {size} for the weights, of {free} that is available"
     if placed := report["placement"]:
-        from moefuse.loading.placement import Placement
-
-        yield "Placement", Placement(**placed).describe()
+        yield "Placement", _placement(placed)
+    if (served := report["serving_placement"]) and served != placed:
+        yield "Serve, chat", _placement(served)
     if cache := report["cache"]:
         yield "Cache", _cache(cache)
         yield "Context", _context(cache["context"], report["max_context"])
     yield "Backend", f"{report['backend']}, on {report['device']} in {report['dtype']}"
+
+
+def _placement(placed: Record) -> str:
+    from moefuse.loading.placement import Placement
+
+    return Placement(**placed).describe()
 
 
 def _cache(cache: Record) -> str:

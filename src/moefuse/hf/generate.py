@@ -86,7 +86,8 @@ def _sizes(
                 return both
         return sizing.for_call(runner, tokens, wanted, sequences, shard)
     except memory.NotEnoughMemory:  # the answer may well end sooner
-        raise Unsupported(f"a cache of {tokens} tokens does not fit") from None
+        way_out = "; load the model with that max_model_len" * (runner.expert_cache is not None)
+        raise Unsupported(f"a cache of {tokens} tokens does not fit{way_out}") from None
 
 
 def requests_for(

@@ -59,8 +59,16 @@ def _inspect(checkpoint: Checkpoint, options: Options) -> Record:
     on_host = sum(each["bytes"] for each in survey.host_tables()) * (options.device.type != "cpu")
     free = memory.free_on(options.device)
     longest = configs.longest_context(checkpoint)
-    needs = placement.needs_to_offload(modules, size - on_host, outline, options)
-    placed = None if needs is None else placement.find(needs, on_host, options)[0]
+
+    def place(options: Options, subject: str) -> Placement | None:
+        if (needs := placement.needs_to_offload(modules, size - on_host, outline, options)) is None:
+            return None
+        placed, obstacle = placement.find(needs, on_host, options)
+        if placed is None:
+            warnings.warn(f"the GPU has too little room for {subject}; {obstacle}", stacklevel=2)
+        return placed
+
+    placed, served = place(options, "the model"), place(options.serving(), "serving the model")
     return {
         "model": checkpoint.name,
         "config_alone": is_estimate,
@@ -77,6 +85,7 @@ def _inspect(checkpoint: Checkpoint, options: Options) -> Record:
         "free_bytes": free,
         "max_context": longest,
         "placement": None if placed is None else dataclasses.asdict(placed),
+        "serving_placement": None if served is None else dataclasses.asdict(served),
         "cache": _cache(outline, options, longest, placed or free - size + on_host),
         "modules": modules,
     }
@@ -105,7 +114,7 @@ def _cache(
     except Exception as error:  # layers that nobody has read may do anything
         warnings.warn(f"the cache's size is not known: {one_line(error)}", stacklevel=2)
         return None
-    sizes, wanted = layout.token_bytes, longest or _LONGEST_CONTEXT
+    sizes, wanted = layout.token_bytes, options.limits.max_model_len or longest or _LONGEST_CONTEXT
     if isinstance(room, Placement):
         context = sizing.streamed_context(layout, wanted, room.context)
     else:

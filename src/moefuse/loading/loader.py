@@ -36,7 +36,8 @@ from moefuse.models import invariance
 from moefuse.models.families import UNLISTED, refusing_packed_weights
 from moefuse.models.modules import LoraLinear, RoutedExperts
 from moefuse.runtime import memory
-from moefuse.spec import Unsupported
+from moefuse.runtime.requests import Limits
+from moefuse.spec import Unsupported, check_count
 
 
 def load(
@@ -52,6 +53,7 @@ def load(
     expert_parallel: bool = False,
     batch_invariant: bool = False,
     gpu_memory: int | str | None = None,
+    max_model_len: int | None = None,
     adapter: str | os.PathLike[str] | None = None,
     subfolder: str | os.PathLike[str] | None = None,
     token: str | bool | None = None,
@@ -64,13 +66,14 @@ def load(
     `device` defaults to the GPU if there is one. `dtype`, the type of the values between layers,
     defaults to float32 on a CPU and to the checkpoint's 16-bit type on a GPU. `quantize` ("int4",
     "int8", or a scheme such as "int4-g128") quantizes an unquantized checkpoint as it loads.
-    `activation_dtype` is "float", "int8" (the default on a CPU, for integer weights) or, on a GPU,
-    "fp8". Without it, an H100 or H200 uses the 8 bits that a checkpoint asks for, where faster.
+    `activation_dtype` is "float", "int8" (the default on a CPU, for integer and FP4 weights) or, on
+    a GPU, "fp8". Without it, an H100 or H200 uses the 8 bits that a checkpoint asks for, if faster.
     `batch_invariant` gives a token the same bits whatever else is in its batch, at some cost.
 
     If the weights do not fit the GPU, the routed experts stay in host memory, and the GPU caches
     some. `gpu_memory`, such as "16GB", is the most that the process takes of the GPU while the
-    model lives.
+    model lives. `max_model_len` is the longest prompt and answer, in tokens, for which the experts
+    must leave room.
 
     With a `tensor_parallel_size` of N, each of the N processes that torchrun started holds a part:
     a slice of every expert or, with `expert_parallel`, some whole ones. All make the same calls.
@@ -80,6 +83,8 @@ def load(
     Its other keywords raise a `TypeError` that says what to pass.
     """
     keywords.refuse(refused)
+    if max_model_len is not None:
+        check_count("max_model_len", max_model_len)
     access = Access(token, cache_dir, local_files_only)
     options = Options(
         device=device,
@@ -91,6 +96,7 @@ def load(
         expert_parallel=expert_parallel,
         batch_invariant=batch_invariant,
         gpu_memory=gpu_memory,
+        limits=Limits(max_model_len),
     )
     checkpoint = Checkpoint(
         folder_or_hub_id, revision, subfolder=subfolder, adapter=adapter, access=access
@@ -212,9 +218,8 @@ def _add_expert_cache(model: Any, placed: placement.Placement, options: Options)
         ) from None
     cache.context_bytes, cache.spare_bytes = placed.context, placed.spare
     warm_up(cache, model.dtype)
-    logging.getLogger("moefuse").warning(
-        "moefuse keeps %s", dataclasses.replace(placed, expert_cache=cache.bytes).describe()
-    )
+    placed = dataclasses.replace(placed, experts=cache.host_bytes, expert_cache=cache.bytes)
+    logging.getLogger("moefuse").warning("moefuse keeps %s", placed.describe())
 
 
 def _packed_weights(model: PreTrainedModel) -> list[backends.Packed]:
@@ -226,15 +231,15 @@ def _packed_weights(model: PreTrainedModel) -> list[backends.Packed]:
     return packed + [bank.down for bank in banks]
 
 
-def _quantized_activations(model: PreTrainedModel) -> ActivationFormat | None:
-    used = (each.layout.activations for each in _packed_weights(model))
+def _quantized_activations(packed: list[backends.Packed]) -> ActivationFormat | None:
+    used = (each.layout.activations for each in packed)
     return next((each for each in used if each.is_quantized), None)
 
 
 def describe_kernels(model: PreTrainedModel) -> str:
     """The backend, and the type of the activations that it multiplies."""
     packed, activations = _packed_weights(model), str(model.dtype).removeprefix("torch.")
-    if used := _quantized_activations(model):
+    if used := _quantized_activations(packed):
         by_batch = used.optional and not packed[0].layout.batch_invariant
         activations = f"{activations} or {used.element}" if by_batch else used.element
     backend = backends.select(model.device).description if packed else "PyTorch (nothing is packed)"
@@ -305,7 +310,7 @@ def _check_quantization(checkpoint: Checkpoint, options: Options, random_weights
 
 
 def _warn_of_unmet_requests(quantization: Quantization, model: PreTrainedModel) -> None:
-    asked, used = quantization.activations, _quantized_activations(model)
+    asked, used = quantization.activations, _quantized_activations(_packed_weights(model))
     if quantization.quantizes_more or (asked and not (used and used.element == asked.element)):
         warnings.warn(
             "the checkpoint asks for quantized activations or a quantized key-value cache; not all "

@@ -92,6 +92,18 @@ class Options:
                 f"takes, such as '16GB', not {gpu_memory!r}"
             )
         self.limits, self.serves = limits or Limits(), serves
+        self.needed_tokens = 0  # of a sequence that is known to come
+
+    def needing(self, tokens: int) -> "Options":
+        """Unlike `max_model_len`, this never makes the context's room smaller."""
+        other = copy.copy(self)
+        other.needed_tokens = tokens
+        return other
+
+    def serving(self) -> "Options":
+        other = copy.copy(self)
+        other.serves = True
+        return other
 
     def supposing(self, quantize: str | None, device: torch.device, shard: Shard) -> "Options":
         """For estimates only: no rank is joined."""

@@ -107,7 +107,8 @@ def would_offload(weights: int, outline: Outline, options: Options) -> bool:
         context = WORKING_BYTES // 4
     room = available_bytes(options) - weights - spare
     # Finding a context's size takes a second, so only if nothing else decides.
-    if room >= context and (limits.max_model_len or limits.kv_cache_memory_bytes):
+    is_long = options.needed_tokens > SHORTEST_CONTEXT
+    if room >= context and (limits.max_model_len or limits.kv_cache_memory_bytes or is_long):
         context = _context_bytes(outline, options)[0]
     return room < context
 
@@ -159,10 +160,13 @@ def _context_bytes(outline: Outline, options: Options) -> tuple[int, int]:
     except Exception:  # layers that nobody has read may do anything
         return WORKING_BYTES // 4, 4 * WORKING_BYTES
     longest = getattr(outline.config, "max_position_embeddings", None) or sizing.USUAL_CONTEXT
-    lengths = (
-        limits.max_model_len or min(each, longest)
+    lengths = [
+        max(min(each, longest), options.needed_tokens)
         for each in (SHORTEST_CONTEXT, sizing.USUAL_CONTEXT)
-    )
+    ]
+    if length := limits.max_model_len:  # a server's sequences share the room
+        sequences = limits.max_num_seqs or sizing.STREAMED_SEQUENCES if options.serves else 1
+        lengths = [length, max(length, min(sequences * length, sizing.USUAL_CONTEXT))]
     least, usual = (
         sizing.streaming_cache_bytes(layout, limits, each, options.serves) for each in lengths
     )

@@ -85,6 +85,7 @@ class ExpertCache:
         pools = list(_pools_for(banks, room))
         self.pools = [Slots(banks[own[0]], slots, device, activations) for own, slots in pools]
         self.bytes = sum(slots.count * slot_bytes(slots.bank) for slots in self.pools)
+        self.host_bytes = sum(matrix.data.nbytes for bank in banks for matrix in bank.matrices)
         pool_of = {index: number for number, pool in enumerate(pools) for index in pool.layers}
         self.layers = [
             Layer(*share_bank(bank, device), pool_of[index]) for index, bank in enumerate(banks)
