@@ -1,6 +1,7 @@
 """Offloaded layers against float64 arithmetic, with the real worker thread on the other side."""
 
 import gc
+import itertools
 import math
 import threading
 import time
@@ -61,19 +62,50 @@ class Model:
         return worst_row_error(self.run(layer, *inputs), self.cases[layer].expected(*inputs))
 
 
+def error_on_either_side(case, y, x, weights, ids):
+    """Of the worst row, whichever of its experts the CPU has computed, with int8 activations."""
+    sides = [
+        [case.expected(x, weights[:, [at]], ids[:, [at]], rule) for rule in (None, INT4.int8_rule)]
+        for at in range(ids.shape[1])
+    ]
+    sums = torch.stack([sum(parts) for parts in itertools.product(*sides)])
+    return ((y - sums).norm(dim=-1) / sums.norm(dim=-1)).amin(0).nan_to_num(math.inf).max().item()
+
+
+def assert_right(case, activations, calls):
+    """`calls` has a result and its inputs for each. The documented limits are for all together."""
+    y, *inputs = map(torch.cat, zip(*calls, strict=True))
+    expected = case.expected(*inputs)
+    if activations == "float":
+        assert worst_row_error(y, expected) < 0.03
+    else:
+        assert worst_row_error(y.flatten(), expected.flatten()) < 0.04
+        assert error_on_either_side(case, y, *inputs) < 0.02
+
+
 def two_layers(card, slots, **options):
     return Model(card, [Layer(INT4, SIZES, "cpu") for _ in range(2)], slots, **options)
 
 
 @pytest.mark.parametrize(
-    "slots", [0, 5, *(pytest.param(each, marks=slow_without_gpu) for each in (2, 12))]
+    ("slots", "activations"),
+    [
+        (0, "float"),
+        (5, None),
+        *(pytest.param(each, "float", marks=slow_without_gpu) for each in (2, 12)),
+    ],
 )
-def test_every_size_of_cache_with_evictions_under_way(card, slots):
-    model = two_layers(card, slots, activations="float")
+def test_every_size_of_cache_with_evictions_under_way(card, slots, activations):
+    model = two_layers(card, slots, activations=activations)
     model.set_costs(EVEN)
     for _ in range(1 if card.device == "cpu" else 10):
         for layer, tokens in (0, 1), (1, 1), (0, 3), (1, 1):
-            assert model.error(layer, tokens) < tolerance(card.dtype)
+            case = model.cases[layer]
+            y = model.run(layer, *(inputs := case.inputs(tokens, 2, card.dtype)))
+            error = worst_row_error(y, case.expected(*inputs))
+            if activations is None:
+                error = error_on_either_side(case, y, *inputs)
+            assert error < tolerance(card.dtype)
     single, several = model.cache.take_tallies()
     assert 0 < single.fetched < single.missed <= single.used and several.used
 
@@ -108,6 +140,26 @@ def test_formats_on_both_sides(card, kind, options):
     model.set_costs(EVEN)
     assert model.error(0, 1, top_k=4) < tolerance(card.dtype, int8_activations=True)
     assert model.cache.take_tallies()[0] == (4, 4, 4 if "up_kind" in options else 2)
+
+
+@slow_without_gpu
+@pytest.mark.parametrize(("kind", "activations"), [(INT4, "int8"), (FP8, "fp8")], ids=str)
+def test_eight_bits_that_are_asked_for(card, kind, activations):
+    case = Layer(kind, (6, 256, 128), "cpu", activation_dtype="float")
+    model = Model(card, [case], 4, activations)
+    inputs = case.inputs(2 if card.device == "cpu" else 40, 2, card.dtype)
+    y = model.run(0, *inputs)
+    stored = (formats.to_device(each, model.device) for each in case.stored)
+    resident = moefuse.Experts.from_quantized(*stored, activation_dtype=activations)
+    x, *choices = (each.to(model.device) for each in inputs)
+    assert worst_row_error(y, moefuse.fused_experts(x, resident, *choices).cpu()) < 0.01
+    assert worst_row_error(y, case.expected(*inputs)) > 0.01
+
+
+def test_eight_bits_that_do_not_suit_are_refused_at_the_first_layer(card):
+    experts, device = Layer(NVFP4, SIZES, "cpu").experts, torch.device(card.device)
+    with pytest.raises(ValueError, match="needs int4 or int8 weights"):
+        offload.OffloadedExperts(experts, device, formats.parse_activations("int8"))
 
 
 def test_experts_of_several_formats_in_a_layer(card):
@@ -220,12 +272,14 @@ def test_it_refuses_to_move_or_to_cut_a_gradient(card):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("activations", ["float", None])
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_a_graph_follows_new_routing(gpu_target, tokens):
+def test_a_graph_follows_new_routing(gpu_target, tokens, activations):
     from moefuse.offload.warm_up import warm_up
     from moefuse.runtime.graphs import Recorder
 
-    model = Model(gpu_target, [Layer(INT4, (32, 512, 256), "cpu") for _ in range(2)], 20, "float")
+    cases = [Layer(INT4, (32, 512, 256), "cpu") for _ in range(2)]
+    model, calls = Model(gpu_target, cases, 20, activations), ([], [])
     warm_up(model.cache, model.dtype)
     model.set_costs(EVEN)
     x, *choices = held = [each.cuda() for each in model.cases[0].inputs(tokens, 2, model.dtype)]
@@ -236,22 +290,31 @@ def test_a_graph_follows_new_routing(gpu_target, tokens):
         inputs = model.cases[0].inputs(tokens, 2, model.dtype)
         for target, values in zip(held, inputs, strict=True):
             target.copy_(values)
-        for case, y in zip(model.cases, replay(), strict=True):
-            assert worst_row_error(y.cpu(), case.expected(*inputs)) < 0.03
+        for own, y in zip(calls, replay(), strict=True):
+            own.append((y.cpu(), *inputs))
+    for case, own in zip(cases, calls, strict=True):
+        assert_right(case, activations, own)
+    tally = model.cache.take_tallies()[tokens > 1]
+    assert 0 < tally.fetched < tally.missed < tally.used
 
 
 @pytest.mark.gpu
-def test_threads_and_streams_take_turns(gpu_target):
-    model, errors = two_layers(gpu_target, 3, activations="float"), []
+@pytest.mark.parametrize("activations", ["float", None])
+def test_threads_and_streams_take_turns(gpu_target, activations):
+    model, calls = two_layers(gpu_target, 3, activations=activations), ([], [])
     model.set_costs(EVEN)
 
     def work(layer):
         with torch.cuda.stream(torch.cuda.Stream()):
-            errors.extend([model.error(layer, 3) for _ in range(30)])
+            for _ in range(30):
+                inputs = model.cases[layer].inputs(3, 2, model.dtype)
+                calls[layer].append((model.run(layer, *inputs), *inputs))
 
     threads = [threading.Thread(target=work, args=[layer]) for layer in (0, 1)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert len(errors) == 60 and max(errors) < 0.03
+    for case, own in zip(model.cases, calls, strict=True):
+        assert len(own) == 30
+        assert_right(case, activations, own)

@@ -1,6 +1,8 @@
 """Whole models with their experts in host memory."""
 
 import logging
+import os
+import re
 from pathlib import Path
 
 import pytest
@@ -32,6 +34,13 @@ def cache_of(monkeypatch):
     return place
 
 
+def use_both_sides(cache):
+    """By the measured costs, tiny experts may all go one way."""
+    cache.set_costs([(1, 1, 0)] * len(cache.pools))
+    cache.take_tallies()
+    return cache
+
+
 def test_a_checkpoint_gives_its_own_logits(card, cache_of, caplog, monkeypatch):
     monkeypatch.setattr("moefuse.offload.warm_up._ROUNDS", 1)
     cache_of(60_000)
@@ -54,9 +63,13 @@ def test_a_checkpoint_gives_its_own_logits(card, cache_of, caplog, monkeypatch):
 def test_an_engine_answers_as_transformers_does(tmp_path, cache_of, family, size):
     cache_of(size)
     engine, stock = engines.start(tmp_path, family)
-    assert engine.runner.uses_graphs and engine.runner.expert_cache is not None
+    assert engine.runner.uses_graphs
+    cache = use_both_sides(engine.runner.expert_cache)
     requests = engines.mixed_requests([5, 90, 30, 1], 12)
     engines.assert_as_stock(stock, requests, engines.answer(engine, requests))
+    several = cache.take_tallies()[1]
+    if cache.bytes < cache.host_bytes:
+        assert 0 < several.fetched < several.missed
 
 
 @pytest.mark.gpu
@@ -67,6 +80,7 @@ def test_every_format_is_as_right_as_the_resident_model(folder, cache_of):
     cache_of(60_000)
     for activation_dtype, bound in (None, 0.04), ("float", 0.03):
         model = moefuse.load(folder, dtype="float16", activation_dtype=activation_dtype)
+        use_both_sides(offload.cache_of(model))
         logits = model(expected["input_ids"].cuda()).logits.float().cpu()
         errors = (logits - expected["logits"]).norm(dim=-1) / expected["logits"].norm(dim=-1)
         assert errors.quantile(0.9) < bound  # a tie between two experts may fall the other way
@@ -92,13 +106,18 @@ def test_the_limit_is_foreseen_and_kept(tmp_path):
         "qwen3_moe", **sizes, num_hidden_layers=12, max_position_embeddings=8192
     ).save_pretrained(tmp_path)
     limit = 3_000_000_000 + torch.cuda.memory_allocated()
-    options = Options(quantize="int4-g128", gpu_memory=limit, serves=True)
-    foreseen = inspect_checkpoint(Checkpoint(tmp_path, None), options)["placement"]
+    options = Options(quantize="int4-g128", gpu_memory=limit)
+    foreseen = inspect_checkpoint(Checkpoint(tmp_path, None), options)["serving_placement"]
     torch.cuda.reset_peak_memory_stats()
-    model = load_checkpoint(Checkpoint(tmp_path, None), options, random_weights=True)
+    model = load_checkpoint(Checkpoint(tmp_path, None), options.serving(), random_weights=True)
     assert offload.cache_of(model).bytes == pytest.approx(foreseen["expert_cache"], rel=0.1)
     engine = planning.serving_engine(model, Limits())
     assert len(complete(engine, Request(0, torch.randint(96, (4096,)).tolist(), 3)).ids) == 3
+    answers = engines.answer(engine, engines.mixed_requests([700] * 20, 3))
+    assert all(len(each) == 3 for each in answers)
     assert torch.cuda.max_memory_reserved() <= limit - 1e9  # which is the driver's
+    # What the driver itself counts, if it knows this process by its id.
+    counted = re.search(rf"{os.getpid()} uses +([\d.]+) MB", torch.cuda.list_gpu_processes())
+    assert counted is None or float(counted[1]) * 2**20 <= limit
     del model, engine
     assert torch.cuda.get_per_process_memory_fraction() == 1

@@ -61,6 +61,8 @@ class OffloadedExperts(Experts):
     def _for_core(self, matrix: Packed) -> Packed:
         """With codes at their full width, which a slot needs."""
         backend, given = host_backend(), matrix.layout
+        # The GPU may refuse them, and should not wait with that until every layer is read.
+        backends.select(self._on).choose_activations(given.format, self._activations)
         activations = backend.choose_activations(given.format, self._activations)
         layout = dataclasses.replace(
             given,
