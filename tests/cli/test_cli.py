@@ -289,6 +289,12 @@ def test_bench_layer_refuses_to_time_a_wrong_result(command, known_machine, monk
     assert "median" not in out
 
 
+def test_bench_layer_allows_what_rounding_does_to_a_narrow_layer(command, known_machine):
+    flags = "--shape", "8,1,64,16", "--tokens", 2048, "--device", "cpu", "--json"
+    status, out, _ = command("bench", "layer", *flags)
+    assert not status and 0.04 < json.loads(out)["rows"][0]["error"] < 0.09
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
 def test_bench_latency_needs_only_a_config(command, known_machine, tmp_path, family):
     save_random_model(tmp_path, family, eos_token_id=list(range(96)))  # no answer may end early

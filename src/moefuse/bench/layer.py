@@ -23,6 +23,10 @@ from moefuse.spec import LayerShape, drops_groups
 COLD_BYTES = 600e6
 # Of the worst token, from the unrounded result. Usual are 0.005, 0.015 and 0.06.
 LARGEST_ERRORS = {"float": 0.02, "int8": 0.04, "fp8": 0.12}
+_LARGEST_ROUTING_ERROR = 1e-4
+# In a narrow layer, rounding alone takes the odd token further. The limit is then so many times
+# the worst of the reference, with the same 8 bits.
+_ROUNDING_MARGIN = 1.5
 _MOST_CALLS = 32
 _SURELY_FITS = 1e9  # bytes
 
@@ -70,10 +74,16 @@ class LayerBench:
         logits = torch.randn(count, tokens, shape.experts, device=self._device)
         logits += workload.skew * self._popularity
         if self._storage is None:
-            series, error, floor = self._routing_series(logits, machine)
+            series, floor = self._routing_series(logits, machine)
+            errors = (
+                self._checker.routing_error(logits[at], *series.results[at]) for at in (0, -1)
+            )
+            error, limit = max(errors), _LARGEST_ROUTING_ERROR
         else:
-            series, error, floor = self._layer_series(logits, workload.mode, machine)
-        if not error < self._largest_error():
+            series, floor, x = self._layer_series(logits, workload.mode, machine)
+            ends = (torch.cat([each[0], each[-1]]) for each in (x, logits, series.results))
+            error, limit = self._error_and_limit(*ends)
+        if not error < limit:
             raise WrongResult(
                 f"a token's relative error is {error:.2g} for {workload} on {shape}; "
                 "please report this"
@@ -110,15 +120,14 @@ class LayerBench:
         self._copies = [first, *(copy.deepcopy(first) for _ in range(others))]
         return gate_up, down
 
-    def _routing_series(self, logits: Tensor, machine: Machine) -> tuple[Any, float, float]:
+    def _routing_series(self, logits: Tensor, machine: Machine) -> tuple[Any, float]:
         calls = [functools.partial(self._route, each) for each in logits]
-        series = timing.series(calls, self._device)
-        error = max(self._checker.routing_error(logits[at], *series.results[at]) for at in (0, -1))
-        return series, error, machine.floor_seconds(logits[0].nbytes, 0)
+        return timing.series(calls, self._device), machine.floor_seconds(logits[0].nbytes, 0)
 
     def _layer_series(
         self, logits: Tensor, mode: str, machine: Machine
-    ) -> tuple[Any, float, float]:
+    ) -> tuple[Any, float, Tensor]:
+        """With its floor and its input."""
         assert self._storage is not None
         shape, (count, tokens, _) = self._shape, logits.shape
         x = torch.randn(count, tokens, shape.hidden, dtype=self._storage.dtype, device=self._device)
@@ -128,12 +137,11 @@ class LayerBench:
             for at in range(count)
         ]
         series = timing.series(calls, self._device)
-        ends = (torch.cat([each[0], each[-1]]) for each in (x, logits, series.results))
         ids = self._checker.route(logits.flatten(0, 1))[1].view(count, -1)
         touched = statistics.mean(len(set(call)) for call in ids.tolist())
         operations = 6 * tokens * shape.routing.top_k * shape.hidden * shape.width
         floor = machine.floor_seconds(touched * self._expert_bytes + 2 * x[0].nbytes, operations)
-        return series, self._checker.layer_error(*ends), floor
+        return series, floor, x
 
     def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         routing = self._shape.routing
@@ -156,11 +164,13 @@ class LayerBench:
     def _route_then_run(self, layer: layers.FusedMoE, x: Tensor, logits: Tensor) -> Tensor:
         return layers.fused_experts(x, layer.experts, *self._route(logits))
 
-    def _largest_error(self) -> float:
-        if not self._copies:
-            return 1e-4
+    def _error_and_limit(self, x: Tensor, logits: Tensor, y: Tensor) -> tuple[float, float]:
         activations = self._copies[0].experts._packed()[0].down.layout.activations
-        return LARGEST_ERRORS[activations.element]
+        error, limit = self._checker.layer_error(x, logits, y), LARGEST_ERRORS[activations.element]
+        if error >= limit and activations.is_quantized:
+            rounding = self._checker.rounding_error(x, logits, activations)
+            limit = max(limit, _ROUNDING_MARGIN * rounding)
+        return error, limit
 
 
 def _least_bytes(weight: Weight) -> float:

@@ -1,14 +1,18 @@
 """How far a timed layer's results are from the float32 reference."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from moefuse import backends, formats
 from moefuse.backends import Bank, Layout, Packed
-from moefuse.formats import Weight
+from moefuse.formats import ActivationFormat, Weight
+from moefuse.layers.banks import map_matrices
 from moefuse.spec import LayerShape
 
 _NUDGE = 1e-3  # of a logit: far more than rounding, far less than the usual gap between two
+_MORE_TOKENS = 2048  # so that an unlucky token has its like, however few were timed
 
 
 class Checker:
@@ -36,9 +40,26 @@ class Checker:
 
     def layer_error(self, x: Tensor, logits: Tensor, y: Tensor) -> float:
         assert self._bank is not None
-        expected = torch.empty_like(x, dtype=torch.float32)
-        self._reference.experts(x, self._bank, *self.route(logits), None, expected)
-        return self._worst(logits, y, expected)
+        return self._worst(logits, y, self._result(self._bank, x, logits))
+
+    def rounding_error(self, x: Tensor, logits: Tensor, activations: ActivationFormat) -> float:
+        """The reference's own `layer_error`, if it rounds so, over these tokens and like ones."""
+        assert self._bank is not None
+        x, logits = (
+            torch.cat([each, each.new_empty(_MORE_TOKENS, each.shape[1]).normal_()])
+            for each in (x, logits)
+        )
+
+        def rounding(matrix: Packed) -> Packed:
+            return replace(matrix, layout=replace(matrix.layout, activations=activations))
+
+        rounded = self._result(map_matrices(self._bank, rounding), x, logits)
+        return self.layer_error(x, logits, rounded)
+
+    def _result(self, bank: Bank, x: Tensor, logits: Tensor) -> Tensor:
+        y = torch.empty_like(x, dtype=torch.float32)
+        self._reference.experts(x, bank, *self.route(logits), None, y)
+        return y
 
     def _hold(self, weight: Weight) -> Packed:
         _, parts, rows, columns = formats.shape_of(weight)
