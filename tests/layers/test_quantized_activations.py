@@ -242,3 +242,16 @@ def test_unsuited_weights_are_refused(device, kind, element):
 def test_a_cpu_refuses_fp8(cpu_target):
     with pytest.raises(ValueError, match="activation_dtype='fp8' is not offered on cpu"):
         make_layer(FP8_BLOCKS, "fp8", "cpu")
+
+
+def test_fp8_gives_way_to_floats_where_it_is_not_offered(force_backend, cpu_target):
+    force_backend("reference")
+    weight, values = random_weight(FP8_BLOCKS, (203, 331), "cpu")
+    linear, x = moefuse.Linear.from_quantized(weight, activation_dtype="fp8"), torch.randn(9, 331)
+    force_backend(cpu_target.name)
+    with pytest.warns(UserWarning, match="float activations on cpu.*'fp8' is not offered"):
+        linear._move(x.device)
+    assert worst_row_error(linear(x), x.double() @ values.T) < 1e-4
+    force_backend("reference")
+    linear._move(x.device)
+    assert worst_row_error(linear(x), rounded(x, "fp8") @ values.T) < 1e-4

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from moefuse import backends, formats
 from moefuse.backends import Layout, Packed
-from moefuse.formats import ActivationFormat, QuantizedWeight, Scheme, Weight
+from moefuse.formats import FLOAT_ACTIVATIONS, ActivationFormat, QuantizedWeight, Scheme, Weight
 
 # Few enough that the temporaries of one step stay small beside a layer, and in the CPU's cache.
 # On a GPU, enough that a step's kernels outlast their launches.
@@ -115,13 +116,19 @@ def unpack(packed: Packed, run: slice = slice(None)) -> Weight:
 
 
 def move(packed: Packed, device: torch.device, activations: ActivationFormat | None) -> Packed:
-    """The same weights on another device, repacked if that has another backend."""
+    """The same weights on another device, repacked if that multiplies them in another way."""
     layout, experts = packed.layout, len(packed.data)
     bias, order = (
         each if each is None else each.to(device) for each in (packed.bias, packed.order)
     )
-    check_activations(activations, device)
-    if backends.select(device).name == layout.backend:
+    backend = backends.select(device)
+    try:
+        check_activations(activations, device)
+        chosen = backend.choose_activations(layout.format, activations)
+    except ValueError as refusal:  # which would leave a model's modules on two devices
+        warnings.warn(f"weights get float activations on {device}, as {refusal}", stacklevel=1)
+        chosen = activations = FLOAT_ACTIVATIONS
+    if (backend.name, chosen) == (layout.backend, layout.activations):
         return dataclasses.replace(packed, data=packed.data.to(device), bias=bias, order=order)
     packer = Packer(experts, device, activations)
     for run in expert_runs(experts, layout.parts * layout.rows * layout.columns, device):
