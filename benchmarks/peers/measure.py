@@ -57,12 +57,12 @@ def measure_layers(
             touched * expert_bytes + 2 * x[0].nbytes,
             2 * tokens * shape.routing.top_k * expert_values,
         )
-        times, errors = {}, {}
+        times, errors, check = {}, {}, checker.layer_check(_ends(x), _ends(logits))
         for name, forwards in layers.items():
             calls = [partial(forwards[at % copies], x[at], logits[at]) for at in range(count)]
             series = timing.series(calls, device)
             times[name] = statistics.median(series.microseconds())
-            errors[name] = _error(weights, checker.layer_error, x, logits, series.results)
+            errors[name] = _error(weights, check, series.results)
             del series  # its graph holds every call's scratch memory
         yield {"tokens": tokens, "floor": floor * 1e6, "us": times, "error": errors}
 
@@ -94,9 +94,13 @@ def _checker(case: Case) -> Checker:
     return Checker(case.shape, case.bias, (gate_up, down))
 
 
+def _ends(by_call: Tensor | Sequence[Tensor]) -> Tensor:
+    """The tokens of the first call and of the last, which are those that are checked."""
+    return torch.cat([by_call[0], by_call[-1]])
+
+
 def _error(weights: str, check: Callable[..., float], *by_call: Tensor | Sequence[Tensor]) -> float:
-    """Over the tokens of the first call and of the last."""
-    ends = [torch.cat([each[0], each[-1]]) for each in by_call]
+    ends = [_ends(each) for each in by_call]
     error = check(*ends)
     # The checker finds routing ties by a random nudge, which can miss one. A fault shows twice.
     return error if error < largest_error(weights) else check(*ends)

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from benchmarks.peers import rows
 from benchmarks.peers.chart import draw
-from benchmarks.peers.rows import OURS, ROUTING, Row
+from benchmarks.peers.rows import ALL_OURS, OURS, OURS_IN_8_BITS, ROUTING, Row
+
+_MANY_TOKENS = 1024
 
 
 def _markdown(heading: list[str], lines: list[list[str]], alignments: str) -> str:
@@ -29,10 +31,14 @@ def _times_table(cells: list[Row]) -> str:
     return _markdown(["Shape", "Tokens", "Floor", *map(rows.label, names), "Speedup"], lines, "l")
 
 
-def _summary_table(cells: list[Row]) -> str:
+def _mean(ratios: list[float]) -> str:
+    return f"{statistics.geometric_mean(ratios):.2f}x" if ratios else "-"
+
+
+def _summary_table(cells: list[Row], ours: str) -> str:
     lines = []
-    for peer in None, *(name for name in rows.contenders(cells) if name != OURS):
-        counted = [(ratio, row) for row in cells if (ratio := rows.speedup(row, peer))]
+    for peer in None, *(name for name in rows.contenders(cells) if name not in ALL_OURS):
+        counted = [(ratio, row) for row in cells if (ratio := rows.speedup(row, peer, ours))]
         if not counted:
             continue
         least, worst = min(counted, key=lambda pair: pair[0])
@@ -40,14 +46,16 @@ def _summary_table(cells: list[Row]) -> str:
         lines.append(
             [
                 rows.label(peer) if peer else "the fastest peer in each cell",
-                f"{statistics.geometric_mean(ratio for ratio, _ in counted):.2f}x",
+                _mean([ratio for ratio, _ in counted]),
                 f"{least:.2f}x ({place})",
                 f"{len(counted)} of {len(cells)}",
+                _mean([ratio for ratio, row in counted if row["tokens"] >= _MANY_TOKENS]),
             ]
         )
     if not lines:
-        return f"No cell has correct results from both {OURS} and a peer."
-    return _markdown([f"{OURS} against", "Geometric mean", "Worst cell", "Cells"], lines, "lrl")
+        return f"No cell has correct results from both {ours} and a peer."
+    heading = [f"{rows.label(ours)} against", "Geometric mean", "Worst cell", "Cells"]
+    return _markdown([*heading, f"From {_MANY_TOKENS} tokens"], lines, "lrl")
 
 
 def tables(results: list[Row]) -> str:
@@ -60,7 +68,9 @@ def tables(results: list[Row]) -> str:
     parts = ["Times are in microseconds. Speedup is the fastest peer's time over ours."]
     for title, cells in sections.items():
         cells.sort(key=lambda row: (shapes.index(row["shape"]), row["tokens"]))
-        parts += [f"### {title}", _summary_table(cells), _times_table(cells)]
+        summed = [OURS, *{OURS_IN_8_BITS}.intersection(rows.contenders(cells))]
+        parts += [f"### {title}", *(_summary_table(cells, ours) for ours in summed)]
+        parts.append(_times_table(cells))
     return "\n\n".join(parts)
 
 

@@ -13,11 +13,13 @@ Row = dict[str, Any]
 
 OURS = "moefuse"
 OURS_IN_8_BITS = "moefuse_8_bits"  # at every token count, and not only where that is faster
+OURS_IN_16_BITS = "moefuse_16_bits"
+ALL_OURS = OURS_IN_16_BITS, OURS_IN_8_BITS, OURS
 ROUTING = "routing"  # the "weights" of a row that times routing alone
 ACTIVATIONS = {"fp8": "fp8", "fp8-channel": "fp8", "int4-int8": "int8"}  # by a row's "weights"
 
 # Shown, but never the fastest peer: the last two change the weights.
-_ASIDE = OURS_IN_8_BITS, "humming_indexed_rounded", "humming_grouped_rounded"
+_ASIDE = *ALL_OURS, "humming_indexed_rounded", "humming_grouped_rounded"
 _CELL = "card", "weights", "skew", "shape", "tokens"
 _ALIASES = {"candidate": OURS}
 _LABELS = {
@@ -28,6 +30,7 @@ _LABELS = {
     "humming_grouped_rounded": "Humming, grouped, rounded scales",
     "deep_gemm": "DeepGEMM",
     OURS_IN_8_BITS: "moefuse, always 8 bits",
+    OURS_IN_16_BITS: "moefuse, always 16 bits",
     "vllm_triton_bf16": "vLLM Triton",
     "vllm_triton_fp8": "vLLM Triton",
     "cutlass_bf16": "CUTLASS",
@@ -56,13 +59,12 @@ def correct_times(row: Row) -> dict[str, float]:
     return {name: time for name, time in row["us"].items() if row["error"][name] < limit}
 
 
-def speedup(row: Row, peer: str | None = None) -> float | None:
+def speedup(row: Row, peer: str | None = None, ours: str = OURS) -> float | None:
     """A peer's time over ours, by default the fastest peer's. Wrong results have no time."""
     times = correct_times(row)
-    ours = times.pop(OURS, None)
     rivals = (time for name, time in times.items() if name not in _ASIDE)
     theirs = times.get(peer) if peer else min(rivals, default=None)
-    return theirs / ours if ours and theirs else None
+    return theirs / times[ours] if ours in times and theirs else None
 
 
 def read(paths: Iterable[Path]) -> list[Row]:

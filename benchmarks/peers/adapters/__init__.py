@@ -9,7 +9,7 @@ from functools import partial
 from benchmarks.peers.adapters import cutlass, deep_gemm, humming, marlin, ours, plain, vllm_triton
 from benchmarks.peers.adapters.vllm_kernels import VllmKernels
 from benchmarks.peers.cases import GROUP_SIZE, Builder, Router
-from benchmarks.peers.rows import ACTIVATIONS, OURS, OURS_IN_8_BITS
+from benchmarks.peers.rows import ACTIVATIONS, OURS, OURS_IN_8_BITS, OURS_IN_16_BITS
 from moefuse.formats import ActivationFormat
 
 
@@ -30,12 +30,13 @@ def layer_builders(weights: str, vllm: VllmKernels) -> dict[str, Builder]:
     by_token = {"dtype": "float8e4m3" if element == "fp8" else element}
     by_group = by_token | {"group_size": GROUP_SIZE}
     peers = _humming_builders(vllm, by_token if weights == "fp8-channel" else by_group)
-    if element == "fp8":
-        peers["vllm_triton_fp8"] = partial(vllm_triton.build_fp8, vllm)
-    else:  # with one scale for a token, it rounds the weights' scales to integers
-        peers |= _humming_builders(vllm, by_token, "_rounded")
     if weights == "fp8":
         peers["deep_gemm"] = partial(deep_gemm.build, vllm)
+    if element == "fp8":
+        peers["vllm_triton_fp8"] = partial(vllm_triton.build_fp8, vllm)
+        peers[OURS_IN_16_BITS] = ours.build_quantized  # as OURS is for int4
+    else:  # with one scale for a token, it rounds the weights' scales to integers
+        peers |= _humming_builders(vllm, by_token, "_rounded")
     return peers | {
         OURS_IN_8_BITS: partial(ours.build_quantized, activations=ActivationFormat(element)),
         OURS: partial(ours.build_quantized, activations=ActivationFormat(element, optional=True)),

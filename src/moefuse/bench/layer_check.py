@@ -1,6 +1,8 @@
 """How far a timed layer's results are from the float32 reference."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,8 +41,12 @@ class Checker:
         return self._worst(logits, by_expert(weights, ids), by_expert(*self.route(logits)))
 
     def layer_error(self, x: Tensor, logits: Tensor, y: Tensor) -> float:
+        return self.layer_check(x, logits)(y)
+
+    def layer_check(self, x: Tensor, logits: Tensor) -> Callable[[Tensor], float]:
+        """`layer_error` of any number of results, for one run of the reference."""
         assert self._bank is not None
-        return self._worst(logits, y, self._result(self._bank, x, logits))
+        return partial(self._worst, logits, expected=self._result(self._bank, x, logits))
 
     def rounding_error(self, x: Tensor, logits: Tensor, activations: ActivationFormat) -> float:
         """The reference's own `layer_error`, if it rounds so, over these tokens and like ones."""
