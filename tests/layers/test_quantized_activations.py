@@ -39,7 +39,7 @@ def device(request, force_backend):
 
 
 def token_counts(device):
-    return (1, 9, 70, 300, 1500) if torch.device(device).type == "cuda" else (9,)
+    return (1, 3, 9, 70, 300, 1500) if torch.device(device).type == "cuda" else (9,)
 
 
 def make_layer(kind, element, device, sizes=SIZES, **options):
@@ -129,6 +129,18 @@ def test_zeros_outliers_and_bad_rows_stay_in_their_rows(device, kind, element):
 
 
 @pytest.mark.parametrize(("kind", "element"), MAIN_PAIRS, ids=str)
+def test_bad_rows_stay_in_their_rows_in_a_small_batch(device, kind, element):
+    layer = make_layer(kind, element, device)
+    x, weights, ids = layer.inputs(4, 2, torch.bfloat16)
+    x[0, 128:256], x[0, 7], x[1] = 0, 300, 0
+    clean = check(layer, x, weights, ids, element)
+    x[2, 3], x[3, 200] = math.nan, math.inf
+    y = moefuse.fused_experts(x, layer.experts, weights, ids)
+    assert y[2:].isnan().all()
+    assert torch.equal(y[:2], clean[:2])
+
+
+@pytest.mark.parametrize(("kind", "element"), MAIN_PAIRS, ids=str)
 @pytest.mark.parametrize("factor", [1e-15, 1e-21])
 def test_a_dead_expert_adds_nothing(device, kind, element, factor):
     layer = make_layer(kind, element, device)
@@ -138,9 +150,10 @@ def test_a_dead_expert_adds_nothing(device, kind, element, factor):
         else:
             weight.scales[0] *= factor
     experts = moefuse.Experts.from_quantized(*layer.stored, activation_dtype=element)
-    x, weights, ids = layer.inputs(9, 2, torch.bfloat16)
-    y = moefuse.fused_experts(x, experts, weights, ids)
-    assert rounding_error(layer, y, x, weights, ids.where(ids != 0, -1), element) < TOLERANCE
+    for tokens in 4, 9:
+        x, weights, ids = layer.inputs(tokens, 2, torch.bfloat16)
+        y = moefuse.fused_experts(x, experts, weights, ids)
+        assert rounding_error(layer, y, x, weights, ids.where(ids != 0, -1), element) < TOLERANCE
 
 
 def test_mxfp4_scales_far_apart_stay_exact(device):
@@ -163,7 +176,8 @@ def test_deep_sums_of_one_sign_lose_nothing(gpu_target, kind, element):
     x = (values[:130].sign() * (torch.rand(130, 14336, device="cuda") + 0.5)).half()
     assert worst_row_error(linear(x), rounded(x, element) @ values.T) < 3e-3
     layer = make_layer(kind, element, "cuda", (2, 512, 14336))
-    check(layer, *layer.inputs(130, 1, torch.bfloat16), element)
+    for tokens in 2, 130:
+        check(layer, *layer.inputs(tokens, 1, torch.bfloat16), element)
 
 
 @pytest.mark.gpu
@@ -179,11 +193,11 @@ def test_a_routed_token_has_the_same_bits_in_any_batch(gpu_target, kind, element
         assert torch.equal(moe(x[:tokens], logits[:tokens]), y[:tokens])
 
 
-def optional_experts(layer):
+def optional_experts(layer, element="fp8"):
     def read(run):
         return tuple(formats.map_tensors(each, lambda part: part[run]) for each in layer.stored)
 
-    wanted = ActivationFormat("fp8", optional=True)
+    wanted = ActivationFormat(element, optional=True)
     return layers.pack_experts(read, layer.count, torch.device(layer.device), activations=wanted)
 
 
@@ -201,6 +215,27 @@ def test_optional_activations_wait_for_many_tokens_unless_batch_invariant(force_
         )
         assert torch.equal(y, expected)
         assert torch.equal(always, quantized)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "element", "hidden", "load"),
+    [(FP8_BLOCKS, "fp8", 1024, 16), (INT8_ROWS, "int8", 2048, 192), (INT8_ROWS, "int8", 1024, 512)],
+    ids=str,
+)
+def test_optional_activations_start_at_the_documented_load(
+    force_backend, kind, element, hidden, load
+):
+    force_backend("hopper")
+    layer = make_layer(kind, element, "cuda", (4, hidden, 256))
+    floats, optional = (
+        moefuse.Experts.from_quantized(*layer.stored),
+        optional_experts(layer, element),
+    )
+    for tokens, twin in (2 * load - 1, floats), (2 * load, layer.experts):
+        x, *choices = layer.inputs(tokens, 2, torch.bfloat16)
+        y, expected = (moefuse.fused_experts(x, each, *choices) for each in (optional, twin))
+        assert torch.equal(y, expected)
 
 
 @pytest.mark.gpu

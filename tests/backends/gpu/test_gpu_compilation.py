@@ -98,8 +98,18 @@ def test_8_bit_kernels_compile_without_a_slow_path(hopper, format, element):
     )
     layer = hopper.sources.Layer(gate_up, down, Activation(), hopper.sources.Given(2), None)
     kernels = hopper.sources.layer_kernels(layer)
-    for name in "grouped", "quantize":
+    for name in "grouped", "quantize", "down":
         check_compiles(hopper, kernels[name])
+
+
+@slow
+def test_paired_consumers_compile_without_a_slow_path(hopper):
+    gate_up, down = (
+        hopper.sources.Gemm(Layout("hopper", INT4, parts, 4096, 4096), torch.bfloat16, None)
+        for parts in (2, 1)
+    )
+    layer = hopper.sources.Layer(gate_up, down, Activation(), hopper.sources.Given(2), None)
+    check_compiles(hopper, hopper.sources.layer_kernels(layer)["paired"])
 
 
 def test_the_cache_of_machine_code_survives_damage(hopper, tmp_path, monkeypatch):

@@ -83,6 +83,59 @@ def test_few_blocks_reuse_every_stage(force_backend, monkeypatch, kind):
     backend._layer_launcher.cache_clear()
 
 
+def check_pairs(monkeypatch, kind, dtype, counts, sizes):
+    """Two consumers and four make each sum alike."""
+    from moefuse.backends.gpu.hopper import backend, plan
+
+    monkeypatch.setattr(plan, "may_pair", lambda *_: True)
+    layer = Layer(kind, (len(counts), *sizes), "cuda", batch_invariant=True)
+    x, weights, ids = uneven_call(layer, counts, dtype)
+    results = []
+    for pairs, lead in itertools.product((False, True), (None, 1)):
+        monkeypatch.setattr(plan, "choose_pairs", lambda *_, pairs=pairs: pairs)
+        monkeypatch.setattr(plan, "choose_head_start", lambda *_, lead=lead: lead)
+        backend._layer_launcher.cache_clear()
+        results.append(moefuse.fused_experts(x, copy.deepcopy(layer.experts), weights, ids))
+    backend._layer_launcher.cache_clear()
+    assert worst_row_error(results[0], layer.expected(x, weights, ids)) < tolerance(dtype)
+    assert all(torch.equal(y, results[0]) for y in results)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [(INT4, torch.bfloat16), (MXFP4, torch.bfloat16), (NVFP4, torch.float16)],
+    ids=str,
+)
+def test_each_paired_tile(force_backend, monkeypatch, kind, dtype):
+    force_backend("hopper")
+    check_pairs(monkeypatch, kind, dtype, [*COUNTS, 145, 153, 160, 161], (1160, 600))
+
+
+def test_few_blocks_reuse_every_stage_in_pairs(force_backend, monkeypatch):
+    force_backend("hopper")
+    from moefuse.backends.gpu.hopper import driver
+
+    device = driver.device(0)
+    monkeypatch.setattr(device, "card", device.card._replace(multiprocessors=8))
+    check_pairs(monkeypatch, INT4, torch.bfloat16, [1, 65, 0, 153, 170, *[3] * 5], (328, 392))
+
+
+@pytest.mark.parametrize("top_k", [1, 13])
+def test_discarding_the_slots_changes_no_result(force_backend, monkeypatch, top_k):
+    force_backend("hopper")
+    from moefuse.backends.gpu.hopper import backend, plan
+
+    layer = Layer(INT4, (16, 320, 128), "cuda")
+    x, weights, ids = layer.inputs(203, top_k, torch.bfloat16)
+    ids[::7, 0] = -1
+    kept = moefuse.fused_experts(x, layer.experts, weights, ids)
+    monkeypatch.setattr(plan, "discards_slots", lambda *_: True)
+    backend._layer_launcher.cache_clear()
+    y = moefuse.fused_experts(x, copy.deepcopy(layer.experts), weights, ids)
+    backend._layer_launcher.cache_clear()
+    assert torch.equal(y, kept)
+
+
 def check_8_bit_choices(monkeypatch, kind, element, counts, sizes, choices):
     from moefuse.backends.gpu.hopper import backend, plan
 
@@ -101,7 +154,8 @@ def check_8_bit_choices(monkeypatch, kind, element, counts, sizes, choices):
 
 
 @pytest.mark.parametrize(("kind", "element"), PAIRS, ids=str)
-@pytest.mark.parametrize("sizes", [(1100, 600), (1160, 200)], ids=str)  # 18 and 19 M tiles for down
+# 18, 19 and 20 M tiles for down. Only the last lets its items be halved.
+@pytest.mark.parametrize("sizes", [(1100, 600), (1160, 200), (1280, 300)], ids=str)
 def test_each_hopper_tile_in_8_bits(force_backend, monkeypatch, kind, element, sizes):
     force_backend("hopper")
     choices = itertools.product((False, True), (1, 2), (None, 1))
@@ -117,7 +171,7 @@ def test_few_blocks_reuse_every_stage_in_8_bits(force_backend, monkeypatch, kind
     monkeypatch.setattr(device, "card", device.card._replace(multiprocessors=8))
     counts = [1, 9, 65, 0, 137, *[3] * 13]
     check_8_bit_choices(
-        monkeypatch, kind, element, counts, (328, 392), [(False, 1, 1), (True, 2, None)]
+        monkeypatch, kind, element, counts, (456, 392), [(False, 1, None), (True, 2, 1)]
     )
 
 

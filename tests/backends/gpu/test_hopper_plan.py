@@ -17,7 +17,7 @@ FORMATS = [
     Format("bfloat16"),
 ]
 LAYERS = [(8, 2, 4096, 14336), (512, 10, 2048, 512), (1, 1, 67, 13), (1024, 40, 2880, 2880)]
-TOKENS = [1, 2, 7, 8, 9, 31, 33, 100, 256, 257, 5000]
+TOKENS = [1, 2, 7, 8, 9, 31, 33, 100, 256, 257, 512, 5000]
 
 
 def shapes_of(first, second, hidden, width):
@@ -43,16 +43,19 @@ def test_grouped_plans_fit_the_kernel(experts, top_k, hidden, width):
             max_tile_n, cluster_size = grouped.tile_rule
             assert grouped.launch.cluster == cluster_size
             assert grouped.launch.blocks % cluster_size == 0
-            assert max_tile_n in (*range(32, 129, 16), 136)
-            assert grouped.stages >= 2
+            assert max_tile_n in ((160,) if grouped.paired else (*range(32, 129, 16), 136))
+            assert plan.may_pair(shapes) or not grouped.paired
+            assert not grouped.halved_items
+            assert grouped.stages >= 2 + grouped.paired
             assert grouped.launch.shared_bytes <= card.shared_bytes
             assert 1 <= grouped.launch.blocks <= card.multiprocessors
             assert grouped.input_bytes % 1024 == 0
             assert grouped.warm_m_tiles <= count * shapes[0].m_tiles
             assert grouped.warm_bytes <= shapes[0].k_tiles * shapes[0].k_tile_bytes
             for shape, partition in zip(shapes, grouped.partitions, strict=True):
+                largest = 160 if grouped.paired else 136 if shape.from_shared else 128
                 assert max_tile_n * partition.split_k <= (
-                    136 if shape.from_shared and partition.split_k == 1 else 128
+                    largest if partition.split_k == 1 else 128
                 )
                 assert grouped.input_bytes >= 2 * max_tile_n * partition.split_k * shape.tile_k
                 assert partition.item_m_tiles * partition.split_k % 4 == 0
@@ -102,7 +105,9 @@ def test_dispatch_has_a_thread_for_each_expert_and_a_warp_for_each_routed_token(
 def test_w8a8_plans_fit_the_kernel(experts, top_k, hidden, width):
     format = Format("int8", 128, "float32", has_zeros=True)  # the largest K tiles
     layer = [replace(shape, quantizes=True) for shape in shapes_of(format, format, hidden, width)]
-    assert plan.small_batch_tokens(layer, top_k, experts) == 0
+    for tokens in range(1, plan.small_batch_tokens(layer, top_k, experts) + 1):
+        down = plan.plan_small_batch(layer[1], tokens, 1, CARDS[0], leads=False)
+        assert down.stages * 16 * tokens * 4 * 128 < down.launch.shared_bytes < 216 << 10
     for card, tokens in itertools.product(CARDS, TOKENS):
         for shapes, k, count in (layer, top_k, experts), (layer[1:], 1, 1):
             grouped = plan.plan_grouped(shapes, tokens, k, count, card)
@@ -115,3 +120,11 @@ def test_w8a8_plans_fit_the_kernel(experts, top_k, hidden, width):
                 assert partition.split_k == 1
                 # An item of gate and up makes whole groups of 128 hidden values.
                 assert partition.item_m_tiles % (2 * shape.parts) == 0
+            last = grouped.partitions[-1]
+            if grouped.halved_items:  # no half may be empty, or a single M tile
+                assert last.m_tiles % last.item_m_tiles == last.item_m_tiles % 4 == 0
+
+
+def test_only_whole_lines_of_results_are_discarded():
+    for hidden, discards in (2048, True), (2056, False):
+        assert plan.discards_slots(shapes_of(*FORMATS[:2], hidden, 768), 8192, 128) == discards

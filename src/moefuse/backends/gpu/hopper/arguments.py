@@ -49,7 +49,9 @@ DISPATCH = Record(
     "DispatchArguments", choices=_CHOICES, schedule=_SCHEDULE, positions="P", weights="P"
 )
 COMBINE = Record(
-    "CombineArguments", **_each("P", "y positions weights out"), vectors="i", tokens="i"
+    "CombineArguments",
+    **_each("P", "y positions weights out"),
+    **_each("i", "vectors tokens discards"),
 )
 REORDER = Record(
     "ReorderArguments", choices=_CHOICES, **_each("P", "orders x rows"), columns="i", places="i"
@@ -72,7 +74,7 @@ GROUPED = Record(
     first=_PROBLEM,
     second=_PROBLEM,
     **_each("i", "tokens columns hidden_rows pitch stages input_bytes"),
-    **_each("i", "warm_m_tiles warm_bytes spares_cache head_start"),
+    **_each("i", "warm_m_tiles warm_bytes spares_cache head_start halved_items"),
 )
 _HEAD_TENSOR = Record("HeadTensor", data="P", token_bytes="q", head_bytes="q")
 ATTENTION = Record(

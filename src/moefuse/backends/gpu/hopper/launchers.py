@@ -47,17 +47,13 @@ def _pointers(weight: Packed) -> tuple[int, int]:
     return weight.data.data_ptr(), address(weight.bias)
 
 
-def _shape(gemm: sources.Gemm) -> Shape:
-    return Shape.of(gemm.layout, str(gemm.token_type).removeprefix("torch."))
-
-
 def _sizes(shape: Shape) -> tuple[int, int, int]:
     return shape.expert_bytes, shape.rows, shape.k_tiles
 
 
 def _stage_fields(grouped: plan.Grouped) -> tuple[int, ...]:
     cache = grouped.warm_m_tiles, grouped.warm_bytes, grouped.spares_cache
-    return grouped.stages, grouped.input_bytes, *cache, grouped.head_start
+    return grouped.stages, grouped.input_bytes, *cache, grouped.head_start, grouped.halved_items
 
 
 def _chooses_by_batch(gemm: sources.Gemm) -> bool:
@@ -113,7 +109,7 @@ class LayerLauncher:
 
     def __init__(self, layer: sources.Layer, experts: int, device: driver.Device) -> None:
         self.experts, self._top_k, self._device = experts, layer.top_k, device
-        self._shapes = _shape(layer.gate_up), Shape.of(layer.down.layout, "bfloat16")
+        self._shapes = layer.shapes
         self._columns = round_up(layer.down.layout.rows, 8)
         self._routes = isinstance(layer.choices, sources.Rule)
         self._reordered = layer.reordered
@@ -132,7 +128,8 @@ class LayerLauncher:
         """The tokens choose among `routed` experts, of which this bank may have only some."""
         if self._floats and not plan.quantizing_pays(self._shapes, tokens, self._top_k, routed):
             return self._floats._prepare(tokens, routed)
-        small_batch = tokens <= plan.small_batch_tokens(self._shapes, self._top_k, self.experts)
+        most = plan.small_batch_tokens(self._shapes, self._top_k, self.experts)
+        small_batch = tokens <= most and not self._floats
         return self._small_batch(tokens) if small_batch else self._grouped(tokens)
 
     def _reorder(self, name: str, x: Tensor, bank: Bank, choices: Choices, rows: int) -> Any:
@@ -154,12 +151,14 @@ class LayerLauncher:
         width, kernels = round_up(self._shapes[0].rows, 8), self._kernels
         first_sizes = *_sizes(self._shapes[0]), self._columns, width, first.stages
         second_sizes = *_sizes(self._shapes[1]), width, self._columns, second.stages
+        hidden_bytes = active * tokens * width * self._shapes[1].hidden_value_bytes
+        scratch_values = hidden_bytes // 2 + active * tokens * self._reordered * self._columns
 
         def call(x: Tensor, out: Tensor, choices: Choices, bank: Bank) -> None:
-            scratch = x.new_empty(active * tokens * (width + self._reordered * self._columns))
+            scratch = x.new_empty(scratch_values)
             hidden, rows, before = scratch.data_ptr(), x.data_ptr(), []
             if self._reordered:
-                rows = hidden + 2 * active * tokens * width
+                rows = hidden + hidden_bytes
                 before.append(self._reorder("reorder_active", x, bank, choices, rows))
             gate_up = rows, hidden, *_pointers(bank.gate_up), *first_sizes
             down = hidden, out.data_ptr(), *_pointers(bank.down), *second_sizes
@@ -200,6 +199,8 @@ class LayerLauncher:
             plan.plan_dispatch(tokens, top_k, self.experts, fused),
         )
         combine = kernels["combine"], plan.plan_combine(tokens, columns // 8)
+        discards = plan.discards_slots(self._shapes, tokens * top_k, self.experts)
+        gemm = kernels["paired" if grouped.paired else "grouped"], grouped.launch
 
         def call(x: Tensor, out: Tensor, choices: Choices, bank: Bank) -> None:
             scratch = x.new_empty((total + input.scratch_bytes) // 2)
@@ -221,11 +222,13 @@ class LayerLauncher:
                 before.append(step)
             problems = *_pointers(bank.gate_up), *first, *_pointers(bank.down), *second
             gemms = GROUPED.pack(*tables, *tile_rule, rows, scales, hidden, y, *problems, *sizes)
-            sums = COMBINE.pack(y, positions, weights, out.data_ptr(), columns // 8, tokens)
+            sums = COMBINE.pack(
+                y, positions, weights, out.data_ptr(), columns // 8, tokens, discards
+            )
             self._device.run(
                 *before,
                 (*dispatch, DISPATCH.pack(*choices, *tables, *tile_rule, positions, weights)),
-                (kernels["grouped"], grouped.launch, gemms),
+                (*gemm, gemms),
                 (*combine, sums),
             )
 
@@ -234,7 +237,7 @@ class LayerLauncher:
 
 class DenseLauncher:
     def __init__(self, gemm: sources.Gemm, device: driver.Device) -> None:
-        self._device, self._shape = device, _shape(gemm)
+        self._device, self._shape = device, gemm.shape
         self._columns = round_up(gemm.layout.columns, 8)
         self._pitch = round_up(self._shape.rows, 8)
         self._kernels = device.load(sources.dense_kernels(gemm))

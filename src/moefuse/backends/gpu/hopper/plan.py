@@ -12,21 +12,26 @@ from moefuse.backends.gpu.layout import BLOCK_COLUMNS, TILE_M, geometry
 from moefuse.backends.interface import Layout
 
 # These mirror constants in device/.
-TILE_N_SIZES = (8, 16, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128, 136)
+TILE_N_SIZES = (8, 16, 32, 40, 48, 56, 64, 72, 80, 96, 112, 128, 136, 144, 152, 160)
 SMALL_BATCH_TOKENS, SMALL_BATCH_WARPS = 8, 16
-GROUPED_THREADS, PIPELINE_BYTES = 640, 19456
-QUANTIZED_THREADS = 384
+PIPELINE_BYTES = 19456
 QUANTIZED_TOKEN_BYTES = BLOCK_COLUMNS + 4  # in a K tile, with its scale
 MAX_FUSED_TOP_K = 32  # a lane for each choice
-_CONSUMERS, _MAX_STAGES, _MAX_CLUSTER, _REGISTER_TILE_N = 4, 8, 8, 128
+_CONSUMERS, _MAX_STAGES, _MAX_CLUSTER = 4, 8, 8
+_REGISTER_TILE_N, _SHARED_TILE_N, _MAX_TILE_N = 128, 136, 160
 
 # The small-batch GEMM starts 3 to 6 µs sooner, but deals its work out in advance, so beyond about
 # this many weights the grouped GEMM is ahead.
 _SMALL_BATCH_WEIGHTS = 4e8
+# With 8-bit activations it is ahead up to this many weights times tokens, and this many tokens.
+_QUANTIZING_WEIGHTS, _QUANTIZING_TOKENS = 7e8, 4
 # About what memory delivers while routing runs.
 _WARM_BYTES = 8 << 20
 # Evicting 16-bit weights from the L2 cache first pays only while the activations then fit in it.
 _CACHED_ACTIVATION_BYTES = 16 << 20
+# Discarding the slots' results takes about 1 µs. It pays if there are enough, if most are still in
+# that cache, and if so many weights pass through it that they would be written out.
+_DISCARDED_BYTES, _EVICTING_BYTES = range(4 << 20, 64 << 20), 128 << 20
 # Drawing a work item takes about 1 µs, which an item of this many stages hides.
 _ITEM_STAGES = 8
 # A dense layer's N tiles shrink until its items pass this share of a wave.
@@ -73,6 +78,11 @@ class Shape:
     element: str
     scaling: str  # what a scale covers; see Scaling in device/gemm.cuh
 
+    @property
+    def hidden_value_bytes(self) -> int:
+        """Between the two small-batch GEMMs."""
+        return 4 if self.quantizes else 2
+
     @staticmethod
     def of(layout: Layout, input_type: str) -> "Shape":
         sizes = geometry(layout)
@@ -103,9 +113,14 @@ def _busy_experts(tokens: int, top_k: int, experts: int) -> float:
 
 def small_batch_tokens(shapes: tuple[Shape, ...], top_k: int, experts: int) -> int:
     """The most tokens that go to the small-batch GEMM."""
-    if top_k > MAX_FUSED_TOP_K or shapes[0].batch_invariant or shapes[0].quantizes:
+    if top_k > MAX_FUSED_TOP_K or shapes[0].batch_invariant:
         return 0
     weights = sum(TILE_M * shape.m_tiles * shape.k_tiles * shape.tile_k for shape in shapes)
+    if shapes[0].quantizes:  # then each token adds work, and shortens the pipeline
+        return sum(
+            tokens * _busy_experts(tokens, top_k, experts) * weights < _QUANTIZING_WEIGHTS
+            for tokens in range(1, _QUANTIZING_TOKENS + 1)
+        )
     # 16-bit weights drew level at a third as many.
     limit = _SMALL_BATCH_WEIGHTS if shapes[0].tile_k == BLOCK_COLUMNS else _SMALL_BATCH_WEIGHTS / 3
     counts = range(1, SMALL_BATCH_TOKENS + 1)
@@ -124,7 +139,8 @@ def plan_small_batch(
     fixed_bytes = 8192  # at least: the kernel's own arrays
     half = card.shared_bytes // 2 - fixed_bytes
     warp_tile_bytes = shape.k_tile_bytes // 4 + 64 * shape.has_row_scales
-    stage_bytes = SMALL_BATCH_WARPS * (round_up(warp_tile_bytes, 128) + tokens * 2 * shape.tile_k)
+    token_bytes = shape.tile_k * (2 if leads else shape.hidden_value_bytes)
+    stage_bytes = SMALL_BATCH_WARPS * (round_up(warp_tile_bytes, 128) + tokens * token_bytes)
     stages = max(2, min(4, (half - 5120) // stage_bytes))
     # A leader asks for just over half of a multiprocessor, and down for the rest. Otherwise two of
     # its CTAs may land on one, and take half as long again.
@@ -152,8 +168,42 @@ class Grouped(NamedTuple):
     warm_bytes: int
     spares_cache: bool
     head_start: int
+    halved_items: int
+    paired: bool  # see device/paired_consumers.cuh
     tiles: int  # an upper bound, as is the next: the counts stay on the device
     padded_slots: int
+
+
+def consumers_of(quantizes: bool) -> int:
+    """Warpgroups. With 8-bit activations, sums take twice the registers."""
+    return 2 if quantizes else _CONSUMERS
+
+
+def grouped_threads(consumers: int) -> int:
+    return 128 * (consumers + 1)
+
+
+def may_pair(shapes: tuple[Shape, ...]) -> bool:
+    """Two consumers hide less of their epilogues than four, so they need long mainloops.
+
+    Only 4-bit weights leave room for three stages of their N tiles.
+    """
+    return len(shapes) > 1 and all(
+        shape.element in ("int4", "fp4") and not shape.quantizes and shape.k_tiles >= 32
+        for shape in shapes
+    )
+
+
+def choose_pairs(load: float) -> bool:
+    """Their larger N tiles must save one for an expert that is a little busier than the mean."""
+    busy = 1.1 * load
+    return math.ceil(busy / _MAX_TILE_N) < math.ceil(busy / _REGISTER_TILE_N)
+
+
+def choose_halved_items(shape: Shape, partition: Partition, card: Card) -> int:
+    """One wave of down's. Four consumers would gain little, as two of them would idle."""
+    is_even = partition.item_m_tiles >= 4 and partition.m_tiles % partition.item_m_tiles == 0
+    return card.multiprocessors if shape.quantizes and is_even else 0
 
 
 def choose_split_k(shape: Shape, waves: float, busiest: float, *, last: bool) -> int:
@@ -227,7 +277,7 @@ def _dense_tile_n(shape: Shape, tokens: int, max_tile_n: int, card: Card) -> int
 def _max_tile_n(shapes: tuple[Shape, ...], tokens: int, card: Card) -> int:
     if shapes[0].quantizes:
         return _REGISTER_TILE_N
-    limit = TILE_N_SIZES[-1] if all(shape.from_shared for shape in shapes) else _REGISTER_TILE_N
+    limit = _SHARED_TILE_N if all(shape.from_shared for shape in shapes) else _REGISTER_TILE_N
     # Not sized by the mean load: under skewed routing, busy experts need the largest tiles.
     max_tile_n = min(limit, round_up(max(32, tokens), 16))
     return max_tile_n if len(shapes) > 1 else _dense_tile_n(shapes[0], tokens, max_tile_n, card)
@@ -243,9 +293,11 @@ def plan_grouped(
     shapes: tuple[Shape, ...], tokens: int, top_k: int, experts: int, card: Card
 ) -> Grouped:
     slots = tokens * top_k
-    load, max_tile_n = slots / experts, _max_tile_n(shapes, tokens, card)
+    load = slots / experts
+    paired = may_pair(shapes) and choose_pairs(load)
+    max_tile_n = _MAX_TILE_N if paired else _max_tile_n(shapes, tokens, card)
     likely_tiles = max(_busy_experts(tokens, top_k, experts), slots / max_tile_n)
-    busiest = min(tokens, max_tile_n, 1.5 * load)
+    busiest = max_tile_n if paired else min(tokens, max_tile_n, 1.5 * load)  # which bars split-K
     partitions = tuple(
         _partition(shape, likely_tiles, busiest, card, last=index == len(shapes) - 1)
         for index, shape in enumerate(shapes)
@@ -264,7 +316,7 @@ def plan_grouped(
     blocks = cluster_size * min(card.multiprocessors // cluster_size, items)
 
     first, activation_bytes = shapes[0], 2 * slots * sum(shape.rows for shape in shapes)
-    threads = QUANTIZED_THREADS if first.quantizes else GROUPED_THREADS
+    threads = grouped_threads(2 if paired else consumers_of(first.quantizes))
     warm_m_tiles = min(experts * partitions[0].m_tiles, blocks * _CONSUMERS // splits[0])
     warm_k_tiles = min(first.k_tiles, _WARM_BYTES // (warm_m_tiles * first.k_tile_bytes))
     return Grouped(
@@ -277,6 +329,8 @@ def plan_grouped(
         warm_bytes=warm_k_tiles * first.k_tile_bytes,
         spares_cache=first.tile_k == BLOCK_COLUMNS or activation_bytes < _CACHED_ACTIVATION_BYTES,
         head_start=choose_head_start(first, load, partitions[0].row_items, card) or cluster_tiles,
+        halved_items=choose_halved_items(shapes[-1], partitions[-1], card),
+        paired=paired,
         tiles=cluster_tiles * cluster_size,
         padded_slots=slots + 32 * cluster_size * min(experts, slots),
     )
@@ -289,7 +343,7 @@ def quantizing_pays(shapes: tuple[Shape, ...], tokens: int, top_k: int, experts:
     is_fp8, rows = shapes[0].element == "fp8", shapes[0].rows
     if len(shapes) == 1:  # quantizing the input is paid for by the rows, and there is no split-K
         return tokens >= 128 and rows >= 2048 and rows * tokens > (1 << 20 if is_fp8 else 1 << 22)
-    least_load = 24 if is_fp8 else 192 if shapes[0].k_tiles >= 16 else 512
+    least_load = 16 if is_fp8 else 192 if shapes[0].k_tiles >= 16 else 512
     return tokens * top_k >= least_load * experts
 
 
@@ -322,6 +376,12 @@ def plan_reorder(tokens: int, top_k: int, columns: int, card: Card) -> tuple[Lau
 
 def plan_route(tokens: int) -> Launch:
     return Launch(math.ceil(tokens / 4), 128)
+
+
+def discards_slots(shapes: tuple[Shape, ...], slots: int, experts: int) -> bool:
+    columns, weight_bytes = shapes[-1].rows, experts * sum(shape.expert_bytes for shape in shapes)
+    pays = 2 * slots * columns in _DISCARDED_BYTES and weight_bytes > _EVICTING_BYTES
+    return pays and columns % 64 == 0  # only whole lines can be discarded
 
 
 def plan_combine(tokens: int, vectors: int) -> Launch:

@@ -60,6 +60,15 @@ class Gemm:
     def quantizes(self) -> bool:
         return self.layout.activations.is_quantized
 
+    @property
+    def shape(self) -> plan.Shape:
+        return plan.Shape.of(self.layout, str(self.token_type).removeprefix("torch."))
+
+    @property
+    def has_small_batches(self) -> bool:
+        """Few tokens never take optional 8 bits, but go to the GEMM that `with_floats` gives."""
+        return not (self.layout.activations.optional or self.layout.batch_invariant)
+
     def with_floats(self) -> "Gemm":
         layout = replace(self.layout, activations=FLOAT_ACTIVATIONS, block_scales=False)
         return replace(self, layout=layout)
@@ -77,6 +86,10 @@ class Layer:
     @property
     def top_k(self) -> int:
         return (self.choices.routing if isinstance(self.choices, Rule) else self.choices).top_k
+
+    @property
+    def shapes(self) -> tuple[plan.Shape, plan.Shape]:
+        return self.gate_up.shape, plan.Shape.of(self.down.layout, "bfloat16")
 
     @property
     def given(self) -> Given:
@@ -171,14 +184,10 @@ def _small_batch_kernel(name: str, gemm: str, source: str, follows: bool) -> str
     return _kernel(name, function, arguments.SMALL_BATCH, f"{32 * plan.SMALL_BATCH_WARPS}, 2")
 
 
-def _grouped_kernel(first: str, second: str, quantizes: bool) -> str:
-    threads = plan.QUANTIZED_THREADS if quantizes else plan.GROUPED_THREADS
-    kernel = _kernel(
-        "grouped", f"grouped_gemm<{first}, {second}>", arguments.GROUPED, f"{threads}, 1"
-    )
-    return f"""static_assert(sizeof(Pipeline) == {plan.PIPELINE_BYTES});
-static_assert(128 * (CONSUMERS_OF<{first}> + 1) == {threads});
-{kernel}"""
+def _grouped_kernel(name: str, gemms: str, consumers: int) -> str:
+    bounds = f"{plan.grouped_threads(consumers)}, 1"
+    kernel = _kernel(name, f"grouped_gemm<{gemms}, {consumers}>", arguments.GROUPED, bounds)
+    return f"static_assert(sizeof(Pipeline) == {plan.PIPELINE_BYTES});\n{kernel}"
 
 
 def _quantize(gemm: Gemm) -> str:
@@ -252,19 +261,24 @@ def layer_kernels(layer: Layer) -> dict[str, str]:
     slot = _SLOT_TYPES[token_type]
     combine = f"combine<{given.top_k}, {_TYPES[given.weight_type]}, {slot}, {_TYPES[token_type]}>"
     quantizes = layer.gate_up.quantizes
+
+    def grouped(name: str, consumers: int) -> str:
+        kernel = _grouped_kernel(name, "GateUp, Down", consumers)
+        return _unit("grouped_gemm", _gemms(layer, slot), kernel)
+
     kernels = {
-        "grouped": _unit(
-            "grouped_gemm", _gemms(layer, slot), _grouped_kernel("GateUp", "Down", quantizes)
-        ),
+        "grouped": grouped("grouped", plan.consumers_of(quantizes)),
         "combine": _unit("combine", _kernel("combine", combine, arguments.COMBINE, "256")),
         **_slot_kernels("", f"using Source = {_given(given, layer.map_type)};", layer),
     }
+    if plan.may_pair(layer.shapes):
+        kernels["paired"] = grouped("paired", 2)
     if isinstance(layer.choices, Rule):
         kernels["route"] = route(layer.choices)
     if quantizes:
         kernels["quantize"] = _quantize(layer.gate_up)
     if layer.top_k <= plan.MAX_FUSED_TOP_K:
-        if not (quantizes or layer.down.layout.batch_invariant):
+        if layer.down.has_small_batches:
             kernels |= _small_batch_kernels(layer)
         if isinstance(layer.choices, Rule):
             kernels |= _slot_kernels("route_", _source(layer), layer)
@@ -273,8 +287,11 @@ def layer_kernels(layer: Layer) -> dict[str, str]:
 
 def dense_kernels(gemm: Gemm) -> dict[str, str]:
     dense = f"using Dense = {_gemm('dense', gemm)};"
-    grouped = _unit("grouped_gemm", dense, _grouped_kernel("Dense", "Dense", gemm.quantizes))
+    grouped = _grouped_kernel("grouped", "Dense, Dense", plan.consumers_of(gemm.quantizes))
+    kernels = {"grouped": _unit("grouped_gemm", dense, grouped)}
     if gemm.quantizes:
-        return {"grouped": grouped, "quantize": _quantize(gemm)}
-    small_batch = _small_batch_kernel("dense", "Dense", "Absent", False)
-    return {"grouped": grouped, "dense": _unit("small_batch_gemm", dense, small_batch)}
+        kernels["quantize"] = _quantize(gemm)
+    if gemm.has_small_batches:
+        small_batch = _small_batch_kernel("dense", "Dense", "Absent", False)
+        kernels["dense"] = _unit("small_batch_gemm", dense, small_batch)
+    return kernels

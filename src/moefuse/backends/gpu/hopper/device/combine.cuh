@@ -10,6 +10,7 @@ struct CombineArguments {
   uint4* out;
   int vectors;  // of 8 values, in a row
   int tokens;
+  int discards;  // whether y leaves the L2 cache once read, and so is never written to memory
 };
 
 template <class Slot>
@@ -33,6 +34,7 @@ inline void combine(const CombineArguments& arguments) {
   const uint32 index = blockIdx.x * blockDim.x + threadIdx.x;
   const int token = index / arguments.vectors, vector = index % arguments.vectors;
   pdl_launch_dependents();
+  const uint32 lanes = __ballot_sync(ALL_LANES, token < arguments.tokens);
   if (token >= arguments.tokens) return;
   float sums[8] = {};
   for (int first = 0; first < TOP_K; first += BATCH) {
@@ -59,6 +61,13 @@ inline void combine(const CombineArguments& arguments) {
       widen_vector<Slot>(values[each], widened);
 #pragma unroll
       for (int place = 0; place < 8; ++place) sums[place] += weight * widened[place];
+    }
+    if (!arguments.discards) continue;
+    __syncwarp(lanes);  // a line is eight lanes'
+#pragma unroll
+    for (int each = 0; each < BATCH; ++each) {
+      const uint4* row = arguments.y + int64(positions[each]) * arguments.vectors;
+      if (vector % 8 == 0 && positions[each] >= 0) discard_line(row + vector);
     }
   }
   arguments.out[index] = {Type::pair(sums[0], sums[1]), Type::pair(sums[2], sums[3]),

@@ -33,11 +33,19 @@ struct Gemm {
   static constexpr Scaling SCALING = SCALING_;
 
   // Hidden values are bfloat16 even for float16 tokens: they can pass 65504 while the result fits.
-  using Input = Conditional<ROLE == Role::down, BFloat16, Token>;
-  using Output = Conditional<ROLE == Role::gate_up, BFloat16, Token>;
+  // Those that are yet to be quantized are float32, so as to be rounded only once.
+  using Hidden = Conditional<QUANTIZED, float, BFloat16>;
+  using Input = Conditional<ROLE == Role::down, Hidden, Token>;
+  using Output = Conditional<ROLE == Role::gate_up, Hidden, Token>;
   static constexpr bool FROM_SHARED =
       Format::BITS == 16 && same_type<typename Format::Stored, Input>;
-  static constexpr float RESULT_UNIT = Dequantizer<Format, Input>::RESULT_UNIT;
+  static constexpr float RESULT_UNIT = [] {
+    if constexpr (QUANTIZED) {
+      return 1;
+    } else {
+      return Dequantizer<Format, Input>::RESULT_UNIT;
+    }
+  }();
 
   // A thread has two of its warp tile's 16 rows. With a gate they make one output.
   static int output_row(int warp_tile, int half) {

@@ -8,18 +8,14 @@
 template <class Gemm, int SLOT_BYTES, int TILE_N>
 __forceinline__ void multiply_item(Pipeline& pipeline, const GroupedArguments& arguments,
                                    const WorkItem& item, PipelineState& state) {
-  const Problem& problem = Gemm::ROLE == Role::down ? arguments.second : arguments.first;
+  const Problem& problem = problem_of<Gemm>(arguments);
   const int consumer = consumer_index(),
             split_k = 2 * TILE_N > REGISTER_TILE_N ? 1 : problem.split_k;
   const int own_m_tile = consumer >> (split_k >> 1), own_k_tile = consumer & (split_k - 1);
   for (int first = item.first_m_tile; first < item.end_m_tile; first += problem.side_by_side()) {
     const int m_tile = first + own_m_tile;
     const int own_end = m_tile < item.end_m_tile ? problem.matrix.k_tiles - own_k_tile : 0;
-    const int warp_tile = 4 * m_tile + threadIdx.x % 128 / 32;
-    float2 row_scales = {1, 1};
-    if (Gemm::Format::HAS_ROW_SCALES && m_tile < item.end_m_tile) {
-      row_scales = Gemm::row_scales(problem.matrix, item.expert, warp_tile)[lane_index() / 4];
-    }
+    const float2 row_scales = load_row_scales<Gemm>(problem.matrix, item, m_tile);
     float sums[TILE_N / 2] = {};
     for (int k_tile = 0; k_tile < problem.matrix.k_tiles;
          k_tile += split_k, state.advance(arguments.stages)) {
@@ -35,25 +31,6 @@ __forceinline__ void multiply_item(Pipeline& pipeline, const GroupedArguments& a
     if (m_tile >= item.end_m_tile) continue;
     if (split_k > 1) reduce_split_k<TILE_N>(sums, pipeline, consumer, split_k);
     if (own_k_tile) continue;
-
-    row_scales = {row_scales.x * Gemm::RESULT_UNIT, row_scales.y * Gemm::RESULT_UNIT};
-    finish_sums<Gemm>(sums, row_scales, problem.matrix, item.expert, warp_tile);
-    if constexpr (Gemm::ROLE == Role::gate_up) {
-      store_hidden<Gemm, TILE_N>(sums, arguments, item, warp_tile);
-    } else {
-      store_rows<Gemm, TILE_N>(sums, pipeline, arguments, item, m_tile);
-    }
-  }
-}
-
-// N is part of the wgmma instruction, so each size has its own copy of the mainloop.
-template <class Gemm, int SLOT_BYTES, int LARGEST_N, int TILE_N = 8>
-__forceinline__ void multiply_any_item(Pipeline& pipeline, const GroupedArguments& arguments,
-                                       const WorkItem& item, int tile_n, PipelineState& state) {
-  if (TILE_N == LARGEST_N || tile_n == TILE_N) {
-    multiply_item<Gemm, SLOT_BYTES, TILE_N>(pipeline, arguments, item, state);
-  } else if constexpr (TILE_N < LARGEST_N) {
-    multiply_any_item<Gemm, SLOT_BYTES, LARGEST_N, tile_n_for(TILE_N + 1)>(pipeline, arguments,
-                                                                           item, tile_n, state);
+    store_m_tile<Gemm, TILE_N>(sums, row_scales, pipeline, arguments, item, m_tile);
   }
 }

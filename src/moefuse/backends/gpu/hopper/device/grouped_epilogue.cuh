@@ -40,6 +40,14 @@ inline void reduce_split_k(float (&sums)[TILE_N / 2], Pipeline& pipeline, int co
   }
 }
 
+// The global scales of a thread's two rows, if the format has them and the item has this M tile.
+template <class Gemm>
+inline float2 load_row_scales(const Matrix& matrix, const WorkItem& item, int m_tile) {
+  if (!Gemm::Format::HAS_ROW_SCALES || m_tile >= item.end_m_tile) return {1, 1};
+  const int warp_tile = 4 * m_tile + threadIdx.x % 128 / 32;
+  return Gemm::row_scales(matrix, item.expert, warp_tile)[lane_index() / 4];
+}
+
 // Scales a thread's two rows and adds their biases.
 template <class Gemm, int COUNT>
 inline void finish_sums(float (&sums)[COUNT], float2 scales, const Matrix& matrix, int expert,
@@ -119,5 +127,20 @@ inline void store_rows(const float (&sums)[TILE_N / 2], Pipeline& pipeline,
           load_vector(read_at + token % 32 * 128);
     }
     synchronize_consumer(consumer);
+  }
+}
+
+// With 16-bit activations, all that follows an M tile's mainloop.
+template <class Gemm, int TILE_N>
+__forceinline__ void store_m_tile(float (&sums)[TILE_N / 2], float2 row_scales, Pipeline& pipeline,
+                                  const GroupedArguments& arguments, const WorkItem& item,
+                                  int m_tile) {
+  const int warp_tile = 4 * m_tile + threadIdx.x % 128 / 32;
+  row_scales = {row_scales.x * Gemm::RESULT_UNIT, row_scales.y * Gemm::RESULT_UNIT};
+  finish_sums<Gemm>(sums, row_scales, problem_of<Gemm>(arguments).matrix, item.expert, warp_tile);
+  if constexpr (Gemm::ROLE == Role::gate_up) {
+    store_hidden<Gemm, TILE_N>(sums, arguments, item, warp_tile);
+  } else {
+    store_rows<Gemm, TILE_N>(sums, pipeline, arguments, item, m_tile);
   }
 }

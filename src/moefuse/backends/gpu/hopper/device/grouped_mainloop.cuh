@@ -27,36 +27,49 @@ inline void wgmma_from_shared(float (&sums)[TILE_N / 2], Shared k_tile, Shared i
   wgmma_wait<0>(sums);
 }
 
+template <class Gemm, int BATCH, class Dequantizer>
+inline void dequantize_steps(uint32 (&operands)[BATCH][4], Dequantizer& dequantizer,
+                             const Weights& weights, int first) {
+  using Type = typename Gemm::Input;
+#pragma unroll
+  for (int each = 0; each < BATCH; ++each) {
+    dequantizer.read(operands[each], weights, 2048, first + each);
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      uint32& operand = operands[each][index];
+      if constexpr (Dequantizer::LEAVES_SCALES) {
+        const float scale = index % 2 ? dequantizer.scales.y : dequantizer.scales.x;
+        operand = Type::multiply(operand, Type::pair(scale, scale));
+      }
+      keep_here(operand);  // or it would sink below the fence
+    }
+  }
+}
+
+// The operands are in use until these end.
+template <class Gemm, int TILE_N, int BATCH>
+inline void start_steps(float (&sums)[TILE_N / 2], const uint32 (&operands)[BATCH][4], Shared input,
+                        int first) {
+  wgmma_fence();
+#pragma unroll
+  for (int each = 0; each < BATCH; ++each) {
+    wgmma<Gemm::ROLE == Role::down>(typename Gemm::Input{}, sums, operands[each],
+                                    input_descriptor<Gemm::ROLE, TILE_N>(input, first + each));
+  }
+  wgmma_commit();
+}
+
 template <class Gemm, int TILE_N>
 inline void wgmma_from_registers(float (&sums)[TILE_N / 2], const Weights& weights, Shared input) {
   using Format = typename Gemm::Format;
-  using Type = typename Gemm::Input;
   // As many steps at a time as the registers allow.
   constexpr int BATCH = TILE_N <= 64 ? Format::STEPS : TILE_N < REGISTER_TILE_N ? 4 : 2;
-  Dequantizer<Format, Type> dequantizer;
+  Dequantizer<Format, typename Gemm::Input> dequantizer;
 #pragma unroll
   for (int first = 0; first < Format::STEPS; first += BATCH) {
     uint32 operands[BATCH][4];
-#pragma unroll
-    for (int each = 0; each < BATCH; ++each) {
-      dequantizer.read(operands[each], weights, 2048, first + each);
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        uint32& operand = operands[each][index];
-        if constexpr (decltype(dequantizer)::LEAVES_SCALES) {
-          const float scale = index % 2 ? dequantizer.scales.y : dequantizer.scales.x;
-          operand = Type::multiply(operand, Type::pair(scale, scale));
-        }
-        keep_here(operand);  // or it would sink below the fence
-      }
-    }
-    wgmma_fence();
-#pragma unroll
-    for (int each = 0; each < BATCH; ++each) {
-      wgmma<Gemm::ROLE == Role::down>(Type{}, sums, operands[each],
-                                      input_descriptor<Gemm::ROLE, TILE_N>(input, first + each));
-    }
-    wgmma_commit();
+    dequantize_steps<Gemm>(operands, dequantizer, weights, first);
+    start_steps<Gemm, TILE_N>(sums, operands, input, first);
     wgmma_wait<0>(sums);
   }
 }

@@ -5,8 +5,6 @@
 #include "tiles.cuh"
 
 constexpr int CONSUMERS = 4;  // warpgroups, at most; a stage holds this many K tiles of weights
-constexpr int PROMOTING_CONSUMERS =
-    2;                              // with 8-bit activations, whose sums take twice the registers
 constexpr int GATHER_THREADS = 64;  // which load the input
 constexpr int MAX_STAGES = 8;
 constexpr int QUEUED_ITEMS = 4;
@@ -39,7 +37,13 @@ struct GroupedArguments {
   int warm_bytes;
   int spares_cache;  // weights that are read once leave the L2 cache first
   int head_start;    // cluster tiles of gate and up before down begins
+  int halved_items;  // down's last ones are cut in two, so that the CTAs end closer together
 };
+
+template <class Gemm>
+inline const Problem& problem_of(const GroupedArguments& arguments) {
+  return Gemm::ROLE == Role::down ? arguments.second : arguments.first;
+}
 
 // Some M tiles of one expert, times one N tile.
 struct WorkItem {

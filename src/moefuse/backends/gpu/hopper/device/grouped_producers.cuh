@@ -88,10 +88,12 @@ inline void gather_tokens(Pipeline& pipeline, const GroupedArguments& arguments,
 }
 
 // The same for 8-bit rows, which are padded to whole K tiles. The tokens' scales follow their slab.
+// Here a stage is half as long, and its instructions hold up the consumers', so the addresses move
+// only once for several K tiles. Rows past the last token repeat the first of x.
 inline void gather_quantized(Pipeline& pipeline, const GroupedArguments& arguments,
                              const WorkItem& item, const uint32* row_offsets,
                              PipelineState& state) {
-  constexpr int STRIDE = GATHER_THREADS / 8, ROWS = REGISTER_TILE_N / STRIDE;
+  constexpr int STRIDE = GATHER_THREADS / 8, ROWS = REGISTER_TILE_N / STRIDE, UNROLLED = 4;
   const int thread = threadIdx.x % GATHER_THREADS, first_row = thread / 8, vector = thread % 8;
   const int tile_n = __shfl_sync(ALL_LANES, item.tile_n, 0), tokens = item.tokens;
   for (int m_tile = item.first_m_tile; m_tile < item.end_m_tile; m_tile += CONSUMERS) {
@@ -100,28 +102,38 @@ inline void gather_quantized(Pipeline& pipeline, const GroupedArguments& argumen
     for (int row = 0; row < ROWS; ++row) {
       from[row] = arguments.x + (row_offsets[first_row + row * STRIDE] + vector * 16);
     }
-    const uint32 scale_offsets[2] = {row_offsets[thread] / 32,
-                                     row_offsets[thread + GATHER_THREADS] / 32};
-    for (int k_tile = 0; k_tile < arguments.first.matrix.k_tiles;
-         ++k_tile, state.advance(arguments.stages)) {
-      pipeline.empty[state.index].wait(state.parity ^ 1);
-      const Shared input = pipeline.input(arguments, state.index);
+    const uint8* scales[2] = {arguments.x_scales + row_offsets[thread] / 32,
+                              arguments.x_scales + row_offsets[thread + GATHER_THREADS] / 32};
+    for (int left = arguments.first.matrix.k_tiles; left > 0; left -= UNROLLED) {
 #pragma unroll
-      for (int row = 0; row < ROWS; ++row) {
-        if ((row == 2 || row == 8) && row * STRIDE >= tile_n) break;
-        if (first_row + row * STRIDE < tokens) {
-          cp_async(input + swizzled(first_row, vector) + row * STRIDE * 128, from[row]);
+      for (int k_tile = 0; k_tile < UNROLLED; ++k_tile, state.advance(arguments.stages)) {
+        if (k_tile == left) break;
+        pipeline.empty[state.index].wait(state.parity ^ 1);
+        const Shared input = pipeline.input(arguments, state.index);
+        const auto copy = [&](int row) {
+          cp_async(input + swizzled(first_row, vector) + row * STRIDE * 128,
+                   from[row] + k_tile * QUANTIZED_TILE_K);
+        };
+        if (tile_n == REGISTER_TILE_N) {
+#pragma unroll
+          for (int row = 0; row < ROWS; ++row) copy(row);
+        } else {
+#pragma unroll
+          for (int row = 0; row < ROWS - 1; ++row) {
+            if ((row == 2 || row == 8) && row * STRIDE >= tile_n) break;
+            if (row * STRIDE < tile_n) copy(row);
+          }
         }
-        from[row] += QUANTIZED_TILE_K;
-        asm("" : "+l"(from[row]));
+#pragma unroll
+        for (int each = 0, token = thread; each < 2; ++each, token += GATHER_THREADS) {
+          if (token >= tokens) continue;
+          cp_async_word(input + tile_n * QUANTIZED_TILE_K + 4 * token, scales[each] + 4 * k_tile);
+        }
+        pipeline.full[state.index].arrive_after_cp_async();
       }
 #pragma unroll
-      for (int each = 0, token = thread; each < 2; ++each, token += GATHER_THREADS) {
-        if (token >= tokens) continue;
-        cp_async_word(input + tile_n * QUANTIZED_TILE_K + 4 * token,
-                      arguments.x_scales + (scale_offsets[each] + 4 * k_tile));
-      }
-      pipeline.full[state.index].arrive_after_cp_async();
+      for (const uint8*& row : from) row += UNROLLED * QUANTIZED_TILE_K;
+      scales[0] += UNROLLED * 4, scales[1] += UNROLLED * 4;
     }
   }
 }

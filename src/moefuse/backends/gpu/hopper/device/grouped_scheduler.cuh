@@ -26,9 +26,11 @@ inline Numbered find_problem(const GroupedArguments& arguments, int number, int 
 // This CTA's part of the item with this number.
 template <bool DENSE, bool W8A8>
 inline WorkItem find_item(const GroupedArguments& arguments, int drawn, int cluster_tiles) {
-  const auto [which, number] =
-      DENSE ? Numbered{0, drawn} : find_problem(arguments, drawn, cluster_tiles);
+  auto [which, number] = DENSE ? Numbered{0, drawn} : find_problem(arguments, drawn, cluster_tiles);
   const Problem& problem = which ? arguments.second : arguments.first;
+  const int whole_items = max(0, cluster_tiles * problem.row_items - arguments.halved_items);
+  const int half = which && arguments.halved_items ? number - whole_items : -1;
+  if (half >= 0) number = whole_items + half / 2;
   const int cluster_size = arguments.schedule.cluster_size;
   int cluster_tile = uint32(number) / problem.row_items;
   if (cluster_tile >= cluster_tiles) return {};
@@ -43,7 +45,8 @@ inline WorkItem find_item(const GroupedArguments& arguments, int drawn, int clus
     row_item = within / raster_group;
   }
   const int index = cluster_tile * cluster_size + (blockIdx.x & (cluster_size - 1));
-  const int m_tile = row_item * problem.item_m_tiles;
+  const int m_tiles = problem.item_m_tiles >> (half >= 0);
+  const int m_tile = row_item * problem.item_m_tiles + max(half, 0) % 2 * m_tiles;
   const Tiling tiling = {span.tokens, int(span.cluster_tiles) * cluster_size};
   const int own = index - span.first_cluster_tile * cluster_size;
   const Tile tile = W8A8 ? tiling.w8a8_tile(own) : tiling.tile(own);
@@ -54,7 +57,7 @@ inline WorkItem find_item(const GroupedArguments& arguments, int drawn, int clus
           .start = span.start + tile.start,
           .tokens = tile.tokens,
           .first_m_tile = m_tile,
-          .end_m_tile = min(m_tile + problem.item_m_tiles, problem.m_tiles),
+          .end_m_tile = min(m_tile + m_tiles, problem.m_tiles),
           .shares_weights = span.cluster_tiles > 1};
 }
 

@@ -115,7 +115,22 @@ inline float load_float(const void* values, int64 index) {
   return to_float(static_cast<const Type*>(values)[index]);
 }
 
+// Two neighbours in shared memory.
+template <class Type>
+inline float2 load_pair(Shared at) {
+  if constexpr (same_type<Type, float>) {
+    const uint2 words = load_two_words(at);
+    return {__uint_as_float(words.x), __uint_as_float(words.y)};
+  } else {
+    return Type::widen(load_word(at));
+  }
+}
+
 template <class Type>
 inline void store_float(void* values, int index, float value) {
-  static_cast<uint16*>(values)[index] = Type::pair(value, 0);
+  if constexpr (same_type<Type, float>) {
+    static_cast<float*>(values)[index] = value;
+  } else {
+    static_cast<uint16*>(values)[index] = Type::pair(value, 0);
+  }
 }

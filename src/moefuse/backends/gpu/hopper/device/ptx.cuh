@@ -59,6 +59,10 @@ inline uint32 load_word(Shared at) {
   return value;
 }
 
+inline void store_word(Shared at, uint32 value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(at), "r"(value) : "memory");
+}
+
 inline uint2 load_two_words(Shared at) {
   uint2 v;
   asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(at));
@@ -202,6 +206,11 @@ inline void tma_prefetch(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+// Its 128 bytes are undefined from then on.
+inline void discard_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 // TMA and wgmma reach memory by another path than loads and stores do: the async proxy.
 inline void fence_async_proxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
@@ -273,9 +282,14 @@ inline void keep_here(int& value) { asm volatile("" : "+r"(value)); }
 inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
+template <int PENDING>
+inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
 template <int PENDING, class Sum, int COUNT>
 inline void wgmma_wait(Sum (&sums)[COUNT]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  wgmma_wait<PENDING>();
 #pragma unroll
   for (Sum& sum : sums) keep_here(sum);  // they are valid only from here
 }

@@ -11,6 +11,7 @@
 
 #include "active_experts.cuh"
 #include "gemm.cuh"
+#include "quantized_warp_mma.cuh"
 #include "warp_mma.cuh"
 
 constexpr int SMALL_BATCH_WARPS = 16;
@@ -26,20 +27,21 @@ struct SmallBatchArguments {
 };
 
 // A warp's share of one K tile in shared memory: codes, scales, zeros, and a row for each token.
-template <class Format>
+template <class Gemm, class Format = typename Gemm::Format>
 struct SmallBatchStage {
   static constexpr int SCALES = Format::CODE_BYTES / 4;
   static constexpr int ZEROS = SCALES + Format::SCALE_BYTES / 4;
   static constexpr int ROW_SCALES = ZEROS + Format::ZERO_BYTES / 4;
   static constexpr int INPUT = ceil_divide(ROW_SCALES + 64 * Format::HAS_ROW_SCALES, 128) * 128;
-  static constexpr int SLABS = Format::TILE_K / 64;
+  static constexpr int VALUE_BYTES = sizeof(typename Gemm::Input), SLAB_COLUMNS = 128 / VALUE_BYTES;
+  static constexpr int SLABS = Format::TILE_K / SLAB_COLUMNS;
 };
 
 // Walks over a warp's K tiles, and starts their copies.
 template <class Gemm, bool FOLLOWS>
 class Loader {
   using Format = typename Gemm::Format;
-  using Stage = SmallBatchStage<Format>;
+  using Stage = SmallBatchStage<Gemm>;
   static constexpr int SCALE_LANES = Format::SCALE_BYTES / 64, ZERO_LANES = Format::ZERO_BYTES / 64;
 
   const SmallBatchArguments& arguments_;
@@ -66,8 +68,8 @@ class Loader {
                                      : (3 * SCALE_LANES + within * ZERO_LANES) * 16);
     row_scales_ = Gemm::row_scales(matrix, entry.expert, warp_tile) + 2 * lane;
     const uint32 row = (FOLLOWS ? rank * arguments_.choices.tokens : 0) + lane / 8;
-    const uint32 column = k_tile_ * Format::TILE_K + lane % 8 * 8;
-    input_ = arguments_.input + 2 * (row * arguments_.columns + column);
+    const uint32 column = k_tile_ * Format::TILE_K + lane % 8 * Stage::SLAB_COLUMNS / 8;
+    input_ = arguments_.input + Stage::VALUE_BYTES * (row * arguments_.columns + column);
     columns_left_ = arguments_.columns - column, token_mask_ = entry.tokens >> lane / 8;
   }
 
@@ -103,18 +105,21 @@ class Loader {
       const int token = first + lane_index() / 8,
                 left = token_mask_ >> first & 1 ? columns_left_ : 0;
       const Shared to = stage + Stage::INPUT + swizzled(token, lane_index() % 8);
-      const uint8* from = input_ + 2 * first * arguments_.columns;
+      const uint8* from = input_ + Stage::VALUE_BYTES * first * arguments_.columns;
 #pragma unroll
       for (int slab = 0; slab < Stage::SLABS; ++slab) {
         if (token < tokens)
-          cp_async_or_zero(to + slab * tokens * 128, from + slab * 128, slab * 64 < left);
+          cp_async_or_zero(to + slab * tokens * 128, from + slab * 128,
+                           slab * Stage::SLAB_COLUMNS < left);
       }
     }
   }
 
+  uint32 routed_tokens() const { return __shfl_sync(ALL_LANES, token_mask_, 0); }
+
   // Only while another K tile follows.
   void advance() {
-    codes_ += Format::K_TILE_BYTES, input_ += 2 * Format::TILE_K, columns_left_ -= Format::TILE_K;
+    codes_ += Format::K_TILE_BYTES, input_ += 128 * Stage::SLABS, columns_left_ -= Format::TILE_K;
     if (++k_tile_ < arguments_.matrix.k_tiles) return;
     k_tile_ = 0;
     if (++inner_ == inner_count_) inner_ = 0, ++outer_;
@@ -123,9 +128,9 @@ class Loader {
 };
 
 template <class Gemm>
-inline void multiply_stage(float (&sums)[4], Shared stage, int tokens) {
+inline void multiply_stage(float (&sums)[4], Shared stage, int tokens, uint32 routed) {
   using Format = typename Gemm::Format;
-  using Stage = SmallBatchStage<Format>;
+  using Stage = SmallBatchStage<Gemm>;
   const int lane = lane_index(), groups = lane / 4 * 2 * Format::GROUPS;
   const int token = min(lane % 8, tokens - 1);  // columns past the last token are never stored
   const Weights weights = {stage + lane * 16, stage + Stage::SCALES + groups * Format::SCALE_SIZE,
@@ -134,7 +139,9 @@ inline void multiply_stage(float (&sums)[4], Shared stage, int tokens) {
     const Shared slab = stage + Stage::INPUT + step / 4 * tokens * 128;
     ldmatrix(right, slab + swizzled(token, step % 4 * 2 + lane / 8));
   };
-  if constexpr (Format::HAS_ROW_SCALES) {  // for each K tile, since down's sums span experts
+  if constexpr (Gemm::QUANTIZED) {
+    quantized_warp_mma<Gemm>(sums, weights, stage + Stage::INPUT, tokens, routed);
+  } else if constexpr (Format::HAS_ROW_SCALES) {  // for each K tile, since down's sums span experts
     float own[4] = {};
     warp_mma<Format, typename Gemm::Input, 512>(own, weights, load_input);
     const float2 scales = load_scales<float>({.scales = stage + Stage::ROW_SCALES}, lane / 4, 1);
@@ -200,7 +207,7 @@ inline void wait_for_oldest_stage(int stages) {
 // dense one, which has nothing to route.
 template <class Gemm, class Source, bool FOLLOWS>
 inline void small_batch_gemm(const SmallBatchArguments& arguments) {
-  using Stage = SmallBatchStage<typename Gemm::Format>;
+  using Stage = SmallBatchStage<Gemm>;
   constexpr bool DOWN = Gemm::ROLE == Role::down, DENSE = Gemm::ROLE == Role::dense;
   constexpr bool LOADS_EARLY = FOLLOWS || DENSE;
   extern __shared__ __align__(128) uint4 rings[];
@@ -233,8 +240,11 @@ inline void small_batch_gemm(const SmallBatchArguments& arguments) {
     pdl_wait();
     if constexpr (DOWN || DENSE) pdl_launch_dependents();
   }
+  uint32 routed = 0;  // a byte of tokens for each stage, from the oldest on
   const auto refill = [&](Shared stage, bool with_weights) {
+    routed >>= 8;
     if (uncopied) {
+      if constexpr (Gemm::QUANTIZED) routed |= loader.routed_tokens() << 8 * (stages - 1);
       if (with_weights) loader.load_weights(stage);
       loader.load_input(stage);
       if (--uncopied) loader.advance();
@@ -250,7 +260,7 @@ inline void small_batch_gemm(const SmallBatchArguments& arguments) {
     const int run = min(unread, unit_k_tiles - done);
     for (int k_tile = 0; k_tile < run; ++k_tile) {
       wait_for_oldest_stage(stages);
-      multiply_stage<Gemm>(sums, stage, tokens);
+      multiply_stage<Gemm>(sums, stage, tokens, routed & 255);
       __syncwarp();
       refill(stage, true);
       stage += stage_bytes;

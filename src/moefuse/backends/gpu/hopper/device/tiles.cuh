@@ -3,9 +3,9 @@
 
 #include "ptx.cuh"
 
-// Where no weight passes through registers, there are 4 to spare. Loads often centre on a multiple
-// of 128, and the 8 more tokens save many experts a tile.
-constexpr int REGISTER_TILE_N = 128, MAX_TILE_N = 136;
+// Loads often centre on a multiple of 128, so a few more tokens save many experts a tile. Four
+// consumers have registers for 8 more only if no weight passes through them. Two have room for 32.
+constexpr int REGISTER_TILE_N = 128, SHARED_TILE_N = 136, MAX_TILE_N = 160;
 
 // The smallest N that holds this many tokens. Each size is more code to compile, so steps are fine
 // only where memory and multiplying draw level.
@@ -63,7 +63,7 @@ struct Schedule {
   int* counters;  // the next work item, the cluster tiles, then each N tile's finished M tiles
   Span* spans;
   int* sorted_tokens;
-  int max_tile_n;  // a multiple of 16 from 32 on, or MAX_TILE_N
+  int max_tile_n;  // a multiple of 16 from 32 on, or SHARED_TILE_N
   // One CTA, or two that share each load of a weight. A cluster tile is an N tile for each.
   int cluster_size;
 

@@ -60,7 +60,7 @@ template <class Gemm, int SLOT_BYTES, int TILE_N>
 __forceinline__ void multiply_w4a8_item(Pipeline& pipeline, const GroupedArguments& arguments,
                                         const WorkItem& item, int tile_n, PipelineState& state) {
   using Format = typename Gemm::Format;
-  const Matrix& matrix = (Gemm::ROLE == Role::down ? arguments.second : arguments.first).matrix;
+  const Matrix& matrix = problem_of<Gemm>(arguments).matrix;
   const int consumer = consumer_index(), end = __shfl_sync(ALL_LANES, item.end_m_tile, 0);
   for (int first = __shfl_sync(ALL_LANES, item.first_m_tile, 0); first < end; first += 4) {
     const auto is_present = [&](int own) {

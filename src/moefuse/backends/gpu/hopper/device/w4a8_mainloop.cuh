@@ -31,9 +31,7 @@ __forceinline__ void multiply_w4a8_k_tile(float (&sums)[TILE_N / 2], const Weigh
 #pragma unroll
     for (int each = 0; each < GROUP_STEPS; ++each) {
       const int step = group * GROUP_STEPS + each;
-      const uint4 chunk = chunks[step / 2];
-      widener.widen(operands[each], step % 2 ? chunk.z : chunk.x, step);
-      widener.widen(operands[each] + 2, step % 2 ? chunk.w : chunk.y, step);
+      widen_step(widener, operands[each], chunks, step);
 #pragma unroll
       for (uint32& operand : operands[each]) keep_here(operand);
       wgmma_fence();

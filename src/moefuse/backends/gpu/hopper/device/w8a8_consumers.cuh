@@ -115,15 +115,24 @@ template <class Gemm, int SLOT_BYTES, int M_TILES>
 __forceinline__ void multiply_w8a8_pass(Pipeline& pipeline, const GroupedArguments& arguments,
                                         const WorkItem& item, int m_tile, int first_slot,
                                         int first_token, PipelineState& state) {
-  const Matrix& matrix = (Gemm::ROLE == Role::down ? arguments.second : arguments.first).matrix;
+  const Matrix& matrix = problem_of<Gemm>(arguments).matrix;
   W8A8Mainloop<Gemm, M_TILES, SLOT_BYTES> mainloop(item.tile_n, first_token);
-  for (int left = matrix.k_tiles; left--; state.advance(arguments.stages)) {
-    const Shared weights = pipeline.weights<SLOT_BYTES>(arguments, state.index, first_slot);
-    pipeline.full[state.index].wait(state.parity);
-    mainloop.multiply(weights, pipeline.input(arguments, state.index));
-    if (!left) mainloop.finish(weights);
+  const auto weights = [&] {
+    return pipeline.weights<SLOT_BYTES>(arguments, state.index, first_slot);
+  };
+  const auto leave_stage = [&] {
     pipeline.release(state.index, arguments.schedule.cluster_size);
+    state.advance(arguments.stages);
+  };
+  // With `finish` inside the loop, the compiler would wait for wgmmas that it need not.
+#pragma unroll 1
+  for (int left = matrix.k_tiles;; leave_stage()) {
+    pipeline.full[state.index].wait(state.parity);
+    mainloop.multiply(weights(), pipeline.input(arguments, state.index));
+    if (!--left) break;
   }
+  mainloop.finish(weights());
+  leave_stage();
 
   if constexpr (Gemm::HAS_BIAS) add_biases<Gemm>(mainloop.sums, matrix, item.expert, m_tile);
   if constexpr (same_type<typename Gemm::Output, StretchedFloat16>) {
@@ -139,7 +148,7 @@ __forceinline__ void multiply_w8a8_pass(Pipeline& pipeline, const GroupedArgumen
 template <class Gemm, int SLOT_BYTES>
 __forceinline__ void multiply_w8a8_item(Pipeline& pipeline, const GroupedArguments& arguments,
                                         const WorkItem& item, PipelineState& state) {
-  const Matrix& matrix = (Gemm::ROLE == Role::down ? arguments.second : arguments.first).matrix;
+  const Matrix& matrix = problem_of<Gemm>(arguments).matrix;
   const bool few_tokens = __shfl_sync(ALL_LANES, item.tokens, 0) <= 64;
   const int first_slot = few_tokens ? 2 * consumer_index() : 0;
   const int first_token = 16 * warp_index() - 32 * first_slot;

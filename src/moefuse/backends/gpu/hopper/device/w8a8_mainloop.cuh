@@ -147,8 +147,8 @@ class W8A8Mainloop {
     tokens.scales[1] = __uint_as_float(load_word(scales + 32));
 
     float2 block = block_scales(weights);
+    if constexpr (DEFERS) promote(LAST);  // while those loads are on their way
     start(0, tokens, weights);
-    if constexpr (DEFERS) promote(LAST);
     if constexpr (UNSIGNED) {
       add_up_codes(tokens);
       scaled_totals_[0] += tokens.totals[0] * tokens.scales[0];

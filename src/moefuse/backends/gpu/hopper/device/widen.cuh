@@ -85,3 +85,12 @@ struct Mxfp4Widener {
 template <class Format, class Quantized>
 using Widener = Conditional<Format::ELEMENT == Element::fp4, Mxfp4Widener<Format>,
                             Int4Widener<Format, Quantized>>;
+
+// The operands of one k32 step, from the thread's two chunks of a K tile.
+template <class Widener>
+inline void widen_step(const Widener& widener, uint32 (&operands)[4], const uint4 (&chunks)[2],
+                       int step) {
+  const uint4 chunk = chunks[step / 2];
+  widener.widen(operands, step % 2 ? chunk.z : chunk.x, step);
+  widener.widen(operands + 2, step % 2 ? chunk.w : chunk.y, step);
+}
