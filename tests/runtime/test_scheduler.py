@@ -4,6 +4,7 @@ Its cache holds a digest of each token's whole prefix, so a page or a state that
 or another's cannot go unseen.
 """
 
+import math
 import queue
 import random
 from collections import defaultdict
@@ -183,14 +184,19 @@ def test_a_short_prompt_passes_a_long_one():
     assert [token.request for token in engine.step()] == [1]
 
 
-def test_a_request_joins_the_step_after_the_one_that_runs(monkeypatch):
-    """On a made-up clock, by which each step takes the device 10 ms."""
-    loop, arrival = EngineLoop(engine_for([None], runs_ahead=True)), 0.203
-    clock, steps = SimpleNamespace(now=0.0), []
+def timed_steps(monkeypatch, arrival, announcement=math.inf):
+    """Each step's start and chunks, on a made-up clock by which it takes the device 10 ms."""
+    loop = EngineLoop(engine_for([None], runs_ahead=True))
+    loop._prompt_budget = None  # as on a GPU
+    clock, steps = SimpleNamespace(now=0.0, announcement=announcement), []
     due = [(0, [Request(0, [1] * 8, 30)]), (arrival, [Request(1, [2] * 8, 1)]), (9, [None])]
 
     def get(timeout=9):
-        clock.now = max(clock.now, min(due[0][0], clock.now + timeout))
+        end = max(clock.now, min(due[0][0], clock.now + timeout))
+        if clock.announcement <= end:
+            clock.now, clock.announcement = clock.announcement, math.inf
+            loop.announce()
+        clock.now = end
         if clock.now < due[0][0]:
             raise queue.Empty
         return due.pop(0)[1]
@@ -207,9 +213,33 @@ def test_a_request_joins_the_step_after_the_one_that_runs(monkeypatch):
 
     loop._orders = SimpleNamespace(get=get, empty=lambda: not due or clock.now < due[0][0])
     monkeypatch.setattr(engine_module, "PendingOutput", Timed)
+    monkeypatch.setattr("moefuse.runtime.loop.perf_counter", lambda: clock.now)
     loop.run()
+    return steps
+
+
+def test_a_request_joins_the_step_after_the_one_that_runs(monkeypatch):
+    steps = timed_steps(monkeypatch, arrival=0.203)
     assert [start for start, _ in steps] == pytest.approx([0.01 * step for step in range(30)])
     assert [start for start, chunks in steps if chunks == 2] == pytest.approx([0.21])
+
+
+def test_a_step_waits_for_a_prompt_that_is_being_tokenized(monkeypatch):
+    steps = timed_steps(monkeypatch, arrival=0.212, announcement=0.206)
+    assert [start for start, chunks in steps if chunks == 2] == pytest.approx([0.212])
+
+
+def test_a_prompt_that_is_slow_to_come_costs_less_than_one_step(monkeypatch):
+    steps = timed_steps(monkeypatch, arrival=5, announcement=0.206)
+    assert 0.29 < steps[29][0] < 0.3
+
+
+def test_first_tokens_are_handed_over_first():
+    engine = engine_for([None])
+    engine.add(Request(0, [1] * 8, 3))
+    engine.step()
+    engine.add(Request(1, [2] * 8, 3))
+    assert [token.request for token in engine.step()] == [1, 0]
 
 
 def test_scored_prompts_keep_within_their_own_budget():

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import queue
 from collections.abc import Callable
 from time import perf_counter
@@ -15,14 +16,14 @@ from moefuse.runtime.requests import Request, Update
 _Order = Request | int | None  # a request, the id of one to cancel, or the end
 _PAUSE_SECONDS = 0.4  # that a prompt may add between two tokens of another answer
 _FEWEST_PROMPT_TOKENS = 16
-_SLACK_SECONDS = 2e-3  # by which a step's launch should precede the end of the one before
+_SLACK_SECONDS = 1e-3  # by which a step's launch should precede the end of the one before
 
 
 class EngineLoop:
-    """`run` takes one thread; any other may call `submit`, `cancel` and `stop`.
+    """`run` takes one thread; any other may call `announce`, `submit`, `cancel` and `stop`.
 
     A step that only decodes is launched as late as keeps a GPU busy, so that a request that comes
-    meanwhile can still join it.
+    meanwhile can still join it. For one that is announced, it waits as long as a step takes.
 
     With several ranks, all of them run a loop, and rank 0 alone is given requests.
     """
@@ -34,8 +35,15 @@ class EngineLoop:
         is_paced = engine.runner.device.type == "cpu"
         self._prompt_budget = 4 * _FEWEST_PROMPT_TOKENS if is_paced else None
         self._patience = 0.0
+        self._announced = -math.inf  # when
+        self._step_seconds = 0.0  # of the latest that only decoded
+
+    def announce(self) -> None:
+        """A prompt is being tokenized, and would otherwise find a step just begun."""
+        self._announced = perf_counter()
 
     def submit(self, requests: list[Request]) -> None:
+        self._announced = -math.inf
         self._orders.put([*requests])
 
     def cancel(self, request: int) -> None:
@@ -61,9 +69,10 @@ class EngineLoop:
         engine, orders = self.engine, list[_Order]()
         if engine.shard.rank == 0 and engine.is_idle:
             orders, self._patience = self._orders.get(), 0.0
-        elif engine.shard.rank == 0 and self._patience and self._is_decoding():
-            with contextlib.suppress(queue.Empty):
-                orders += self._orders.get(timeout=self._patience)
+        elif engine.shard.rank == 0 and self._is_decoding():
+            orders = self._orders_within(self._patience)
+            if not any(isinstance(each, Request) for each in orders):
+                orders += self._orders_within(self._announced + self._step_seconds - perf_counter())
         while not self._orders.empty():
             orders += self._orders.get()
         if engine.shard.ranks > 1:
@@ -76,6 +85,11 @@ class EngineLoop:
             else:
                 engine.cancel(order)
         return True
+
+    def _orders_within(self, seconds: float) -> list[_Order]:
+        with contextlib.suppress(queue.Empty):
+            return self._orders.get(timeout=max(0, seconds))
+        return []
 
     def _step(self) -> list[Update]:
         engine, start, was_decoding = self.engine, perf_counter(), self._is_decoding()
@@ -92,6 +106,7 @@ class EngineLoop:
         if was_decoding and self._is_decoding():
             is_late, spare = engine.slack < _SLACK_SECONDS / 4, engine.slack - _SLACK_SECONDS
             self._patience = self._patience / 2 if is_late else max(0, self._patience + spare / 2)
+            self._step_seconds = self._patience + perf_counter() - start
         tokens = sum(chunk.count for chunk in engine.chunks)
         if self._prompt_budget and not all(chunk.decodes for chunk in engine.chunks):
             fitting = int(tokens * _PAUSE_SECONDS / (perf_counter() - start))

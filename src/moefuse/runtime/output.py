@@ -66,7 +66,8 @@ class PendingOutput:
             return
         tokens, peaks = self._tokens.tolist(), self._peaks.tolist()
         scores = self._scores.read() if self._scores else []
-        for row, chunk in enumerate(self._sampling):
+        # First tokens go first: their readers have waited longest.
+        for row, chunk in sorted(enumerate(self._sampling), key=lambda pair: pair[1].decodes):
             sequence, request = chunk.sequence, chunk.sequence.request
             if not math.isfinite(peaks[row]):
                 yield sequence, Failure(request.id, _NOT_FINITE)
