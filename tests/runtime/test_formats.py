@@ -34,7 +34,9 @@ def test_answers_are_those_of_the_float_twin(tmp_path, force_backend, backend, f
     scheme, write = FORMATS[format]
     # As in published checkpoints, the delta net's two narrow projections stay floats.
     writers = where(("in_proj_a", None), ("in_proj_b", None), ("_bias", None), ("_proj", write))
-    stock = quantized_twin(tmp_path, family, scheme, writers)
+    # As wide as the others, a shared expert runs among them.
+    shared = {"shared_expert_intermediate_size": 64} if family == "qwen3_5_moe_text" else {}
+    stock = quantized_twin(tmp_path, family, scheme, writers, **shared)
     model = moefuse.load(tmp_path, dtype="float16", activation_dtype="float")
     engine, requests = planning.serving_engine(model, SMALL), mixed_requests([90, 30, 1], 8)
     assert "fused" in engine.description

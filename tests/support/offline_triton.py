@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 import moefuse
 from moefuse import Activation, Routing, backends
 from moefuse.backends.gpu.triton import backend, plan
+from moefuse.layers import join_shared
 from tests.support.cases import ACT_ORDER, FP8, INT4, NVFP4, Kind, Layer, random_weight
 
 SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448}
@@ -52,6 +53,10 @@ def exercise(architecture):
         layer(torch.zeros(tokens, 1024, dtype=dtype), torch.zeros(tokens, 8))
     linear = moefuse.Linear.from_quantized(random_weight(INT4, (64, 2048), "cpu")[0])
     linear(torch.zeros(1, 2048, dtype=torch.bfloat16))
+    square = moefuse.Linear.from_quantized(random_weight(INT4, (256, 256), "cpu")[0])
+    moe = moefuse.FusedMoE(Routing(2), Layer(INT4, (8, 256, 256), "cpu").experts)
+    with_shared = join_shared(moe, [square] * 3, Activation())
+    with_shared(torch.zeros(1, 256, dtype=torch.bfloat16), torch.zeros(1, 16))
 
 
 def main(architecture):

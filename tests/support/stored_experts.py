@@ -70,9 +70,9 @@ def quantize_model(*arguments):
     return quantized_twin(*arguments)(IDS).logits
 
 
-def quantized_twin(folder, family, scheme, writer_for, rename=str):
+def quantized_twin(folder, family, scheme, writer_for, rename=str, **changes):
     """Stores each matrix that `writer_for` has a writer for, and returns the stock twin."""
-    stock = save_random_model(folder, family)
+    stock = save_random_model(folder, family, **changes)
 
     def replace(tensors):
         for name in [name for name, tensor in tensors.items() if tensor.ndim == 2]:

@@ -41,6 +41,12 @@ class Packed:
     data: Tensor  # uint8 [E, bytes]: an expert's codes, scales and zeros are one row
     bias: Tensor | None = None  # [E, parts, rows], float32 for experts; [rows] for a Linear
     order: Tensor | None = None  # int32 [E, columns]: stored column j meets input order[j]
+    # uint8 [S, bytes]: shared experts, numbered from E on. Only `Backend.moe` is given any.
+    shared: Tensor | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.data) + (0 if self.shared is None else len(self.shared))
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +72,7 @@ class Backend(ABC):
     description: str  # for people
     widest_activations = torch.float32  # in range
     has_decoder = False  # whether `backends.cpu.decoder` can run its weights
+    most_slots_with_shared = 0  # a token's routed and shared experts, if `moe` takes the latter
 
     def activation_elements(self, device: torch.device) -> tuple[str, ...]:
         """The values of `activation_dtype` that it offers."""
@@ -144,7 +151,11 @@ class Backend(ABC):
         expert_map: Tensor | None,
         out: Tensor,
     ) -> None:
-        """`route`, then `experts`. A backend overrides this where joining them saves time."""
+        """`route`, then `experts`. A backend overrides this where joining them saves time.
+
+        Every token also runs the bank's shared experts. If `logits` has over E columns, the next
+        is that of their gate, whose sigmoid weighs them.
+        """
         self.experts(x, bank, *self.route(logits, routing, bias), expert_map, out)
 
     @abstractmethod

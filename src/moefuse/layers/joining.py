@@ -52,23 +52,34 @@ def _pitch(part: Any) -> int | None:
     return backends.named(part._weight.layout.backend).joined_rows(part._weight.layout)
 
 
-def _end_to_end(tensors: Sequence[Tensor]) -> Tensor:
+def join_rows(weights: Sequence[Tensor], multiple: int = 1) -> Tensor:
+    """One matrix of these parameters, which become views of it. Any rows that pad it are junk."""
+    heights, width = [len(each) for each in weights], weights[0].shape[1]
+    spare = -sum(heights) % multiple
+    whole = _end_to_end([each.data for each in weights], spare * width).view(-1, width)
+    for weight, view in zip(weights, whole.split([*heights, spare]), strict=False):
+        weight.data = view
+    return whole
+
+
+def _end_to_end(tensors: Sequence[Tensor], spare: int = 0) -> Tensor:
     """Flat, and no copy if an earlier join has left them so."""
     first = tensors[0]
     ends = itertools.accumulate((each.nbytes for each in tensors), initial=first.data_ptr())
     storages = {each.untyped_storage().data_ptr() for each in tensors}
-    if len(storages) == 1 and all(a.data_ptr() == b for a, b in zip(tensors, ends, strict=False)):
-        return first.as_strided([sum(each.numel() for each in tensors)], [1])
-    return torch.cat([each.flatten() for each in tensors])
+    size = sum(each.numel() for each in tensors) + spare
+    if (
+        len(storages) == 1
+        and all(a.data_ptr() == b for a, b in zip(tensors, ends, strict=False))
+        and (first.storage_offset() + size) * first.itemsize <= first.untyped_storage().nbytes()
+    ):
+        return first.as_strided([size], [1])
+    return torch.cat([*(each.flatten() for each in tensors), first.new_zeros(spare)])
 
 
 def _join_plain(parts: Sequence[nn.Linear]) -> nn.Linear:
     joined = nn.Linear(parts[0].in_features, 1, bias=False, device="meta")
-    whole = _end_to_end([part.weight.data for part in parts])
-    joined.weight = nn.Parameter(whole.view(-1, parts[0].in_features), False)
-    views = joined.weight.data.split([part.out_features for part in parts])
-    for part, view in zip(parts, views, strict=True):
-        part.weight.data = view
+    joined.weight = nn.Parameter(join_rows([part.weight for part in parts]), False)
     return joined
 
 

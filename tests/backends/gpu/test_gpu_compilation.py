@@ -61,9 +61,8 @@ def test_hopper_kernels_compile_without_a_slow_path(hopper, format, dtype, bias,
     gate_up, down = (
         sources.Gemm(Layout("hopper", format, parts, 256, 256), dtype, bias) for parts in (2, 1)
     )
-    choices = (
-        sources.Given(6, torch.int64) if given else sources.Rule(DEEPSEEK_V3, 256, dtype, True)
-    )
+    rule = sources.Rule(DEEPSEEK_V3, 256, dtype, True, *((1, 8) if format == INT4 else ()))
+    choices = sources.Given(6, torch.int64) if given else rule
     activation = Activation("gpt_oss", 7, 1.702) if bias else Activation()
     layer = sources.Layer(
         gate_up,

@@ -32,6 +32,8 @@ class Unrouted:
     logits: Tensor
     routing: Routing
     bias: Tensor | None
+    experts: int  # any more logits are the shared experts' gate, and padding
+    shared: int = 0
 
 
 def _chunks(values_per_token: int, *tensors: Tensor) -> Iterable[Any]:
@@ -43,6 +45,7 @@ def _chunks(values_per_token: int, *tensors: Tensor) -> Iterable[Any]:
 
 class GpuBackend(Backend):
     widest_activations = torch.bfloat16
+    most_slots_with_shared = 32  # a lane for each
 
     def pack(self, weight: Weight, layout: Layout) -> Tensor:
         return gpu_layout.pack(weight, layout)
@@ -76,9 +79,13 @@ class GpuBackend(Backend):
         expert_map: Tensor | None,
         out: Tensor,
     ) -> None:
-        size = self._values_per_token(bank, routing.top_k, x.dtype)
+        experts, shared = logits.shape[1], 0
+        if bank.down.shared is not None:
+            experts, shared = len(bank.down.data), len(bank.down.shared)
+        size = self._values_per_token(bank, routing.top_k + shared, x.dtype)
         for rows, result, scores in _chunks(size, x, out, logits):
-            self._layer(rows, bank, Unrouted(scores, routing, bias), expert_map, result)
+            choices = Unrouted(scores, routing, bias, experts, shared)
+            self._layer(rows, bank, choices, expert_map, result)
 
     def linear(self, x: Tensor, weight: Packed, out: Tensor) -> None:
         for rows, result in _chunks(max(weight.layout.rows, weight.layout.columns), x, out):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moefuse.backends.decoder import Norm
 from moefuse.backends.gpu.triton.backend import launch
-from moefuse.backends.gpu.triton.targets import follow_previous_kernel, store_rounded
+from moefuse.backends.gpu.triton.targets import follow_and_overlap, store_rounded
 
 
 class Term(NamedTuple):
@@ -95,7 +95,7 @@ def _norm_kernel(
     update_gain = _gain(update_norm, column, real)
     scale = 1.0 if scale_at is None else tl.load(scale_at).to(tl.float32)
     row, bias = _row(router, 1, expert * HIDDEN + column, real), _row(router, 2, expert, True)
-    follow_previous_kernel(ARCHITECTURE)
+    follow_and_overlap(ARCHITECTURE)
 
     # The loads come before the sums, whose barriers would keep them from overlapping.
     inputs: tl.tuple = ()

@@ -15,6 +15,7 @@ from torch import Tensor
 from moefuse import progress
 from moefuse.backends.decoder import Rotation, Weights
 from moefuse.backends.gpu.norm import Term, Update, add_and_normalize
+from moefuse.layers import Experts
 from moefuse.models.parity import Trace
 from moefuse.runtime.cache import CacheSizes
 from moefuse.runtime.graphs import Recorder
@@ -22,10 +23,14 @@ from moefuse.runtime.runners.gpu_layers import Layer, Step, key_of
 from moefuse.runtime.runners.inputs import Inputs
 from moefuse.runtime.runners.paged import PagedRunner
 from moefuse.runtime.sequence import Chunk
-from moefuse.spec import GQA, ModelSpec, Unsupported
+from moefuse.spec import GQA, LayerSpec, ModelSpec, Unsupported
 
 # With more tokens, the GPU takes about as long for a layer as Python does.
 _PIECEWISE_SIZES = 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048
+# So does it with this many multiplications in a layer's MLPs, and then padding is lost time.
+_GPU_BOUND_MULTIPLICATIONS = 2.5e11
+_FREE_PADDING = 1 / 32  # of the tokens: about what the slower start of eager launches costs
+_Attended = tuple[Tensor, Tensor]  # the residual stream, and what attention is to add to it
 
 
 def _attend_outside(
@@ -62,11 +67,12 @@ class GpuRunner(PagedRunner):
         self.vocabulary = spec.vocabulary
         pairs = zip(spec.layers, weights.layers, strict=True)
         self._prepared = [Layer(spec, *each, self._like) for each in pairs]
+        self._mlp_weights = _weights_for_a_token(spec, spec.layers[-1], weights.layers[-1])
         rotations: Any = (getattr(each.attention, "rotation", None) for each in weights.layers)
         self._rotations = {key_of(each): each for each in rotations if each is not None}
 
     def allocate(self, sizes: CacheSizes) -> None:
-        self._piecewise: dict[int, Callable[[], Tensor]] = {}
+        self._piecewise: dict[int, Callable[[], _Attended]] = {}
         self._current: list[Inputs] = []
         self._sizes_seen: set[int] = set()
         super().allocate(sizes)
@@ -87,26 +93,34 @@ class GpuRunner(PagedRunner):
         def attend(core: Callable[..., Tensor], width: int, *tensors: Tensor) -> Tensor:
             return core(inputs, *tensors)
 
-        return self._logits(self._run_layers(inputs, attend, trace), inputs.kept)
+        return self._finish(*self._run_layers(inputs, attend, trace), inputs.kept, trace)
 
     def _with_prompts(self, chunks: list[Chunk], trace: Trace | None) -> Tensor:
-        sizes, tokens = self._piecewise_sizes, sum(chunk.count for chunk in chunks)
-        if not self.uses_graphs or trace is not None or tokens > max(sizes, default=0):
+        size = self._piecewise_size(sum(chunk.count for chunk in chunks))
+        if size is None or trace is not None:
             return super()._with_prompts(chunks, trace)
-        size = sizes[bisect.bisect_left(sizes, tokens)]
         if size in self._sizes_seen:  # recording takes two passes, which one prompt cannot repay
             self._record(size)
         self._sizes_seen.add(size)
         run = self._piecewise.get(size) or self._in_pieces(size, Recorder())  # with the same bits
         self._current[:] = [inputs := self._inputs.inputs(chunks, rows=size)]
-        return self._logits(run(), inputs.kept)
+        return self._finish(*run(), inputs.kept)
+
+    def _piecewise_size(self, tokens: int) -> int | None:
+        """None where eager launches are faster."""
+        sizes = self._piecewise_sizes
+        if not self.uses_graphs or tokens > max(sizes, default=0):
+            return None
+        size = sizes[bisect.bisect_left(sizes, tokens)]
+        is_gpu_bound = size * self._mlp_weights > _GPU_BOUND_MULTIPLICATIONS
+        return None if is_gpu_bound and size - tokens > _FREE_PADDING * tokens else size
 
     def _record(self, size: int) -> None:
         if size not in self._piecewise and self._pool is not None:
             recorder = Recorder(self._pool)
             self._piecewise[size] = recorder.record(self._in_pieces(size, recorder))
 
-    def _in_pieces(self, size: int, recorder: Recorder) -> Callable[[], Tensor]:
+    def _in_pieces(self, size: int, recorder: Recorder) -> Callable[[], _Attended]:
         """Until other inputs are sent it runs on nothing but padding, which no attention sees."""
         self._current[:] = [inputs := self._inputs.inputs([], rows=size)]
         attend = functools.partial(_attend_outside, recorder, self._current)
@@ -114,25 +128,51 @@ class GpuRunner(PagedRunner):
 
     def _run_layers(
         self, inputs: Inputs, attend: Callable[..., Tensor], trace: Trace | None = None
-    ) -> Tensor:
-        """Up to the final norm, and with it."""
+    ) -> _Attended:
+        """Up to the last layer's attention, after which only the rows that need logits matter."""
         weights, positions = self._weights, inputs.batch.positions
         step = Step(
             {key: _angles(each, positions) for key, each in self._rotations.items()}, attend
         )
-        stream: Any = None
         update = Update(Term(weights.embed(inputs.ids())), multiplier=self._spec.embedding_scale)
-        for index, (layer, cache) in enumerate(zip(self._prepared, self.layers, strict=True)):
-            stream, update = layer(stream, update, cache, step)
-            if trace is not None:
-                total, *_ = add_and_normalize(stream.float(), update, [weights.final_norm])
-                stream, update = None, Update(Term(trace.exchange(index, total).to(stream.dtype)))
-        return add_and_normalize(stream, update, [weights.final_norm])[1][0]
+        attended = self._prepared[0].attend(None, update, self.layers[0], step)
+        for index in range(1, len(self._prepared)):
+            fed = self._feed_forward(index - 1, attended, trace)
+            attended = self._prepared[index].attend(*fed, self.layers[index], step)
+        return attended
 
-    def _logits(self, x: Tensor, kept: Tensor | None) -> Tensor:
-        spec = self._spec
-        logits = self._weights.head(x if kept is None else x.index_select(0, kept))
+    def _feed_forward(
+        self, index: int, attended: _Attended, trace: Trace | None
+    ) -> tuple[Tensor | None, Update]:
+        stream, update = self._prepared[index].feed_forward(*attended)
+        if trace is None:
+            return stream, update
+        total, *_ = add_and_normalize(stream.float(), update, [self._weights.final_norm])
+        return None, Update(Term(trace.exchange(index, total).to(stream.dtype)))
+
+    def _finish(
+        self, stream: Tensor, attended: Tensor, kept: Tensor | None, trace: Trace | None = None
+    ) -> Tensor:
+        """The logits of the kept rows. A trace wants the others' residual stream too."""
+        spec, weights = self._spec, self._weights
+        if kept is not None and trace is None:
+            stream, attended = stream.index_select(0, kept), attended.index_select(0, kept)
+            kept = None
+        fed = self._feed_forward(len(self._prepared) - 1, (stream, attended), trace)
+        (x,) = add_and_normalize(*fed, [weights.final_norm])[1]
+        logits = weights.head(x if kept is None else x.index_select(0, kept))
         return spec.capped(logits if spec.logit_divisor == 1 else logits / spec.logit_divisor)
+
+
+def _weights_for_a_token(spec: ModelSpec, layer: LayerSpec, own: Any) -> int:
+    """Of one layer's experts and dense MLP."""
+    width = 0 if own.dense is None else getattr(own.dense.gate, "out_features", 0)
+    if layer.routing is not None:  # a rank may have no part of either
+        held = (
+            each._packed()[0] for each in own.sparse.experts.modules() if isinstance(each, Experts)
+        )
+        width += layer.routing.top_k * sum(bank.down.layout.columns for bank in held)
+    return 3 * spec.hidden * width
 
 
 def _angles(rotation: Rotation, positions: Tensor) -> Tensor:

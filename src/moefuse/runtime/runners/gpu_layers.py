@@ -1,6 +1,7 @@
 """The parts of a `ModelSpec`'s layer on a GPU, each as a few launches around its products."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ from moefuse.spec import GQA, MLA, Activation, GatedDeltaNet, LayerSpec, ModelSp
 
 # The norm repeats itself for each router logit, so for more a product of their own is faster.
 _MOST_FUSED_LOGITS = 1024
+_LOGITS_ALIGNMENT = 8  # rows of a router, so that logits are written and read as vectors
 _MOST_OVERLAPPED_TOKENS = 8  # with more, the routed experts fill the GPU by themselves
 
 
@@ -145,13 +147,33 @@ class Mlp:
         return Term(own.down(hidden), own.output_norm, gate)
 
 
+def _with_shared(sparse: Sparse, dense: Dense, activation: Activation) -> Sparse | None:
+    """Experts among which the shared one runs. Its gate becomes a row of the router."""
+    gate, router = dense.output_gate, sparse.router
+    if sparse.branch or sparse.whole:
+        return None
+    if gate is not None and (gate.dtype != router.dtype or sparse.router_bias is not None):
+        return None
+    experts = layers.join_shared(sparse.experts, (dense.gate, dense.up, dense.down), activation)
+    if experts is None:
+        return None
+    if gate is not None:
+        router = layers.join_rows([router, gate], _LOGITS_ALIGNMENT)
+    return replace(sparse, router=router, experts=experts)
+
+
 class Layer:
+    """Its halves take and give the residual stream, with an update that is still to be added."""
+
     def __init__(self, spec: ModelSpec, layer: LayerSpec, own: LayerWeights, like: Tensor) -> None:
-        self._own, self._multiplier = own, spec.residual_scale
         self._attend = _ATTENTION[type(layer.attention)](layer.attention, own.attention, like)
-        self._mlp = (
-            None if own.dense is None or layer.dense is None else Mlp(layer.dense, own.dense)
-        )
+        self._mlp = None
+        if (dense := own.dense) is not None and layer.dense is not None:
+            if joined := own.sparse and _with_shared(own.sparse, dense, layer.dense):
+                own = replace(own, sparse=joined, dense=None)
+            else:
+                self._mlp = Mlp(layer.dense, dense)
+        self._own, self._multiplier = own, spec.residual_scale
         self._norms, self._router, self._packed_router = [own.feed_forward_norm], None, None
         if (sparse := own.sparse) is None:
             return
@@ -163,25 +185,24 @@ class Layer:
             router = sparse.router.detach(), sparse.router_bias
             self._packed_router = layers.Linear.from_dense(*router, batch_invariant=True)
 
-    def __call__(
+    def attend(
         self, stream: Tensor | None, update: Update, cache: Any, step: Step
-    ) -> tuple[Tensor, Update]:
-        """Takes and gives the residual stream with an update that is still to be added."""
+    ) -> tuple[Tensor, Tensor]:
+        stream, (x,), _ = add_and_normalize(stream, update, [self._own.attention_norm])
+        return stream, self._attend(x, cache, step)
+
+    def feed_forward(self, stream: Tensor, attended: Tensor) -> tuple[Tensor, Update]:
         own, router = self._own, self._router
-        stream, (x,), _ = add_and_normalize(stream, update, [own.attention_norm])
-        attended = Term(self._attend(x, cache, step), own.attention_output_norm)
-        if router and (self._packed_router or len(x) * len(router.weight) > _MOST_FUSED_LOGITS):
+        tokens = len(stream)
+        if router and (self._packed_router or tokens * len(router.weight) > _MOST_FUSED_LOGITS):
             router = None
-        stream, normals, logits = add_and_normalize(
-            stream, Update(attended, multiplier=self._multiplier), self._norms, router
-        )
+        update = Update(Term(attended, own.attention_output_norm), multiplier=self._multiplier)
+        stream, normals, logits = add_and_normalize(stream, update, self._norms, router)
         rule = own.feed_forward_output_norm, self._multiplier, own.output_scale
-        first, second = self._feed_forward(normals, logits)
+        first, second = self._terms(normals, logits)
         return stream, Update(first, second, *rule)
 
-    def _feed_forward(
-        self, normals: list[Tensor], logits: Tensor | None
-    ) -> tuple[Term, Term | None]:
+    def _terms(self, normals: list[Tensor], logits: Tensor | None) -> tuple[Term, Term | None]:
         x, sparse = normals[0], self._own.sparse
         if sparse is None:
             assert self._mlp is not None

@@ -6,7 +6,12 @@ from torch import Tensor
 
 from moefuse.backends.attention import PAGE, PagedLayer
 from moefuse.backends.gpu.triton.backend import launch
-from moefuse.backends.gpu.triton.targets import follow_previous_kernel, operand, store_rounded
+from moefuse.backends.gpu.triton.targets import (
+    follow_and_overlap,
+    follow_previous_kernel,
+    operand,
+    store_rounded,
+)
 
 _ROWS = 16  # the smallest MMA
 # Of a head's matrix, for one program. With more loads in a thread, ptxas makes them take turns.
@@ -34,7 +39,7 @@ def _by_head_kernel(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     matrices_at += head * strides[2] + depth[:, None] * strides[3] + column * strides[4]
     matrix = tl.load(matrices_at, (depth[:, None] < K) & (column < N), 0.0)
-    follow_previous_kernel(ARCHITECTURE)
+    follow_and_overlap(ARCHITECTURE)
 
     token = tl.program_id(2) * ROWS + tl.arange(0, ROWS)[:, None]
     x_at += token * strides[0] + head * strides[1]

@@ -38,7 +38,12 @@ _CHOICES = Record(
     scale="f",
     **_each("i", "mapped experts tokens"),
 )
-_MATRIX = Record("Matrix", data="P", bias="P", expert_bytes="q", rows="i", k_tiles="i")
+_MATRIX = Record(
+    "Matrix",
+    **_each("P", "data bias shared"),
+    **_each("q", "first_shared expert_bytes"),
+    **_each("i", "rows k_tiles"),
+)
 _SCHEDULE = Record(
     "Schedule", **_each("P", "counters spans sorted_tokens"), max_tile_n="i", cluster_size="i"
 )

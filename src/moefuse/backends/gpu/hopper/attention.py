@@ -17,8 +17,8 @@ from moefuse.backends.gpu.hopper.plan import Launch, round_up
 
 _WARPS = 8
 _MOST_MEMBERS = 32  # query heads whose sums fit a CTA's registers
-_MOST_SPLITS = 128  # whose means fit the join's
-_RESIDENT_CTAS = 384
+_MULTIPROCESSORS = 132  # of the largest card
+_RESIDENT_CTAS = 3 * _MULTIPROCESSORS
 _WIDEST = 512
 _SHARED_BYTES = 226 << 10  # for the CTAs on a multiprocessor
 _Step = tuple[Any, Launch]
@@ -29,6 +29,7 @@ class _Tiling(NamedTuple):
     block: int  # tokens in a stage
     stages: int
     most_splits: int
+    ahead: int  # blocks beyond the stages that are on their way to the L2 cache
 
     def shared_bytes(self, sizes: Sizes) -> int:
         """Of AttentionStorage."""
@@ -42,10 +43,11 @@ class _Tiling(NamedTuple):
 def _tiling(sizes: Sizes) -> _Tiling:
     members = max(each for each in range(1, _MOST_MEMBERS + 1) if sizes.group % each == 0)
     # With narrow heads a CTA is bound by its barriers, so two share each multiprocessor.
-    block, ctas = (64, 256) if sizes.width + sizes.value_width <= 256 else (32, 128)
-    splits = math.ceil(ctas * members / (sizes.kv_heads * sizes.group))
-    tiling = _Tiling(members, block, 3, min(_MOST_SPLITS, splits))
-    fits = tiling.shared_bytes(sizes) * ctas <= 128 * _SHARED_BYTES
+    block, ctas = (64, 2) if sizes.width + sizes.value_width <= 256 else (32, 1)
+    splits = ctas * _MULTIPROCESSORS * members // (sizes.kv_heads * sizes.group)
+    # The means of more splits would not fit the join's registers.
+    tiling = _Tiling(members, block, 3, max(1, min(_MULTIPROCESSORS, splits)), 2)
+    fits = tiling.shared_bytes(sizes) * ctas <= _SHARED_BYTES
     return tiling if fits else tiling._replace(stages=2)
 
 
@@ -64,7 +66,9 @@ def kernel_sources(sizes: Sizes, types: tuple[torch.dtype | None, ...]) -> dict[
     whole = {name.upper(): value for name, value in fields.items()}
     values = {"WIDTH": sizes.value_width, "PAIRS": 0, "IS_NORMED": sizes.normalizes_values}
     rules = {"KeyRule": whole | {"IS_NORMED": types[2] is not None}, "ValueRule": whole | values}
-    return sources.attention_kernels({"Sizes": whole} | rules, types)
+    # Half of the registers leaves room for the kernels that follow, but not for the most sums.
+    sizes_and_bound = whole | {"RESIDENT": 1 + (tiling.members * sizes.value_width <= 24 * _WIDEST)}
+    return sources.attention_kernels({"Sizes": sizes_and_bound} | rules, types)
 
 
 @functools.cache

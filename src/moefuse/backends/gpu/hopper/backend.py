@@ -58,7 +58,7 @@ def _find_launcher(bank: Bank, call: tuple[Any, ...]) -> LayerLauncher:
     layer = sources.Layer(gate_up, down, bank.activation, kind(*fields), map_type, reordered)
     if gate_up.layout.activations != down.layout.activations:  # optional, and suits only one
         layer = layer.with_floats()
-    return _layer_launcher(layer, len(bank.down.data), bank.down.data.get_device())
+    return _layer_launcher(layer, bank.down.count, bank.down.data.get_device())
 
 
 class HopperBackend(GpuBackend):
@@ -108,8 +108,9 @@ class HopperBackend(GpuBackend):
         kind: tuple[Any, ...]
         if isinstance(choices, Unrouted):
             source, weights = _aligned(choices.logits), _aligned(choices.bias)
-            (tokens, routed), scale = source.shape, choices.routing.routed_scale
-            kind = sources.Rule, choices.routing, routed, source.dtype, weights is not None
+            (tokens, pitch), scale = source.shape, choices.routing.routed_scale
+            kind = sources.Rule, choices.routing, choices.experts, source.dtype, weights is not None
+            kind += choices.shared, pitch - choices.experts
         else:
             source, weights = choices.ids, choices.weights
             (tokens, top_k), scale = source.shape, 1

@@ -42,9 +42,10 @@ def head_tensors(tensors: Iterable[Tensor | None]) -> list[int]:
     return fields
 
 
-def _pointers(weight: Packed) -> tuple[int, int]:
+def _pointers(weight: Packed) -> tuple[int, ...]:
     """With `_sizes`, the fields of Matrix in device/gemm.cuh."""
-    return weight.data.data_ptr(), address(weight.bias)
+    data = weight.data
+    return data.data_ptr(), address(weight.bias), address(weight.shared), data.shape[0]
 
 
 def _sizes(shape: Shape) -> tuple[int, int, int]:

@@ -37,6 +37,12 @@ class Rule:
     experts: int
     logit_type: torch.dtype
     biased: bool
+    shared: int = 0  # experts that every token gets after those of its choice
+    more_logits: int = 0  # the first of which is their gate's
+
+    @property
+    def top_k(self) -> int:
+        return self.routing.top_k + self.shared
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ class Layer:
 
     @property
     def top_k(self) -> int:
-        return (self.choices.routing if isinstance(self.choices, Rule) else self.choices).top_k
+        return self.choices.top_k
 
     @property
     def shapes(self) -> tuple[plan.Shape, plan.Shape]:
@@ -123,6 +129,8 @@ def _rule(rule: Rule) -> str:
         RENORMALIZE=routing.renormalize,
         EPSILON=float(routing.epsilon),
         BIASED=rule.biased,
+        SHARED=rule.shared,
+        PITCH=rule.experts + rule.more_logits,
     )
     return (
         f"{constants} struct Rule : RuleConstants {{ using Logit = {_TYPES[rule.logit_type]}; }};"
@@ -212,7 +220,9 @@ def attention_kernels(
   using ValueTransform = HeadTransform<Type, {value_gain}, ValueRule>;
 }};
 static_assert(sizeof(AttentionStorage<Attention>) == Sizes::SHARED_BYTES);""",
-        _kernel("attention", "decode_attention<Attention>", arguments.ATTENTION, "256, 2"),
+        _kernel(
+            "attention", "decode_attention<Attention>", arguments.ATTENTION, "256, Sizes::RESIDENT"
+        ),
         _kernel("join", "join_splits<Attention>", arguments.ATTENTION, "256, 2"),
     )
     return dict.fromkeys(("attention", "join"), unit)

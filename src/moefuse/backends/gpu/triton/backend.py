@@ -83,12 +83,8 @@ class TritonBackend(GpuBackend):
         return ("fp8", "int8", "float") if has_fp8 else ("int8", "float")
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        tokens, experts = logits.shape
-        weights = logits.new_empty((tokens, routing.top_k), dtype=torch.float32)
-        ids = torch.empty_like(weights, dtype=torch.int32)
-        arguments = logits, bias, weights, ids, float(routing.routed_scale)
-        launch(route_kernel, (tokens,), *arguments, Rule.of(routing, experts), num_warps=1)
-        return weights, ids
+        chosen = _route(Unrouted(logits, routing, bias, logits.shape[1]))
+        return chosen.weights, chosen.ids
 
     def _slot_type(self, token_type: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if token_type == torch.bfloat16 else torch.float32
@@ -102,8 +98,8 @@ class TritonBackend(GpuBackend):
         out: Tensor,
     ) -> None:
         if isinstance(choices, Unrouted):
-            choices = Chosen(*self.route(choices.logits, choices.routing, choices.bias))
-        slots = _assign(choices.ids, expert_map, len(bank.down.data))
+            choices = _route(choices)
+        slots = _assign(choices.ids, expert_map, bank.down.count)
         # Never float16: hidden and y can pass 65504 while the result fits.
         hidden = _new_input(x, slots.count, bank.down)
         rows, ordered = _in_order(x, bank.gate_up, slots)
@@ -121,6 +117,16 @@ class TritonBackend(GpuBackend):
         y = _multiply(_as_input(x, weight), weight, slots, None, _Rows(out))
         if y is not out:
             _combine(y, None, slots, out)
+
+
+def _route(given: Unrouted) -> Chosen:
+    (tokens, pitch), routing = given.logits.shape, given.routing
+    weights = given.logits.new_empty((tokens, routing.top_k + given.shared), dtype=torch.float32)
+    ids = torch.empty_like(weights, dtype=torch.int32)
+    arguments = given.logits, given.bias, weights, ids, float(routing.routed_scale)
+    rule = Rule.of(routing, given.experts, given.shared, pitch)
+    launch(route_kernel, (tokens,), *arguments, rule, num_warps=1)
+    return Chosen(weights, ids)
 
 
 def _assign(ids: Tensor, expert_map: Tensor | None, experts: int) -> _Slots:
@@ -177,7 +183,7 @@ def _multiply(
     into: _Rows | torch.dtype,
 ) -> Tensor:
     """Fill `into` if it is no type and K is not split; else give [slots, splits, rows]."""
-    sizes, experts = geometry(weight.layout), len(weight.data)
+    sizes, experts = geometry(weight.layout), weight.count
     target = target_of(weight.data.device)
     may_split = activation is None and not weight.layout.batch_invariant
     plan = plan_gemm(
@@ -196,9 +202,9 @@ def _multiply(
             triton.cdiv(plan.n_tiles, plan.raster_group) * plan.raster_group * m_programs,
             plan.splits,
         ),
-        *(*x, weight.data, weight.bias, *y),
+        *(*x, weight.data, weight.shared, weight.bias, *y),
         *(slots.ids, slots.expert_map, slots.spans, slots.sorted, slots.count, plan.raster_group),
-        *(Matrix.of(weight.layout), slots.choices, activation, plan.tiles),
+        *(Matrix.of(weight.layout), len(weight.data), slots.choices, activation, plan.tiles),
         num_warps=plan.tiles.warps,
         num_stages=plan.tiles.stages,
     )

@@ -71,6 +71,7 @@ def gemm_kernel(
     x_at: tl.tensor,
     x_scales_at: tl.tensor,
     data_at: tl.tensor,
+    shared_at: tl.tensor,
     bias_at: tl.tensor,
     y_at: tl.tensor,
     y_scales_at: tl.tensor,
@@ -81,6 +82,7 @@ def gemm_kernel(
     slot_count: tl.int32,
     raster_group: tl.int32,
     MATRIX: tl.constexpr,
+    FIRST_SHARED: tl.constexpr,
     CHOICES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TILES: tl.constexpr,
@@ -110,7 +112,10 @@ def gemm_kernel(
     if expert < 0:
         return
 
-    expert_at = data_at.to(tl.pointer_type(tl.int32)) + expert.to(tl.int64) * MATRIX.expert_size
+    place = expert
+    if shared_at is not None and expert >= FIRST_SHARED:
+        data_at, place = shared_at, expert - FIRST_SHARED
+    expert_at = data_at.to(tl.pointer_type(tl.int32)) + place.to(tl.int64) * MATRIX.expert_size
     m_tile = (m_index * (ROWS // 64)).to(tl.int64)
     m_tile_at = expert_at + m_tile * (MATRIX.blocks * MATRIX.block_size)
     GROUPS: tl.constexpr = 1 if x_scales_at is None else MATRIX.groups

@@ -25,9 +25,11 @@ class Rule:
     group_size: int
     padded_groups: int
     padded_size: int
+    shared: int  # experts, which follow a token's choices; see `Backend.moe`
+    pitch: int  # of the logits
 
     @staticmethod
-    def of(routing: Routing, experts: int) -> "Rule":
+    def of(routing: Routing, experts: int, shared: int, pitch: int) -> "Rule":
         grouped = drops_groups(routing)
         groups = routing.groups if grouped else 1
         return Rule(
@@ -41,6 +43,8 @@ class Rule:
             group_size=experts // groups,
             padded_groups=triton.next_power_of_2(groups),
             padded_size=triton.next_power_of_2(experts // groups),
+            shared=shared,
+            pitch=pitch,
         )
 
 
@@ -95,7 +99,7 @@ def route_kernel(
     expert = group * RULE.group_size + member
     real = (group < RULE.groups) & (member < RULE.group_size)
 
-    logits_at += token * (RULE.groups * RULE.group_size)
+    logits_at += token * RULE.pitch
     logits = tl.load(logits_at + expert, real, float("-inf")).to(tl.float32)
     if RULE.softmax:
         scores = tl.exp(logits - tl.max(logits))
@@ -116,5 +120,13 @@ def route_kernel(
     chosen = places >= 0
     if RULE.renormalize:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + RULE.epsilon
-    tl.store(weights_at + token * RULE.top_k + places, scores * routed_scale, chosen)
-    tl.store(ids_at + token * RULE.top_k + places, expert, chosen)
+    first = token * (RULE.top_k + RULE.shared)
+    tl.store(weights_at + first + places, scores * routed_scale, chosen)
+    tl.store(ids_at + first + places, expert, chosen)
+    EXPERTS: tl.constexpr = RULE.groups * RULE.group_size
+    gate = 1.0
+    if RULE.pitch > EXPERTS:
+        gate = tl.sigmoid(tl.load(logits_at + EXPERTS).to(tl.float32))
+    for each in range(RULE.shared):
+        tl.store(weights_at + first + RULE.top_k + each, gate)
+        tl.store(ids_at + first + RULE.top_k + each, EXPERTS + each)

@@ -14,6 +14,14 @@ def follow_previous_kernel(ARCHITECTURE: tl.constexpr) -> None:
 
 
 @triton.jit
+def follow_and_overlap(ARCHITECTURE: tl.constexpr) -> None:
+    """The same for a short kernel between two GEMMs. The second then loads while the first runs."""
+    if ARCHITECTURE >= 90:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
 def wait_for_product(ARCHITECTURE: tl.constexpr) -> None:
     """Else Triton 3.6 rewrites a register operand that the MMA still reads (triton#9433)."""
     if ARCHITECTURE == 90:

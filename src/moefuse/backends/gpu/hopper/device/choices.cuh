@@ -45,7 +45,7 @@ struct Given {
 
 template <class Rule, class Entry>
 struct Routed {
-  static constexpr int TOP_K = Rule::TOP_K;
+  static constexpr int TOP_K = Router<Rule>::SLOTS;
   static constexpr bool ROUTES = true;
 
   template <class Emit>

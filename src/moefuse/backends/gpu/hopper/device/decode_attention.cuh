@@ -70,6 +70,8 @@ class DecodeAttention {
   static constexpr int BLOCK = Kind::BLOCK, MEMBERS = Kind::MEMBERS, N_TILES = Storage::N_TILES;
   static constexpr int KEY_VECTORS = Storage::KEY_VECTORS, VALUE_VECTORS = Storage::VALUE_VECTORS;
   static constexpr int M_TILES = ceil_divide(Kind::VALUE_WIDTH, 16 * ATTENTION_WARPS);  // a warp's
+  static constexpr int QUERY_VECTORS = Storage::QUERY_VECTORS;
+  static constexpr int RUNS = ceil_divide(QUERY_VECTORS, 4 * Storage::SPLIT_K);
   static constexpr int PARTS = Kind::GROUP / MEMBERS, TASKS = Kind::KV_HEADS * PARTS;
 
   const AttentionArguments& arguments_;
@@ -110,6 +112,17 @@ class DecodeAttention {
     }
   }
 
+  // Into the L2 cache, a page for each thread. A warp whose copies must wait for memory cannot
+  // multiply meanwhile.
+  void prefetch_block(int newest, int first, int count) const {
+    const int back = first + threadIdx.x * Kind::PAGE;
+    if (back >= min(first + BLOCK, count)) return;
+    const int64 slot = slot_of((newest - back) / Kind::PAGE * Kind::PAGE);
+    tma_prefetch(arguments_.cached_keys + 16 * KEY_VECTORS * slot, 16 * KEY_VECTORS * Kind::PAGE);
+    tma_prefetch(arguments_.cached_values + 16 * VALUE_VECTORS * slot,
+                 16 * VALUE_VECTORS * Kind::PAGE);
+  }
+
   template <int VECTORS>
   void load_head(uint4* row, const HeadTensor& heads, int head) const {
     const uint8* from = heads.at(sequence_, head);
@@ -133,12 +146,12 @@ class DecodeAttention {
     const typename Kind::ValueTransform for_values(arguments_.value_gain, nullptr);
     const int64 slot = slot_of(position_);
     uint4 *key = shared_.stages[0][0], *value = key + KEY_VECTORS;
-    pdl_wait();
     pdl_launch_dependents();
+    pdl_wait();
 
     for (int member = warp_; member < MEMBERS; member += ATTENTION_WARPS) {
-      load_head<Storage::QUERY_VECTORS>(shared_.queries[member], arguments_.queries,
-                                        task_ * MEMBERS + member);
+      load_head<QUERY_VECTORS>(shared_.queries[member], arguments_.queries,
+                               task_ * MEMBERS + member);
     }
     if (takes_key) load_head<KEY_VECTORS>(key, arguments_.keys, kv_head_);
     if (takes_value) load_head<VALUE_VECTORS>(value, arguments_.values, kv_head_);
@@ -170,28 +183,38 @@ class DecodeAttention {
     }
   }
 
-  // A warp takes 16 tokens, and every SPLIT_K-th run of 32 columns.
+  // For the scores, a warp takes 16 tokens, and every SPLIT_K-th run of 32 columns.
+  int part() const { return warp_ / (BLOCK / 16); }
+  int first_vector(int run) const { return 4 * (run * Storage::SPLIT_K + part()); }
+  // Only the last can be missing. A test of the others would keep their loads from overlapping.
+  bool has_run(int run) const {
+    return 4 * (run + 1) * Storage::SPLIT_K <= QUERY_VECTORS || first_vector(run) < QUERY_VECTORS;
+  }
+
   void multiply_keys(const Stage& stage) {
-    const int first_token = warp_ % (BLOCK / 16) * 16, part = warp_ / (BLOCK / 16);
+    const int first_token = warp_ % (BLOCK / 16) * 16;
     float scores[N_TILES][4] = {};
 #pragma unroll
-    for (int first = 0; first < Storage::QUERY_VECTORS; first += 4 * Storage::SPLIT_K) {
-      const int vector = first + 4 * part;
-      if (vector >= Storage::QUERY_VECTORS) break;
-      uint32 keys[2][4], queries[4];
-      const Shared row = shared_address(stage[first_token + lane_ % 16] + vector + lane_ / 16);
-      ldmatrix(keys[0], row), ldmatrix(keys[1], row + 32);
+    for (int run = 0; run < RUNS; ++run) {
+      if (!has_run(run)) break;
+      uint32 keys[2][4], queries[N_TILES][4];
+      const uint4* row = stage[first_token + lane_ % 16] + first_vector(run) + lane_ / 16;
+      ldmatrix(keys[0], shared_address(row)), ldmatrix(keys[1], shared_address(row + 2));
 #pragma unroll
       for (int tile = 0; tile < N_TILES; ++tile) {
-        const int member = min(8 * tile + lane_ % 8, MEMBERS - 1);
-        ldmatrix(queries, shared_address(shared_.queries[member] + vector + lane_ / 8));
-        Type::mma(scores[tile], keys[0], queries), Type::mma(scores[tile], keys[1], queries + 2);
+        const uint4* query = shared_.queries[min(8 * tile + lane_ % 8, MEMBERS - 1)];
+        ldmatrix(queries[tile], shared_address(query + first_vector(run) + lane_ / 8));
+      }
+#pragma unroll
+      for (int each = 0; each < 2 * N_TILES; ++each) {
+        const int tile = each % N_TILES, step = each / N_TILES;
+        Type::mma(scores[tile], keys[step], queries[tile] + 2 * step);
       }
     }
 #pragma unroll
     for (int each = 0; each < 4 * N_TILES; ++each) {
       const int member = each / 4 * 8 + lane_ % 4 * 2 + each % 2;
-      shared_.scores[part][member][first_token + lane_ / 4 + each % 4 / 2 * 8] =
+      shared_.scores[part()][member][first_token + lane_ / 4 + each % 4 / 2 * 8] =
           scores[each / 4][each % 4];
     }
   }
@@ -214,7 +237,8 @@ class DecodeAttention {
 #pragma unroll
       for (int run = 0; run < BLOCK / 32; ++run) {
         const int token = 32 * run + lane_;
-        exponents[run] = token < count ? exponent_of(member, token) : MINUS_INFINITY;
+        const float exponent = exponent_of(member, token);
+        exponents[run] = token < count ? exponent : MINUS_INFINITY;
         peak = fmaxf(peak, exponents[run]);
       }
       peak = value_of(__reduce_max_sync(ALL_LANES, key_of(peak)));
@@ -240,6 +264,10 @@ class DecodeAttention {
   }
 
   int first_column(int m_tile) const { return 16 * (m_tile * ATTENTION_WARPS + warp_); }
+  bool has_tile(int m_tile) const {
+    constexpr int WHOLE = Kind::VALUE_WIDTH / (16 * ATTENTION_WARPS);
+    return m_tile < WHOLE || first_column(m_tile) < Kind::VALUE_WIDTH;
+  }
 
   // A warp takes some of the values' columns, over all the tokens.
   void multiply_values(const Stage& stage) {
@@ -260,7 +288,7 @@ class DecodeAttention {
 #pragma unroll
       for (int each = 0; each < 2 * M_TILES; ++each) {
         const int m_tile = each % M_TILES, step = each / M_TILES;
-        if (first_column(m_tile) >= Kind::VALUE_WIDTH) continue;
+        if (!has_tile(m_tile)) continue;
         const uint4* row = stage[first + 16 * step + lane_ / 16 * 8 + lane_ % 8] + KEY_VECTORS;
         ldmatrix_transposed(values, shared_address(row + first_column(m_tile) / 8 + lane_ / 8 % 2));
 #pragma unroll
@@ -283,7 +311,7 @@ class DecodeAttention {
       float* row = arguments_.partials + int64(result_row(member)) * Kind::VALUE_WIDTH;
 #pragma unroll
       for (int m_tile = 0; m_tile < M_TILES; ++m_tile) {
-        if (first_column(m_tile) >= Kind::VALUE_WIDTH) continue;
+        if (!has_tile(m_tile)) continue;
         row[first_column(m_tile) + lane_ / 4 + each % 4 / 2 * 8] =
             sums_[m_tile][each / 4][each % 4] * shared_.inverse_masses[member];
       }
@@ -303,11 +331,14 @@ class DecodeAttention {
       const int done = stage * BLOCK;
       if (done < count) load_block(shared_.stages[stage], newest - done, count - done);
     }
+    for (int block = 0; block < Kind::AHEAD; ++block)
+      prefetch_block(newest, (Kind::STAGES + block) * BLOCK, count);
     start_softmax();
     take_new_heads();
 
     for (int done = 0; done < count; done += BLOCK) {
       Stage& stage = shared_.stages[done / BLOCK % Kind::STAGES];
+      if (Kind::AHEAD) prefetch_block(newest, done + (Kind::STAGES + Kind::AHEAD) * BLOCK, count);
       cp_async_wait<Kind::STAGES - 1>();
       __syncthreads();
       multiply_keys(stage);

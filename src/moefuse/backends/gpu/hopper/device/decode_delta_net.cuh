@@ -102,8 +102,8 @@ inline void decode_delta_net(const DeltaArguments& arguments) {
   const float rate = __expf(load_float<typename Net::Rate>(arguments.log_rates, head));
   const float bias = load_float<typename Net::Bias>(arguments.step_bias, head);
   const float gain = load_float<typename Net::Gain>(arguments.gain, column);
-  pdl_wait();
   pdl_launch_dependents();
+  pdl_wait();
 
   const float gate = load_float<Type>(arguments.gates.at(token, key_head), member * VALUE + column);
   const float strength = load_float<Type>(arguments.strengths.at(token, key_head), member);

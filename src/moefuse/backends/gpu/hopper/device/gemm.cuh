@@ -13,9 +13,16 @@ enum class Scaling { rows, blocks, groups };
 struct Matrix {
   const uint8* data;
   const void* bias;
+  const uint8* shared;  // where the experts from `first_shared` on lie
+  int64 first_shared;
   int64 expert_bytes;
   int rows;     // of each part, without padding
   int k_tiles;  // in an M tile
+
+  const uint8* of(int expert) const {
+    const int later = expert - int(first_shared);
+    return (later < 0 ? data : shared) + (later < 0 ? expert : later) * expert_bytes;
+  }
 };
 
 // `Quantized` is the 8-bit type of the activations, if they have one. Only then is SCALING used.
@@ -55,7 +62,7 @@ struct Gemm {
   // A warp tile's global scales: a pair for each thread's rows. They follow the expert's M tiles.
   static const float2* row_scales(const Matrix& matrix, int expert, int warp_tile) {
     const int warp_tiles = ceil_divide(matrix.rows, 128) * 8 * PARTS;
-    const uint8* end = matrix.data + (expert + 1) * matrix.expert_bytes;
+    const uint8* end = matrix.of(expert) + matrix.expert_bytes;
     return reinterpret_cast<const float2*>(end) - 8 * (warp_tiles - warp_tile);
   }
 

@@ -48,7 +48,7 @@ inline void warm_cache(const GroupedArguments& arguments) {
   if (m_tile < arguments.warm_m_tiles) {
     const int expert = m_tile / arguments.first.m_tiles, within = m_tile % arguments.first.m_tiles;
     const int64 offset = int64(within) * matrix.k_tiles * Format::K_TILE_BYTES;
-    tma_prefetch(matrix.data + expert * matrix.expert_bytes + offset, arguments.warm_bytes);
+    tma_prefetch(matrix.of(expert) + offset, arguments.warm_bytes);
   }
 }
 

@@ -13,7 +13,7 @@ inline void load_weights(Pipeline& pipeline, const GroupedArguments& arguments,
                          const Problem& problem, const WorkItem& item, PipelineState& state) {
   const int lane = lane_index(), k_tiles = problem.matrix.k_tiles, end_m_tile = item.end_m_tile;
   const int own_m_tile = lane >> (problem.split_k >> 1), own_k_tile = lane & (problem.split_k - 1);
-  const uint8* expert = problem.matrix.data + item.expert * problem.matrix.expert_bytes;
+  const uint8* expert = problem.matrix.of(item.expert);
   const uint64 policy =
       arguments.spares_cache && !item.shares_weights ? EVICT_FIRST : EVICT_NORMALLY;
   int left = ceil_divide(end_m_tile - item.first_m_tile, problem.side_by_side()) *

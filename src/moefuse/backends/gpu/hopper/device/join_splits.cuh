@@ -16,8 +16,8 @@ inline void join_splits(const AttentionArguments& arguments) {
   const int busy = ceil_divide(shares.seen, shares.each);
   const float* masses = arguments.masses + int64(task) * arguments.splits;
   const float* partials = arguments.partials + int64(task) * arguments.splits * WIDTH + first;
-  pdl_wait();
   pdl_launch_dependents();
+  pdl_wait();
 
   float4 means[TURNS] = {};
 #pragma unroll

@@ -63,6 +63,7 @@ struct Candidates {
 };
 
 // `Rule` has EXPERTS, TOP_K, GROUPS, TOP_GROUPS, SOFTMAX, SUMS_TWO, RENORMALIZE, BIASED and Logit.
+// A token has PITCH logits. Its SHARED experts follow its choices; see `Backend.moe`.
 // Lanes hold the experts in order: several lanes to a group, or several groups to a lane.
 template <class Rule>
 class Router {
@@ -85,7 +86,7 @@ class Router {
   // A lane's part of a row of an aligned tensor, in the widest loads that its place allows.
   template <class Type>
   static void load(float (&values)[VALUES], const Type* row, float missing) {
-    constexpr int BYTES = (MEMBERS | GROUP_SIZE) * sizeof(Type) | 16;
+    constexpr int BYTES = (MEMBERS | GROUP_SIZE | Rule::PITCH) * sizeof(Type) | 16;
     constexpr int LENGTH = (BYTES & -BYTES) / sizeof(Type);
     struct alignas(LENGTH * sizeof(Type)) Vector {
       Type values[LENGTH];
@@ -164,14 +165,18 @@ class Router {
   }
 
  public:
-  // Calls `emit(place, expert, weight)` in lane `place % 32`, for each of the token's choices.
+  static constexpr int SLOTS = Rule::TOP_K + Rule::SHARED;
+  static_assert(Rule::SHARED == 0 || SLOTS <= 32);
+
+  // Calls `emit(place, expert, weight)` in lane `place % 32`, for each of the token's slots.
   template <class Emit>
   static void route(const void* all_logits, const float* bias, float scale, int token, Emit emit) {
     const auto* row =
-        static_cast<const typename Rule::Logit*>(all_logits) + int64(token) * Rule::EXPERTS;
+        static_cast<const typename Rule::Logit*>(all_logits) + int64(token) * Rule::PITCH;
     float logits[VALUES], biases[VALUES] = {};
     load(logits, row, MINUS_INFINITY);
     if constexpr (Rule::BIASED) load(biases, bias, 0);
+    const float gate = Rule::PITCH > Rule::EXPERTS ? sigmoid(to_float(row[Rule::EXPERTS])) : 1;
     const Scorer score(logits);
     Candidates<VALUES, Rule::TOP_K> candidates;
 #pragma unroll
@@ -205,7 +210,9 @@ class Router {
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       const int place = 32 * round + lane_index();
-      if (place < Rule::TOP_K) emit(place, experts[round], weights[round] * scale);
+      const bool is_shared = Rule::SHARED && place >= Rule::TOP_K;
+      const int expert = is_shared ? Rule::EXPERTS + place - Rule::TOP_K : experts[round];
+      if (place < SLOTS) emit(place, expert, is_shared ? gate : weights[round] * scale);
     }
   }
 };
@@ -227,7 +234,7 @@ inline void route_tokens(const RouteArguments& arguments) {
   if (token >= arguments.tokens) return;
   Router<Rule>::route(arguments.logits, arguments.bias, arguments.scale, token,
                       [&](int place, int expert, float weight) {
-                        arguments.weights[int64(token) * Rule::TOP_K + place] = weight;
-                        arguments.ids[int64(token) * Rule::TOP_K + place] = expert;
+                        const int64 slot = int64(token) * Router<Rule>::SLOTS + place;
+                        arguments.weights[slot] = weight, arguments.ids[slot] = expert;
                       });
 }

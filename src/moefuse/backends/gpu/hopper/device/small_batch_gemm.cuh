@@ -60,7 +60,7 @@ class Loader {
     const int lane = lane_index(), within = warp_tile % 4;
     const ActiveExpert entry = active_[rank];
     const Matrix& matrix = arguments_.matrix;
-    codes_ = matrix.data + entry.expert * matrix.expert_bytes +
+    codes_ = matrix.of(entry.expert) +
              int64(warp_tile / 4 * matrix.k_tiles + k_tile_) * Format::K_TILE_BYTES +
              (within * 512 + lane * 16);
     to_groups_ = Format::CODE_BYTES - within * 512 +
