@@ -14,7 +14,9 @@ from moefuse.loading import Options, footprint, inspect_checkpoint, placement
 from moefuse.loading.outline import Outline
 from moefuse.runtime import memory, sizing
 from moefuse.runtime.cache import CacheLayout
-from moefuse.runtime.requests import Limits
+from moefuse.runtime.requests import Limits, Request
+from moefuse.runtime.scheduler import Scheduler
+from moefuse.runtime.sequence import Sequence
 from moefuse.spec import Shard
 from moefuse.units import parse_bytes
 
@@ -166,6 +168,28 @@ def test_a_server_with_a_short_context_holds_several(machine, outline):
     machine(card=16)
     assert served_sizes(outline, Limits(4096)).tokens >= 6 * 4096
     assert served_sizes(outline, Limits(4096, max_num_seqs=1)).tokens < 2 * 4096
+
+
+@pytest.mark.filterwarnings("ignore:the key-value cache holds")
+@pytest.mark.parametrize("length", [None, 4096])
+def test_sequences_that_are_asked_for_get_their_states(machine, outline, monkeypatch, length):
+    layout = CacheLayout({None: TOKEN}, state_bytes=160_000_000)
+    monkeypatch.setattr(placement, "foresee_layout", lambda *_: layout)
+    machine(card=16)
+    sizes = served_sizes(outline, Limits(length, max_num_seqs=6))
+    assert sizes.max_num_seqs == 6 and sizes.max_model_len >= 4096
+    # Too many are cut down, and move no experts off a card that holds them.
+    assert 6 <= served_sizes(outline, Limits(length, max_num_seqs=256)).max_num_seqs < 256
+    machine(card=32)
+    assert place(outline, limits=Limits(length, max_num_seqs=256), serves=True) is None
+
+
+def test_prompts_that_come_together_share_one_pass_over_the_bus(machine, outline):
+    machine(card=16)
+    scheduler = Scheduler(served_sizes(outline, Limits(4096)), resumes=True)
+    for id in range(2):
+        scheduler.waiting.append(Sequence(Request(id, [id] * 2000, 1), [id] * 2000))
+    assert [chunk.count for chunk in scheduler.schedule()] == [2000, 2000]
 
 
 def test_a_server_keeps_to_its_share_of_the_card(machine, outline):

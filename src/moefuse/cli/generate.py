@@ -44,9 +44,9 @@ def generate(
     from moefuse.hf.planning import lone_engine
     from moefuse.hf.text import Codec, Stops
     from moefuse.loading import describe_kernels, load_checkpoint
-    from moefuse.loading.placement import SHORTEST_CONTEXT
     from moefuse.runtime.completion import complete
     from moefuse.runtime.requests import Request
+    from moefuse.runtime.sizing import SHORTEST_CONTEXT
 
     checkpoint, options = loading.open()
     if is_piped and options.shard.ranks > 1:

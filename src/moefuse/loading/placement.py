@@ -12,10 +12,10 @@ from moefuse.hf.cache_layout import foresee_layout
 from moefuse.loading.options import Options
 from moefuse.loading.outline import Outline
 from moefuse.runtime import memory, sizing
+from moefuse.runtime.sizing import SHORTEST_CONTEXT
 from moefuse.units import format_bytes
 
 WORKING_BYTES = 1 << 30  # beside the weights: activations, kernels and a short context
-SHORTEST_CONTEXT = 4096
 _CONTEXT_SHARE = 4  # unless a context is asked for, it gets at most one part in so many
 # Packing and joining the layers' dense weights leaves gaps between them in PyTorch's allocator.
 _STRANDED_SHARE, _MOST_STRANDED_BYTES = 0.4, 3 << 29
@@ -31,6 +31,7 @@ class Needs(NamedTuple):
     spare: int  # for a step
     least_context: int  # a key-value cache that is asked for, or that is just enough to be of use
     usual_context: int
+    states: int  # of the further sequences that a server is asked for
 
     @property
     def least(self) -> int:
@@ -65,6 +66,7 @@ def divide(needs: Needs, available: int) -> Placement | None:
         return None
     room = available - needs.others - needs.spare
     context = max(needs.least_context, min(needs.usual_context, room // _CONTEXT_SHARE))
+    context += min(needs.states, max(0, room - context - needs.fewest_slots) // 2)
     cache = min(max(room - context, needs.fewest_slots), needs.all_slots)
     return Placement(needs.experts, needs.others, cache, room - cache, needs.spare)
 
@@ -150,15 +152,15 @@ def _padded_bytes(record: dict[str, Any]) -> int:
     return record["bytes"] * math.prod(padded) // math.prod(record["shape"])
 
 
-def _context_bytes(outline: Outline, options: Options) -> tuple[int, int]:
-    """The least, and the usual."""
+def _context_bytes(outline: Outline, options: Options) -> tuple[int, int, int]:
+    """The least, the usual, and what further sequences would add."""
     limits = options.limits
     if asked := limits.kv_cache_memory_bytes:
-        return asked, asked
+        return asked, asked, 0
     try:
         layout = foresee_layout(outline.config, options.dtype_for(outline.config.dtype))
     except Exception:  # layers that nobody has read may do anything
-        return WORKING_BYTES // 4, 4 * WORKING_BYTES
+        return WORKING_BYTES // 4, 4 * WORKING_BYTES, 0
     longest = getattr(outline.config, "max_position_embeddings", None) or sizing.USUAL_CONTEXT
     lengths = [
         max(min(each, longest), options.needed_tokens)
@@ -170,4 +172,4 @@ def _context_bytes(outline: Outline, options: Options) -> tuple[int, int]:
     least, usual = (
         sizing.streaming_cache_bytes(layout, limits, each, options.serves) for each in lengths
     )
-    return least, usual
+    return least, usual, sizing.room_for_states(layout, limits)

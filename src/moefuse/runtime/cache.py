@@ -52,6 +52,8 @@ class CacheSizes:
     states: int  # slots of recurrent state
     shares_prefixes: bool
     scored_budget: int | None = None  # of a step's tokens, those whose logits are kept to be scored
+    # A step reads the weights however few its tokens are, which costs this share of a full one.
+    fixed_share: float = 1 / 8
 
     @property
     def tokens(self) -> int:

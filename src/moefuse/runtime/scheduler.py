@@ -5,9 +5,6 @@ from collections import deque
 from moefuse.runtime.cache import CacheManager, CacheSizes
 from moefuse.runtime.sequence import Chunk, Sequence
 
-# A step reads the weights however few its tokens are, which costs about this share of a full one.
-_FIXED_SHARE = 1 / 8
-
 
 class Scheduler:
     """Sequences run in order of arrival. If pages run out, the youngest is computed again later.
@@ -109,5 +106,5 @@ class Scheduler:
         older = set(prompts[: prompts.index(sequence)])
         if not older or not older <= {chunk.sequence for chunk in chunks if chunk.samples}:
             return False
-        spared = _FIXED_SHARE * self._sizes.token_budget * (len(prompts) - len(chunks))
+        spared = self._sizes.fixed_share * self._sizes.token_budget * (len(prompts) - len(chunks))
         return min(budget, sequence.remaining) > spared

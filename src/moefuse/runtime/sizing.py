@@ -25,7 +25,7 @@ _STREAMED_STEP_TOKENS = 4096
 _STREAMED_VALUES = 40  # that such a step holds at its peak, for each token and hidden column
 STREAMED_SEQUENCES = 16
 _FEW_SCORES = 256  # tokens of prompts that a step scores, where memory is short
-USUAL_CONTEXT = 32768
+SHORTEST_CONTEXT, USUAL_CONTEXT = 4096, 32768
 _LIBRARY_BYTES = 512 << 20  # workspaces, graphs, and what rounding to the allocator's blocks loses
 _CPU_CACHE_BYTES = 2 << 30
 _GPU_SPARE_BYTES = 2 << 30  # for activations and graphs
@@ -64,16 +64,24 @@ def for_serving(runner: Runner, limits: Limits, context: int, shard: Shard) -> C
     if device.type == "cpu" and not limits.kv_cache_memory_bytes:
         least = for_one(layout, limits.max_model_len or PAGE, budget, True)
         room = max(room, cache_bytes(layout, least))
-    fits = lockstep.least(shard, _longest(layout, length, budget, True, room))
+    kept = 0  # from a context that would take all the room
+    if experts and not limits.kv_cache_memory_bytes and not limits.max_model_len:
+        shortest = cache_bytes(layout, for_one(layout, SHORTEST_CONTEXT, budget, True))
+        kept = min(room_for_states(layout, limits), max(0, room - shortest))
+    fits = lockstep.least(shard, _longest(layout, length, budget, True, room - kept))
     if fits < length:
         problem = f"the key-value cache holds {fits} tokens, fewer than a context of {length}"
         remedy = "--kv-cache-memory-bytes or, on a GPU, --gpu-memory-utilization"
         if limits.max_model_len or not fits:
             raise ValueError(f"{problem}; lower --max-model-len, or raise {remedy}")
+        if experts and not limits.kv_cache_memory_bytes:  # which then give up some of their room
+            remedy = "--max-model-len"
         warnings.warn(f"{problem}, so that is the limit; for more, raise {remedy}", stacklevel=2)
     sizes = _widened(layout, for_one(layout, fits, budget, True), sequences, room, shard)
     _refuse_shortage(runner, sizes, shard, "lower --max-model-len or --kv-cache-memory-bytes")
-    return replace(sizes, scored_budget=_FEW_SCORES) if experts or is_short else sizes
+    if experts:  # a prompt's step is bound by the bus, whatever its length
+        return replace(sizes, scored_budget=_FEW_SCORES, fixed_share=1)
+    return replace(sizes, scored_budget=_FEW_SCORES) if is_short else sizes
 
 
 def _batch_sizes(limits: Limits, device: torch.device, *, streams: bool) -> tuple[int, int]:
@@ -106,6 +114,11 @@ def streaming_cache_bytes(layout: CacheLayout, limits: Limits, tokens: int, shar
     """Of a key-value cache that holds a sequence of so many tokens."""
     _, budget = _batch_sizes(limits, _GPU, streams=True)
     return cache_bytes(layout, for_one(layout, tokens, budget, shares))
+
+
+def room_for_states(layout: CacheLayout, limits: Limits) -> int:
+    """What `_widened` needs beside one sequence, to give a server its `max_num_seqs`."""
+    return 4 * ((limits.max_num_seqs or 1) - 1) * (layout.state_bytes or 0)
 
 
 def for_call(runner: Runner, needed: int, wanted: int, sequences: int, shard: Shard) -> CacheSizes:
