@@ -193,9 +193,25 @@ def fused_loop(folder):
     from moefuse.runtime.runners.gpu import GpuRunner  # in Triton's interpreter
 
     model = load(folder)
-    runner = GpuRunner(*walk(model), model.dtype, uses_graphs=True)
+    runner = GpuRunner(*walk(model), model.dtype, True, shard_of(model))
     engine = Engine(runner, for_one(runner.layout, 16, 16, False), shard_of(model))
     return engine.description, complete(engine, Request(0, PROMPT, 3)).ids
+
+
+def padded_sizes(folder):
+    """Of three prompts, where 16 tokens on 48 hidden values of two experts outlast Python."""
+    from moefuse.runtime.runners import gpu
+
+    model, gpu._GPU_BOUND_MULTIPLICATIONS = load(folder), 16 * 3 * 128 * 2 * 48
+    runner = gpu.GpuRunner(*walk(model), model.dtype, True, shard_of(model))
+    runner._piecewise_sizes = [16, 64]
+    return [runner._piecewise_size(tokens) for tokens in (3, 40, 63)]
+
+
+def test_ranks_with_unequal_shares_pad_prompts_alike(tmp_path):
+    pytest.importorskip("triton")
+    save_random_model(tmp_path, "qwen3_moe", moe_intermediate_size=96)  # cut into 64 and 32
+    assert run_ranks(2, padded_sizes, tmp_path) == [[16, None, 64]] * 2
 
 
 @slow

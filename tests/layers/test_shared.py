@@ -102,7 +102,7 @@ def test_a_fused_step_with_a_gated_shared_expert(tmp_path, force_backend):
     writers = where(("shared_expert.", stored.awq), ("experts.", stored.awq))
     stock = quantized_twin(tmp_path, "qwen2_moe", stored.AWQ, writers, **sizes)
     model = moefuse.load(tmp_path, dtype="float16")
-    runner = GpuRunner(*walker.walk(model), model.dtype, uses_graphs=True)
+    runner = GpuRunner(*walker.walk(model), model.dtype, True, Shard())
     assert runner._prepared[0]._mlp is None
     (request,) = requests_of([5], 2)
     (tokens,) = answer(Engine(runner, for_one(runner.layout, 16, 8, False), Shard()), [request])

@@ -51,7 +51,7 @@ def test_a_fused_step_is_the_reference_decoder(tmp_path, family, step):
         pytest.skip("Triton's interpreter is off beside a GPU")
     else:
         gpu = pytest.importorskip("moefuse.runtime.runners.gpu", exc_type=ImportError)
-        runner = gpu.GpuRunner(*walker.walk(model), model.dtype, uses_graphs=True)
+        runner = gpu.GpuRunner(*walker.walk(model), model.dtype, True, Shard())
     _, request = mixed_requests([1, 7], 2)
     (tokens,) = answer(Engine(runner, for_one(runner.layout, 16, 4, False), Shard()), [request])
     ids = torch.tensor([*request.prompt, *(token.id for token in tokens)])

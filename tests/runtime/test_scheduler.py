@@ -4,7 +4,6 @@ Its cache holds a digest of each token's whole prefix, so a page or a state that
 or another's cannot go unseen.
 """
 
-import math
 import queue
 import random
 from collections import defaultdict
@@ -184,18 +183,24 @@ def test_a_short_prompt_passes_a_long_one():
     assert [token.request for token in engine.step()] == [1]
 
 
-def timed_steps(monkeypatch, arrival, announcement=math.inf):
-    """Each step's start and chunks, on a made-up clock by which it takes the device 10 ms."""
+def timed_steps(monkeypatch, arrival, announced=()):
+    """Each step's start and chunks, on a made-up clock by which it takes the device 10 ms.
+
+    `announced` has the times at which an announcement begins and, perhaps, ends.
+    """
     loop = EngineLoop(engine_for([None], runs_ahead=True))
     loop._prompt_budget = None  # as on a GPU
-    clock, steps = SimpleNamespace(now=0.0, announcement=announcement), []
+    clock, steps = SimpleNamespace(now=0.0), []
+    announcing = loop.announcing()
+    acts = announcing.__enter__, lambda: announcing.__exit__(None, None, None)
+    events = list(zip(announced, acts, strict=False))
     due = [(0, [Request(0, [1] * 8, 30)]), (arrival, [Request(1, [2] * 8, 1)]), (9, [None])]
 
     def get(timeout=9):
         end = max(clock.now, min(due[0][0], clock.now + timeout))
-        if clock.announcement <= end:
-            clock.now, clock.announcement = clock.announcement, math.inf
-            loop.announce()
+        while events and events[0][0] <= end:
+            clock.now, act = events.pop(0)
+            act()
         clock.now = end
         if clock.now < due[0][0]:
             raise queue.Empty
@@ -225,13 +230,18 @@ def test_a_request_joins_the_step_after_the_one_that_runs(monkeypatch):
 
 
 def test_a_step_waits_for_a_prompt_that_is_being_tokenized(monkeypatch):
-    steps = timed_steps(monkeypatch, arrival=0.212, announcement=0.206)
+    steps = timed_steps(monkeypatch, arrival=0.212, announced=[0.206, 0.212])
     assert [start for start, chunks in steps if chunks == 2] == pytest.approx([0.212])
 
 
 def test_a_prompt_that_is_slow_to_come_costs_less_than_one_step(monkeypatch):
-    steps = timed_steps(monkeypatch, arrival=5, announcement=0.206)
+    steps = timed_steps(monkeypatch, arrival=5, announced=[0.206])
     assert 0.29 < steps[29][0] < 0.3
+
+
+def test_no_step_waits_for_a_prompt_that_was_refused(monkeypatch):
+    steps = timed_steps(monkeypatch, arrival=5, announced=[0.206, 0.207])
+    assert steps[29][0] == pytest.approx(0.29)
 
 
 def test_first_tokens_are_handed_over_first():

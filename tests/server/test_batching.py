@@ -7,7 +7,9 @@ import jsonschema
 import pytest
 import torch
 
+from moefuse.runtime.loop import EngineLoop
 from moefuse.runtime.requests import Limits
+from moefuse.server.jobs import JobMaker
 from tests.support.cases import ON_GPU, gpu_if_any
 from tests.support.engines import TOLERANCE
 from tests.support.serving import save_chat_model, serving
@@ -49,3 +51,17 @@ def test_scored_prompts_and_constrained_answers_share_steps(tmp_path, family):
         errors.append((given - expected.gather(1, ids[1:, None])[:, 0]).abs())
     # In 16 bits, a rounding tie between two experts sends the odd token elsewhere.
     assert torch.cat(errors).quantile(0.9 if ON_GPU else 1) < TOLERANCE
+
+
+def test_the_engine_hears_of_a_prompt_while_it_is_tokenized(tmp_path, monkeypatch):
+    save_chat_model(tmp_path)
+    loops, heard, make, run = [], [], JobMaker.make, EngineLoop.run
+    monkeypatch.setattr(EngineLoop, "run", lambda loop, to: (loops.append(loop), run(loop, to)))
+    monkeypatch.setattr(
+        JobMaker, "make", lambda *given: (heard.append(len(loops[0]._announced)), make(*given))[1]
+    )
+    with serving(tmp_path, LIMITS) as served:
+        for prompt, status in ("Well?", 200), ("", 400), ("So?", 200):
+            body = {"prompt": prompt, "max_tokens": 1, "add_special_tokens": False}
+            assert served.http.post("/v1/completions", json=body).status_code == status
+    assert heard == [1, 1, 1]

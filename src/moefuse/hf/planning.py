@@ -117,7 +117,8 @@ def _fused_runner(twin: Any) -> Runner:
     if is_on_gpu(twin):
         from moefuse.runtime.runners.gpu import GpuRunner
 
-        return GpuRunner(*walker.walk(twin), twin.dtype, uses_graphs=lockstep.allows_capture(twin))
+        uses_graphs, shard = lockstep.allows_capture(twin), lockstep.shard_of(twin)
+        return GpuRunner(*walker.walk(twin), twin.dtype, uses_graphs, shard)
     from moefuse.runtime.runners.cpu import CpuRunner
 
     return CpuRunner(*walker.walk(twin), twin.dtype)

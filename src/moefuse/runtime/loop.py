@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
 
 import torch
@@ -20,7 +20,7 @@ _SLACK_SECONDS = 1e-3  # by which a step's launch should precede the end of the 
 
 
 class EngineLoop:
-    """`run` takes one thread; any other may call `announce`, `submit`, `cancel` and `stop`.
+    """`run` takes one thread; any other may call `announcing`, `submit`, `cancel` and `stop`.
 
     A step that only decodes is launched as late as keeps a GPU busy, so that a request that comes
     meanwhile can still join it. For one that is announced, it waits as long as a step takes.
@@ -35,15 +35,19 @@ class EngineLoop:
         is_paced = engine.runner.device.type == "cpu"
         self._prompt_budget = 4 * _FEWEST_PROMPT_TOKENS if is_paced else None
         self._patience = 0.0
-        self._announced = -math.inf  # when
+        self._announced: list[float] = []  # when each was, of those that are still to come
         self._step_seconds = 0.0  # of the latest that only decoded
 
-    def announce(self) -> None:
-        """A prompt is being tokenized, and would otherwise find a step just begun."""
-        self._announced = perf_counter()
+    @contextlib.contextmanager
+    def announcing(self) -> Iterator[None]:
+        """Around tokenizing a prompt, which might else find a step just begun."""
+        self._announced.append(now := perf_counter())
+        try:
+            yield
+        finally:
+            self._announced.remove(now)
 
     def submit(self, requests: list[Request]) -> None:
-        self._announced = -math.inf
         self._orders.put([*requests])
 
     def cancel(self, request: int) -> None:
@@ -72,7 +76,8 @@ class EngineLoop:
         elif engine.shard.rank == 0 and self._is_decoding():
             orders = self._orders_within(self._patience)
             if not any(isinstance(each, Request) for each in orders):
-                orders += self._orders_within(self._announced + self._step_seconds - perf_counter())
+                latest = max(self._announced.copy(), default=-math.inf)
+                orders += self._orders_within(latest + self._step_seconds - perf_counter())
         while not self._orders.empty():
             orders += self._orders.get()
         if engine.shard.ranks > 1:

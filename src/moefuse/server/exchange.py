@@ -32,7 +32,8 @@ from moefuse.server.translation import Translated, Translation
 
 # In ASCII, since clients that read by lines also break them at U+2028 and U+0085.
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
-_SMALL_BODY = 1 << 14  # is parsed sooner than another thread would wake up
+# Such a body is parsed sooner than another thread would wake up.
+_SMALL_BODY, _FEW_OBJECTS = 1 << 14, 16
 _LARGE_BODY = 1 << 18
 _SCHEMA_WEIGHT = 16  # compiling a schema takes far longer than tokenizing it
 _STREAM_HEADERS = [
@@ -77,7 +78,7 @@ class Exchange(Response, abc.ABC):
             return
         self.size = len(data)
         try:
-            if self.size <= _SMALL_BODY:
+            if self.size <= _SMALL_BODY and data.count(b"{") <= _FEW_OBJECTS:
                 body = self._parse(data)
             else:
                 body = await self.service.prepare(self.size, self._parse, data)
@@ -101,9 +102,9 @@ class Answering(Exchange):
     async def respond(self, body: Body, scope: Scope, send: Send) -> None:
         service = self.service
         with service.broker.reserve(count_choices(body)):
-            service.broker.engine_loop.announce()
             weight = _SCHEMA_WEIGHT if expected_of(body).is_constrained else 1
-            job = await service.prepare(self.size * weight, service.jobs.make, body)
+            with service.broker.engine_loop.announcing():
+                job = await service.prepare(self.size * weight, service.jobs.make, body)
             reply = self._reply(job, body.model or service.settings.names[0])
             with contextlib.closing(Answer(service.broker, job, service.codec)) as answer:
                 scope[NOTE] = answer

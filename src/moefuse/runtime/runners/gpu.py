@@ -15,21 +15,24 @@ from torch import Tensor
 from moefuse import progress
 from moefuse.backends.decoder import Rotation, Weights
 from moefuse.backends.gpu.norm import Term, Update, add_and_normalize
+from moefuse.distributed import lockstep
 from moefuse.layers import Experts
 from moefuse.models.parity import Trace
+from moefuse.runtime import memory
 from moefuse.runtime.cache import CacheSizes
 from moefuse.runtime.graphs import Recorder
 from moefuse.runtime.runners.gpu_layers import Layer, Step, key_of
 from moefuse.runtime.runners.inputs import Inputs
 from moefuse.runtime.runners.paged import PagedRunner
 from moefuse.runtime.sequence import Chunk
-from moefuse.spec import GQA, LayerSpec, ModelSpec, Unsupported
+from moefuse.spec import GQA, LayerSpec, ModelSpec, Shard, Unsupported
 
 # With more tokens, the GPU takes about as long for a layer as Python does.
 _PIECEWISE_SIZES = 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048
 # So does it with this many multiplications in a layer's MLPs, and then padding is lost time.
 _GPU_BOUND_MULTIPLICATIONS = 2.5e11
 _FREE_PADDING = 1 / 32  # of the tokens: about what the slower start of eager launches costs
+_ROOM_FOR_COPIES = 4 << 30  # with less free, a context needs it more than shared experts do
 _Attended = tuple[Tensor, Tensor]  # the residual stream, and what attention is to add to it
 
 
@@ -56,7 +59,7 @@ class GpuRunner(PagedRunner):
     description = "fused attention and norms"
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, dtype: torch.dtype, uses_graphs: bool
+        self, spec: ModelSpec, weights: Weights, dtype: torch.dtype, uses_graphs: bool, shard: Shard
     ) -> None:
         kinds, gain = [each.attention for each in spec.layers], weights.final_norm.gain
         assert gain is not None
@@ -66,8 +69,10 @@ class GpuRunner(PagedRunner):
         self._spec, self._weights, self.is_batch_invariant = spec, weights, spec.batch_invariant
         self.vocabulary = spec.vocabulary
         pairs = zip(spec.layers, weights.layers, strict=True)
-        self._prepared = [Layer(spec, *each, self._like) for each in pairs]
-        self._mlp_weights = _weights_for_a_token(spec, spec.layers[-1], weights.layers[-1])
+        has_room = not gain.is_cuda or memory.free_on(self.device) > _ROOM_FOR_COPIES
+        self._prepared = [Layer(spec, *each, self._like, has_room) for each in pairs]
+        own = _weights_for_a_token(spec, spec.layers[-1], weights.layers[-1])
+        self._mlp_weights = lockstep.least(shard, own)  # all ranks must pad alike
         rotations: Any = (getattr(each.attention, "rotation", None) for each in weights.layers)
         self._rotations = {key_of(each): each for each in rotations if each is not None}
 

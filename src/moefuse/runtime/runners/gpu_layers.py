@@ -165,11 +165,13 @@ def _with_shared(sparse: Sparse, dense: Dense, activation: Activation) -> Sparse
 class Layer:
     """Its halves take and give the residual stream, with an update that is still to be added."""
 
-    def __init__(self, spec: ModelSpec, layer: LayerSpec, own: LayerWeights, like: Tensor) -> None:
+    def __init__(
+        self, spec: ModelSpec, layer: LayerSpec, own: LayerWeights, like: Tensor, may_copy: bool
+    ) -> None:
         self._attend = _ATTENTION[type(layer.attention)](layer.attention, own.attention, like)
-        self._mlp = None
+        self._mlp, self._experts = None, 0 if own.sparse is None else len(own.sparse.router)
         if (dense := own.dense) is not None and layer.dense is not None:
-            if joined := own.sparse and _with_shared(own.sparse, dense, layer.dense):
+            if may_copy and own.sparse and (joined := _with_shared(own.sparse, dense, layer.dense)):
                 own = replace(own, sparse=joined, dense=None)
             else:
                 self._mlp = Mlp(layer.dense, dense)
@@ -193,8 +195,7 @@ class Layer:
 
     def feed_forward(self, stream: Tensor, attended: Tensor) -> tuple[Tensor, Update]:
         own, router = self._own, self._router
-        tokens = len(stream)
-        if router and (self._packed_router or tokens * len(router.weight) > _MOST_FUSED_LOGITS):
+        if self._packed_router or len(stream) * self._experts > _MOST_FUSED_LOGITS:
             router = None
         update = Update(Term(attended, own.attention_output_norm), multiplier=self._multiplier)
         stream, normals, logits = add_and_normalize(stream, update, self._norms, router)
