@@ -3,6 +3,7 @@
 import gc
 import itertools
 import math
+import multiprocessing
 import threading
 import time
 
@@ -13,6 +14,7 @@ from torch import nn
 
 import moefuse
 from moefuse import Activation, formats, layers, offload
+from moefuse.backends.cpu.huge_pages import empty_bytes
 from tests.support.cases import (
     ACT_ORDER,
     FP8,
@@ -260,6 +262,29 @@ def test_an_idle_worker_sleeps_and_ends_with_its_model(card):
     assert seconds() - start < 0.05 and process.num_threads() > len(before)
     del model
     assert {each.id for each in process.threads()} <= before
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_forked_child_gets_no_copy_of_the_experts(gpu_target):
+    from moefuse.offload.pinning import share
+
+    model, size = two_layers(gpu_target, 2, activations="float"), 256 << 20
+    model.set_costs(EVEN)
+
+    def bytes_of_a_child():
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+        child.start()
+        try:
+            return psutil.Process(child.pid).memory_info().rss
+        finally:
+            child.kill()
+            child.join()
+
+    before = bytes_of_a_child()
+    shared = share(empty_bytes(1, size).fill_(3), model.device)
+    assert bytes_of_a_child() - before < size / 2
+    assert shared.on_device[0, -1] == 3 and model.error(0, 3) < 0.03
 
 
 def test_it_refuses_to_move_or_to_cut_a_gradient(card):

@@ -1,6 +1,8 @@
 """CUDA tensors over memory that they do not own: the host's, or a CUDA graph's."""
 
 import contextlib
+import ctypes
+import mmap
 import weakref
 from types import SimpleNamespace
 
@@ -24,8 +26,22 @@ def mapped(table: Tensor, device: torch.device) -> Tensor:
                     torch.ones(1, device=device)
                 size = format_bytes(table.nbytes)
                 raise Unsupported(f"{size} of host memory could not be pinned ({status})")
-            weakref.finalize(table, runtime.cudaHostUnregister, address).atexit = False
+            # Pinned pages cannot be shared with a forked child, so Linux would copy them all.
+            _advise(address, table.nbytes, mmap.MADV_DONTFORK)
+            weakref.finalize(table, _unpin, address, table.nbytes).atexit = False
         return borrowed(table)
+
+
+def _unpin(address: int, size: int) -> None:
+    torch.cuda.cudart().cudaHostUnregister(address)
+    _advise(address, size, mmap.MADV_DOFORK)  # malloc may use the pages again
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    """For the pages that lie wholly within."""
+    start, end = address + -address % mmap.PAGESIZE, (address + size) & -mmap.PAGESIZE
+    if start < end:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
 
 
 def borrowed(tensor: Tensor) -> Tensor:
