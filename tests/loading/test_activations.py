@@ -59,6 +59,7 @@ def test_fp8_on_the_reference_is_used_only_when_named(fp8_model, force_backend):
     assert relative_error(floats(IDS).logits, logits) < 1e-4
     with warnings.catch_warnings(action="error", category=UserWarning):
         rounded = moefuse.load(folder, device="cpu", activation_dtype="fp8")
+        moefuse.load(folder, device="cpu", activation_dtype="float")
     assert "fp8 activations" in describe_kernels(rounded)
     errors = (rounded(IDS).logits - logits).norm(dim=-1) / logits.norm(dim=-1)
     assert 0.01 < errors.median() < 0.12
@@ -85,3 +86,14 @@ def test_an_fp8_checkpoint_on_hopper(fp8_model, force_backend, options, shown, l
     assert errors.median() < limit
     with warnings.catch_warnings(action="error", category=UserWarning):  # as a lesser runner gives
         assert len(greedy_answer(model, IDS[0, :8].tolist(), 4)) == 4
+
+
+@pytest.mark.gpu
+def test_a_model_in_fp8_moves_to_a_cpu_and_back(fp8_model):
+    folder, logits = fp8_model
+    model = moefuse.load(folder, device="cuda", dtype=torch.bfloat16, activation_dtype="fp8")
+    before = model(IDS.cuda()).logits
+    with pytest.warns(UserWarning, match="float activations on cpu.*'fp8' is not offered"):
+        model.cpu()
+    assert ((model(IDS).logits - logits).norm(dim=-1) / logits.norm(dim=-1)).median() < 0.03
+    assert torch.equal(model.cuda()(IDS.cuda()).logits, before)

@@ -197,7 +197,7 @@ def _build(checkpoint: Checkpoint, options: Options, random_weights: bool) -> Pr
         _check_runs(model)
     fast_paths.attach(model)
     if checkpoint.quantization is not None and not random_weights:
-        _warn_of_unmet_requests(checkpoint.quantization, model)
+        _warn_of_unmet_requests(checkpoint.quantization, model, options)
     return model
 
 
@@ -309,8 +309,13 @@ def _check_quantization(checkpoint: Checkpoint, options: Options, random_weights
     options.refuse_quantizing_again(checkpoint)
 
 
-def _warn_of_unmet_requests(quantization: Quantization, model: PreTrainedModel) -> None:
-    asked, used = quantization.activations, _quantized_activations(_packed_weights(model))
+def _warn_of_unmet_requests(
+    quantization: Quantization, model: PreTrainedModel, options: Options
+) -> None:
+    """Activations that the caller has named are no surprise, whatever the checkpoint asks for."""
+    named = options.activations and not options.activations.optional
+    asked = None if named else quantization.activations
+    used = _quantized_activations(_packed_weights(model))
     if quantization.quantizes_more or (asked and not (used and used.element == asked.element)):
         warnings.warn(
             "the checkpoint asks for quantized activations or a quantized key-value cache; not all "
