@@ -29,7 +29,6 @@ class _Tiling(NamedTuple):
     block: int  # tokens in a stage
     stages: int
     most_splits: int
-    ahead: int  # blocks beyond the stages that are on their way to the L2 cache
 
     def shared_bytes(self, sizes: Sizes) -> int:
         """Of AttentionStorage."""
@@ -46,7 +45,7 @@ def _tiling(sizes: Sizes) -> _Tiling:
     block, ctas = (64, 2) if sizes.width + sizes.value_width <= 256 else (32, 1)
     splits = ctas * _MULTIPROCESSORS * members // (sizes.kv_heads * sizes.group)
     # The means of more splits would not fit the join's registers.
-    tiling = _Tiling(members, block, 3, max(1, min(_MULTIPROCESSORS, splits)), 2)
+    tiling = _Tiling(members, block, 3, max(1, min(_MULTIPROCESSORS, splits)))
     fits = tiling.shared_bytes(sizes) * ctas <= _SHARED_BYTES
     return tiling if fits else tiling._replace(stages=2)
 

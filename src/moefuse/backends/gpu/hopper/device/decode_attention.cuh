@@ -112,17 +112,6 @@ class DecodeAttention {
     }
   }
 
-  // Into the L2 cache, a page for each thread. A warp whose copies must wait for memory cannot
-  // multiply meanwhile.
-  void prefetch_block(int newest, int first, int count) const {
-    const int back = first + threadIdx.x * Kind::PAGE;
-    if (back >= min(first + BLOCK, count)) return;
-    const int64 slot = slot_of((newest - back) / Kind::PAGE * Kind::PAGE);
-    tma_prefetch(arguments_.cached_keys + 16 * KEY_VECTORS * slot, 16 * KEY_VECTORS * Kind::PAGE);
-    tma_prefetch(arguments_.cached_values + 16 * VALUE_VECTORS * slot,
-                 16 * VALUE_VECTORS * Kind::PAGE);
-  }
-
   template <int VECTORS>
   void load_head(uint4* row, const HeadTensor& heads, int head) const {
     const uint8* from = heads.at(sequence_, head);
@@ -331,14 +320,11 @@ class DecodeAttention {
       const int done = stage * BLOCK;
       if (done < count) load_block(shared_.stages[stage], newest - done, count - done);
     }
-    for (int block = 0; block < Kind::AHEAD; ++block)
-      prefetch_block(newest, (Kind::STAGES + block) * BLOCK, count);
     start_softmax();
     take_new_heads();
 
     for (int done = 0; done < count; done += BLOCK) {
       Stage& stage = shared_.stages[done / BLOCK % Kind::STAGES];
-      if (Kind::AHEAD) prefetch_block(newest, done + (Kind::STAGES + Kind::AHEAD) * BLOCK, count);
       cp_async_wait<Kind::STAGES - 1>();
       __syncthreads();
       multiply_keys(stage);
