@@ -30,7 +30,7 @@ def main() -> None:
         )
         axes.bar_label(bars, fmt="%.0f", padding=2, fontsize=8)
     axes.set_yticks(places, [row["Model"] for row in rows])
-    axes.set(xlabel="Tokens per second", title="One stream on an H200, int4-g128")
+    axes.set(xlabel="Tokens per second", title="One stream on an H100, int4-g128")
     axes.invert_yaxis()
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(DOCS / "models.png", dpi=110)
