@@ -8,13 +8,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
 from benchmarks.peers import rows
-from benchmarks.peers.rows import OURS, ROUTING, Row
+from benchmarks.peers.rows import ALL_OURS, OURS, ROUTING, Row
 
 _OUR_STYLE = {"color": "#d55e00", "marker": "o", "markersize": 5, "linewidth": 2.4, "zorder": 3}
 # Told apart by marker too, for print and for colour-blind readers.
 _PEER_STYLES = [
     {"color": color, "marker": marker, "markersize": 4, "linewidth": 1.2}
-    for color, marker in (("#0072b2", "s"), ("#009e73", "^"), ("#cc79a7", "v"))
+    for color, marker in (("#0072b2", "s"), ("#009e73", "^"), ("#cc79a7", "v"), ("#777777", "D"))
 ]
 
 
@@ -48,9 +48,10 @@ def draw(results: list[Row], path: Path) -> None:
     grid = figure.subplots(len(kinds), len(shapes), squeeze=False)
     for kind, panels in zip(kinds, grid, strict=True):
         of_kind = [row for row in results if row["weights"] == kind]
+        names = [name for name in rows.contenders(of_kind) if name == OURS or name not in ALL_OURS]
         for shape, axes in zip(shapes, panels, strict=True):
             if cells := [row for row in of_kind if row["shape"] == shape]:
-                _panel(axes, cells, rows.contenders(of_kind))
+                _panel(axes, cells, names)
                 axes.set_title(f"{shape}, {kind}", fontsize="medium")
             else:
                 axes.set_visible(False)
