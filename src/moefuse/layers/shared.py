@@ -33,10 +33,8 @@ def join_shared(
     if not all(type(each) is Linear and _is_bare(each._packed()) for each in mlp):
         return None
     layout, routing, bias = routed.down.layout, moe.routing, packing.from_bits(moe._bias)
-    backend, (count, rest) = (
-        backends.named(layout.backend),
-        divmod(mlp[2].in_features, layout.columns),
-    )
+    backend = backends.named(layout.backend)
+    count, rest = divmod(mlp[2].in_features, layout.columns)
     room = backend.most_slots_with_shared - routing.top_k, MAX_EXPERTS - routed.down.count
     if rest or count > min(_MOST_SHARED, *room) or not all(map(_is_bare, routed.matrices)):
         return None

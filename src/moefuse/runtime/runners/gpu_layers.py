@@ -169,7 +169,8 @@ class Layer:
         self, spec: ModelSpec, layer: LayerSpec, own: LayerWeights, like: Tensor, may_copy: bool
     ) -> None:
         self._attend = _ATTENTION[type(layer.attention)](layer.attention, own.attention, like)
-        self._mlp, self._experts = None, 0 if own.sparse is None else len(own.sparse.router)
+        self._mlp = None
+        self._experts = 0 if own.sparse is None else len(own.sparse.router)  # the routed ones
         if (dense := own.dense) is not None and layer.dense is not None:
             if may_copy and own.sparse and (joined := _with_shared(own.sparse, dense, layer.dense)):
                 own = replace(own, sparse=joined, dense=None)
