@@ -13,6 +13,7 @@ from moefuse.layers import packing
 from moefuse.layers.experts import Experts, pack_experts
 from moefuse.layers.linear import Linear
 from moefuse.layers.moe import FusedMoE
+from moefuse.layers.sharding import cut_projections
 from moefuse.spec import MAX_EXPERTS, Activation
 
 _MOST_SHARED = 2  # they are a copy, and a wider MLP fills the GPU by itself
@@ -60,18 +61,20 @@ def _is_bare(matrix: Packed) -> bool:
 
 def _as_experts(mlp: Sequence[Linear], count: int, batch_invariant: bool) -> Bank | None:
     """Each gets an equal run of the hidden values. None if that would cut a group of scales."""
-    gate, up, down = (
+    whole: Any = [
         formats.map_tensors(packing.unpack(each._packed()), lambda tensor: tensor[0, 0])
         for each in mlp
-    )
+    ]
     width = mlp[2].in_features // count
-    if count > 1 and width % (formats.format_of(down).group_size or 1):
+    if count > 1 and width % (formats.format_of(whole[2]).group_size or 1):
         return None
-    spans = [slice(first, first + width) for first in range(0, count * width, width)]
+    cuts: Any = [
+        cut_projections(whole, slice(first, first + width))[0]
+        for first in range(0, count * width, width)
+    ]
 
     def read(run: slice) -> Any:
-        cuts = (formats.slice_rows, gate), (formats.slice_rows, up), (formats.slice_columns, down)
-        return tuple(formats.stack([cut(each, span) for span in spans[run]]) for cut, each in cuts)
+        return tuple(map(formats.stack, zip(*cuts[run], strict=True)))
 
     experts = pack_experts(read, count, mlp[2]._device(), activations=mlp[2]._activations)
     return experts._set_batch_invariant(batch_invariant)._packed()[0]
