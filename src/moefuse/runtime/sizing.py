@@ -53,17 +53,7 @@ def for_serving(runner: Runner, limits: Limits, context: int, shard: Shard) -> C
     layout, device = runner.layout, runner.device
     experts, length = runner.expert_cache, limits.max_model_len or context
     sequences, budget = _batch_sizes(limits, device, streams=experts is not None)
-    spare, is_short = _serving_spare(budget, runner.vocabulary), False
-    room = limits.kv_cache_memory_bytes or (
-        experts.context_bytes if experts else _usual_room(device, limits, spare, shard)
-    )
-    if device.type == "cuda" and not experts and not limits.kv_cache_memory_bytes:
-        wanted = for_one(layout, limits.max_model_len or min(context, USUAL_CONTEXT), budget, True)
-        if is_short := lockstep.least(shard, room) < cache_bytes(layout, wanted):
-            room += spare - least_serving_spare(limits, runner.vocabulary)
-    if device.type == "cpu" and not limits.kv_cache_memory_bytes:
-        least = for_one(layout, limits.max_model_len or PAGE, budget, True)
-        room = max(room, cache_bytes(layout, least))
+    room, is_short = _serving_room(runner, limits, context, budget, shard)
     kept = 0  # from a context that would take all the room
     if experts and not limits.kv_cache_memory_bytes and not limits.max_model_len:
         shortest = cache_bytes(layout, for_one(layout, SHORTEST_CONTEXT, budget, True))
@@ -158,14 +148,33 @@ def _free_bytes(device: torch.device, shard: Shard) -> int:
     return free // shard.ranks if device.type == "cpu" else free
 
 
-def _usual_room(device: torch.device, limits: Limits, spare: int, shard: Shard) -> int:
+def _serving_room(
+    runner: Runner, limits: Limits, context: int, budget: int, shard: Shard
+) -> tuple[int, bool]:
+    """The cache's bytes, and whether it took those that a full step of scores would need."""
+    layout, device, experts = runner.layout, runner.device, runner.expert_cache
+    if asked := limits.kv_cache_memory_bytes:
+        return asked, False
     if device.type == "cpu":  # on a small machine, half of what is left
-        return min(_CPU_CACHE_BYTES, _free_bytes(device, shard) // 2)
+        usual = (
+            experts.context_bytes
+            if experts
+            else min(_CPU_CACHE_BYTES, _free_bytes(device, shard) // 2)
+        )
+        least = for_one(layout, limits.max_model_len or PAGE, budget, True)
+        return max(usual, cache_bytes(layout, least)), False
+    if experts:
+        return experts.context_bytes, False
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     free = min(free, memory.free_on(device))  # within `gpu_memory`
     allowed = total * limits.gpu_memory_utilization - torch.cuda.memory_reserved(device)
-    return int(min(free, allowed)) - spare
+    available = int(min(free, allowed))
+    room = available - _serving_spare(budget, runner.vocabulary)
+    wanted = for_one(layout, limits.max_model_len or min(context, USUAL_CONTEXT), budget, True)
+    if lockstep.least(shard, room) < cache_bytes(layout, wanted):
+        return available - least_serving_spare(limits, runner.vocabulary), True
+    return room, False
 
 
 def _longest(layout: CacheLayout, tokens: int, budget: int, shares: bool, room: int) -> int:
